@@ -1,0 +1,1 @@
+"""Scheduling, models, execution and the loop that drives them."""

@@ -1,0 +1,119 @@
+"""The calls that change an engine's state, made safe for any thread and taken one at a time."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from rollout import checks
+from rollout.engine.core import Core
+from rollout.engine.execution.memory import TAGS
+from rollout.engine.loop import Loop
+from rollout.engine.state import State
+from rollout.errors import EngineStateError, RequestError
+from rollout.weights.checksums import checksums
+from rollout.weights.sources import Entries
+from rollout.weights.update import Update, UpdateOptions
+
+
+class Control:
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+        self._turn = threading.RLock()
+        self.layout = loop.call(lambda core: core.runner.layout)
+        self.version = 0
+
+    def pause(self, mode: str) -> None:
+        checks.choice("mode", mode, ("keep", "wait", "abort"))
+        with self._my_turn():
+            idle = self._loop.call(lambda core: core.pause(mode))
+            try:
+                idle.result()
+            except BaseException:  # Interrupted, so the requests that remain are frozen.
+                self._loop.post(lambda core: core.pause("keep"))
+                raise
+
+    def resume(self) -> None:
+        with self._my_turn():
+            self._loop.call(Core.resume)
+
+    def sleep(self, level: int) -> None:
+        if checks.integer("level", level) not in (1, 2):
+            raise RequestError(
+                f"level must be 1 (keep the weights) or 2 (discard them), not {level}"
+            )
+        with self._my_turn():
+            self._loop.call(lambda core: core.sleep(level))
+
+    def wake(self, *tags: str) -> None:
+        wanted = [checks.choice("a tag", tag, TAGS) for tag in tags]
+        with self._my_turn():
+            self._loop.call(lambda core: core.wake(wanted or TAGS))
+
+    def update(self, entries: Entries, options: UpdateOptions) -> int:
+        Update(self.layout, options).check_source(entries)
+        with self.updating(options) as update:
+            update.write_source(entries)
+        return update.version
+
+    @contextmanager
+    def updating(self, options: UpdateOptions) -> Iterator[Update]:
+        """The engine stands still while the body writes. An error leaves no mix that could serve."""
+        with self._holding_weights() as state:
+            update = Update(self.layout, options, state.version)
+            try:
+                yield update
+                update.check_complete()
+                keep_kv = options.in_flight == "keep_kv"
+                self._changed(update.version, state.missing - update.complete_targets, keep_kv)
+            except BaseException:
+                if update.has_written:
+                    self._changed(state.version, update.missing_after_failure(), False)
+                raise
+
+    def transfer_failed(self, cause: str) -> None:
+        self._loop.post(lambda core: core.transfer_failed(cause))
+
+    def checksums(self) -> dict[str, str]:
+        with self._holding_weights() as state:
+            if state.missing:
+                raise EngineStateError(state.incomplete)
+            return checksums(self.layout.targets, self.layout.dtype)
+
+    def close(self) -> None:
+        """Waits for an update on another thread, which must not lose the memory that it writes."""
+        self._loop.post(Core.abort_all)  # Ends a drain, which would hold the turn.
+        if self._loop.is_current_thread:
+            threading.Thread(target=self.close, name="rollout-close").start()
+            return
+        with self._turn:
+            self._loop.close()
+
+    @contextmanager
+    def _my_turn(self) -> Iterator[None]:
+        self._loop.require_other_thread()
+        with self._turn:
+            yield
+
+    @contextmanager
+    def _holding_weights(self) -> Iterator[State]:
+        with self._my_turn():
+            if self._loop.call(lambda core: core.state.updating):
+                raise EngineStateError("the weights are in use by an update on this very thread")
+            try:
+                with torch.no_grad():
+                    yield self._loop.call(Core.hold_weights)
+            finally:
+                try:
+                    self._wait_for_copies()
+                finally:
+                    self._loop.post(Core.release_weights)
+
+    def _changed(self, version: int, missing: frozenset[str], keep_kv: bool) -> None:
+        self._loop.post(lambda core: core.weights_changed(version, missing, keep_kv=keep_kv))
+        self.version = version
+
+    def _wait_for_copies(self) -> None:
+        if self.layout.device.type == "cuda":
+            torch.cuda.current_stream(self.layout.device).synchronize()

@@ -1,0 +1,1 @@
+"""Runs a plan on the device: memory, the KV pool, step inputs and CUDA graphs."""

@@ -1,0 +1,82 @@
+"""Divides the memory budget between the weights, a step's working space and the KV pool."""
+
+from dataclasses import replace
+
+import torch
+
+from rollout.engine.execution.regions import Carver
+from rollout.engine.execution.scratch import PAGES_COPIED_AT_ONCE, Scratch
+from rollout.engine.models.layers import Decoder
+from rollout.engine.options import Options
+from rollout.engine.scheduling.scheduler import Limits
+from rollout.errors import ModelError
+from rollout.kernels.backend import Backend
+from rollout.kernels.layout import PAGE
+
+_CPU_POOL_BYTES = 4 << 30
+_GPU_OVERHEAD_BYTES = 384 << 20  # Compiled kernels, CUDA graphs and the allocator's rounding.
+
+
+def scored_rows_at_once(device: torch.device) -> int:
+    """Scoring holds the logits of this many tokens, however long the sequences are."""
+    return 1024 if device.type == "cuda" else 256
+
+
+def choose_limits(model: Decoder, backend: Backend, weight_bytes: int, options: Options) -> Limits:
+    model_length = model.rotary.max_positions
+    length = options.max_model_len or model_length
+    if length > model_length:
+        raise ModelError(f"max_model_len={length} exceeds the model's limit of {model_length}")
+    rows = min(options.max_running, options.max_step_tokens)
+    limits = Limits(rows, options.max_step_tokens, length, 0, PAGE, options.prefix_cache)
+
+    if options.kv_tokens is not None:
+        pool_tokens = options.kv_tokens
+    else:
+        # No more than would keep a full batch of the longest sequences.
+        useful = max(rows, 256) * -(-length // PAGE)
+        pool_tokens = PAGE * min(
+            _pages_that_fit(model, backend, weight_bytes, limits, options), useful
+        )
+    if options.max_model_len is not None and length > pool_tokens:
+        raise ModelError(
+            f"max_model_len={length} exceeds the KV pool of {pool_tokens} tokens; "
+            "lower it, or raise memory or kv_tokens"
+        )
+    return replace(limits, length=min(length, pool_tokens), pages=-(-pool_tokens // PAGE))
+
+
+def scratch_bytes(model: Decoder, backend: Backend, limits: Limits) -> int:
+    carver = Carver()
+    Scratch.carve(carver, model, backend, limits)
+    return carver.size
+
+
+def _pages_that_fit(
+    model: Decoder, backend: Backend, weight_bytes: int, limits: Limits, options: Options
+) -> int:
+    on_gpu = options.device.type == "cuda"
+    page_bytes = Scratch.carve(Carver(), model, backend, limits).kv.nbytes  # The spare page.
+    if isinstance(options.memory, int):
+        budget = options.memory
+    elif on_gpu:
+        budget = int(options.memory * torch.cuda.mem_get_info()[0])
+    else:
+        return max(1, _CPU_POOL_BYTES // page_bytes)
+    working = scratch_bytes(model, backend, limits) + _step_bytes(model, limits, options.device)
+    working += PAGES_COPIED_AT_ONCE * page_bytes + on_gpu * _GPU_OVERHEAD_BYTES
+    if (pages := (budget - weight_bytes - working) // page_bytes) < 1:
+        raise ModelError(
+            f"memory={options.memory} gives {budget / 2**30:.2f} GiB, but the weights need "
+            f"{weight_bytes / 2**30:.2f} GiB and a step {working / 2**30:.2f} GiB before any KV; "
+            "raise memory, or lower max_step_tokens, max_running or max_model_len"
+        )
+    return pages
+
+
+def _step_bytes(model: Decoder, limits: Limits, device: torch.device) -> int:
+    """A bound on the tensors that one step allocates and frees."""
+    block, hidden = model.blocks[0], model.head.shape[1]
+    widths = 6 * hidden + 2 * len(block.attention.qkv.weight) + len(block.mlp.gate_up.weight)
+    logit_rows = 3 * limits.rows + min(scored_rows_at_once(device), limits.step_tokens)
+    return limits.step_tokens * widths * model.head.itemsize + 4 * logit_rows * model.vocab_size

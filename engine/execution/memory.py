@@ -1,0 +1,76 @@
+"""The engine's two regions of memory, and what sleeping and waking do to them."""
+
+import mmap
+from collections.abc import Collection
+from contextlib import ExitStack, closing, suppress
+
+import torch
+from torch import Tensor
+
+from rollout.engine.execution.regions import open_region
+from rollout.kernels import driver
+
+WEIGHTS, KV_CACHE = TAGS = ("weights", "kv_cache")
+
+
+class Memory:
+    """The KV region also holds every other tensor that can be rebuilt: tables and scratch."""
+
+    def __init__(self, weight_bytes: int, kv_bytes: int, device: torch.device) -> None:
+        self._on_gpu = device.type == "cuda"
+        self._host_copy: Tensor | None = None  # Kept between sleeps, as pinning is slow.
+        with ExitStack() as regions:
+            self.weights = regions.enter_context(closing(open_region(weight_bytes, device)))
+            self.kv = regions.enter_context(closing(open_region(kv_bytes, device)))
+            self._regions = regions.pop_all()
+
+    def offload(self, *, save_weights: bool) -> None:
+        """Frees the device, which must be idle. On a CPU the weights are on the host already."""
+        if self._on_gpu and save_weights:
+            if self._host_copy is None:
+                self._host_copy = _pinned(len(self.weights.data))
+            self._host_copy.copy_(self.weights.data, non_blocking=True)
+        self.kv.release()
+        if self._on_gpu:
+            torch.cuda.current_stream().synchronize()
+            self.weights.release()
+
+    def discard(self) -> None:
+        """Frees both regions and the host's copy. The device must be idle."""
+        self.kv.release()
+        self.weights.release()
+        self._unpin()
+
+    def restore(self, tags: Collection[str]) -> None:
+        """Backs these released regions again: all of them, or on an error none."""
+        with ExitStack() as undo:
+            if WEIGHTS in tags:
+                self.weights.restore()
+                if self._on_gpu:
+                    undo.callback(self.weights.release)
+                    undo.callback(torch.cuda.current_stream().synchronize)
+                if self._host_copy is not None:
+                    self.weights.data.copy_(self._host_copy, non_blocking=True)
+            if KV_CACHE in tags:
+                self.kv.restore()
+            undo.pop_all()
+
+    def close(self) -> None:
+        self._regions.close()
+        self._unpin()
+
+    def _unpin(self) -> None:
+        if self._host_copy is not None:
+            driver.call("cuMemHostUnregister", self._host_copy.data_ptr())
+            self._host_copy = None
+
+
+def _pinned(size: int) -> Tensor:
+    """Torch's own pinned memory would round the size up to a power of two, and never free it."""
+    mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with suppress(OSError):  # Huge pages pin faster, where the system has them.
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    host = torch.frombuffer(mapping, dtype=torch.uint8)
+    host[:: mmap.PAGESIZE].zero_()  # Faults the pages in on every core; the driver would use one.
+    driver.call("cuMemHostRegister", host.data_ptr(), size, 0)
+    return host

@@ -1,0 +1,1 @@
+"""The forward pass of each model family, on the back end's operations."""

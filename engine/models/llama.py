@@ -1,0 +1,17 @@
+"""Llama, and the models that use its architecture, such as SmolLM2."""
+
+from typing import Any
+
+from rollout.engine.models.dense import Traits, dense_decoder
+from rollout.engine.models.layers import Decoder
+from rollout.weights.layout import Layout
+
+
+def build(config: Any, layout: Layout) -> Decoder:
+    traits = Traits(
+        windows=[None] * config.num_hidden_layers,
+        qkv_bias=config.attention_bias,
+        output_bias=config.attention_bias,
+        mlp_bias=config.mlp_bias,
+    )
+    return dense_decoder(config, layout, traits)

@@ -1,0 +1,12 @@
+"""Mistral: an optional sliding window, the same in every layer."""
+
+from typing import Any
+
+from rollout.engine.models.dense import Traits, dense_decoder
+from rollout.engine.models.layers import Decoder
+from rollout.weights.layout import Layout
+
+
+def build(config: Any, layout: Layout) -> Decoder:
+    traits = Traits(windows=[config.sliding_window] * config.num_hidden_layers)
+    return dense_decoder(config, layout, traits)

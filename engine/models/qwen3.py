@@ -1,0 +1,17 @@
+"""Qwen3: a norm on each query and key head."""
+
+from typing import Any
+
+from rollout.engine.models.dense import Traits, dense_decoder, windows_by_layer_type
+from rollout.engine.models.layers import Decoder
+from rollout.weights.layout import Layout
+
+
+def build(config: Any, layout: Layout) -> Decoder:
+    traits = Traits(
+        windows=windows_by_layer_type(config),
+        qkv_bias=config.attention_bias,
+        output_bias=config.attention_bias,
+        head_norm=True,
+    )
+    return dense_decoder(config, layout, traits)

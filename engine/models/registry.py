@@ -1,0 +1,35 @@
+"""Finds the family that a transformers config belongs to."""
+
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+from typing import Any
+
+from rollout.engine.models import llama, mistral, qwen2, qwen3
+from rollout.engine.models.layers import Decoder
+from rollout.errors import ModelError
+from rollout.weights.layout import Layout
+
+FAMILIES: Mapping[str, Callable[[Any, Layout], Decoder]] = MappingProxyType(
+    {"llama": llama.build, "mistral": mistral.build, "qwen2": qwen2.build, "qwen3": qwen3.build}
+)
+
+# Settings that change the mathematics of any family, and that none implements.
+_MUST_BE_UNSET = ("quantization_config", "per_layer_config", "rope_interleaved")
+
+
+def check_model_type(model_type: object) -> None:
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        raise ModelError(f"model_type={model_type!r} is not supported; {', '.join(FAMILIES)} are")
+
+
+def build_model(config: Any, layout: Layout) -> Decoder:
+    check_model_type(config.model_type)
+    if config.architectures and not any("ForCausalLM" in name for name in config.architectures):
+        raise ModelError(f"architectures={config.architectures} has no causal language model")
+    settings = config.to_dict()
+    for name in _MUST_BE_UNSET:
+        if settings.get(name):
+            raise ModelError(f"the config sets {name}, which is not supported")
+    if settings.get("is_causal") is False:
+        raise ModelError("is_causal=False is not supported")
+    return FAMILIES[config.model_type](config, layout)

@@ -1,0 +1,84 @@
+"""Rotary frequencies for each supported kind of scaling, and the table that kernels read."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rollout.errors import ModelError
+
+
+@dataclass(frozen=True)
+class Rotary:
+    frequencies: Tensor  # float32 [dim / 2], in radians per position
+    max_positions: int
+    magnitude: float = 1.0
+
+    def table(self, positions: int) -> Tensor:
+        """float32 [positions, dim]: cosines, then sines. Angles are float32, as in training."""
+        steps = np.arange(positions, dtype=np.float32)
+        angles = np.outer(steps, self.frequencies.numpy()).astype(np.float64)
+        table = np.hstack((np.cos(angles), np.sin(angles))) * self.magnitude
+        return torch.from_numpy(table.astype(np.float32))
+
+
+def rotary_from(settings: Mapping[str, Any], dim: int, max_positions: int) -> Rotary:
+    """`settings` is a transformers config's `rope_parameters`."""
+    if (share := settings.get("partial_rotary_factor")) not in (None, 1):
+        raise ModelError(f"partial_rotary_factor={share} is not supported")
+    if dim % 2:
+        raise ModelError(f"head_dim={dim} is odd, so it cannot be rotated in pairs")
+    plain = 1 / settings["rope_theta"] ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim)
+    match kind := settings.get("rope_type", "default"):
+        case "default":
+            return Rotary(plain, max_positions)
+        case "linear":
+            return Rotary(plain / settings["factor"], max_positions)
+        case "llama3":
+            return Rotary(_llama3(plain, settings), max_positions)
+        case "yarn":
+            return _yarn(plain, settings, max_positions)
+    raise ModelError(f"rope_type={kind!r} is not supported; default, linear, llama3 and yarn are")
+
+
+def _blend(plain: Tensor, factor: float, slowed_share: Tensor) -> Tensor:
+    share = slowed_share.clamp(0, 1)
+    return plain / factor * share + plain * (1 - share)
+
+
+def _llama3(plain: Tensor, settings: Mapping[str, Any]) -> Tensor:
+    """Slows the pairs that turn few times over the original context."""
+    turns = plain * (settings["original_max_position_embeddings"] / math.tau)
+    few, many = settings["low_freq_factor"], settings["high_freq_factor"]
+    slowed = (many - turns) / (many - few) if many > few else (turns < few).float()
+    return _blend(plain, settings["factor"], slowed)
+
+
+def _yarn(plain: Tensor, settings: Mapping[str, Any], max_positions: int) -> Rotary:
+    """The same idea, with a ramp over the pairs' indexes, and larger attention scores."""
+    original = settings["original_max_position_embeddings"]
+    factor = settings.get("factor") or max_positions / original
+
+    def pair_that_turns(times: float) -> float:
+        return len(plain) * math.log(original / (times * math.tau), settings["rope_theta"])
+
+    first = pair_that_turns(settings.get("beta_fast") or 32)
+    last = pair_that_turns(settings.get("beta_slow") or 1)
+    if settings.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * len(plain) - 1)
+    slowed = (torch.arange(len(plain), dtype=torch.float32) - first) / (last - first or 1e-3)
+
+    def gain(strength: float) -> float:
+        return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+    magnitude = settings.get("attention_factor")
+    if magnitude is None:
+        above, below = settings.get("mscale"), settings.get("mscale_all_dim")
+        magnitude = gain(above) / gain(below) if above and below else gain(1)
+    reach = max(max_positions, int(original * factor))
+    return Rotary(_blend(plain, factor, slowed), reach, magnitude)

@@ -1,0 +1,71 @@
+"""An engine's options, checked and with every "auto" resolved."""
+
+from dataclasses import dataclass
+from importlib.util import find_spec
+from numbers import Integral, Real
+from typing import Any
+
+import torch
+
+from rollout import checks
+from rollout.errors import ModelError
+
+
+@dataclass(frozen=True)
+class Options:
+    device: torch.device
+    dtype: torch.dtype
+    memory: float | int
+    kv_tokens: int | None
+    max_model_len: int | None
+    max_running: int
+    max_step_tokens: int
+    prefix_cache: bool
+    cuda_graphs: bool
+
+    def __post_init__(self) -> None:
+        memory = self.memory
+        is_bytes = isinstance(memory, Integral) and memory > 1
+        is_share = isinstance(memory, Real) and not isinstance(memory, Integral) and 0 < memory <= 1
+        if not (is_bytes or is_share):
+            raise ModelError(
+                f"memory must be a share (a float up to 1.0) or bytes (an int), not {memory!r}"
+            )
+        checked: dict[str, object] = {"memory": int(memory) if is_bytes else float(memory)}
+        for name in ("max_running", "max_step_tokens"):
+            checked[name] = checks.integer(name, getattr(self, name), 1, ModelError)
+        for name in ("kv_tokens", "max_model_len"):
+            if getattr(self, name) is not None:
+                checked[name] = checks.integer(name, getattr(self, name), 2, ModelError)
+        for name in ("prefix_cache", "cuda_graphs"):
+            checked[name] = checks.flag(name, getattr(self, name), ModelError)
+        self.__dict__.update(checked)
+
+
+def resolve_device(device: Any) -> torch.device:
+    if device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        chosen = torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise ModelError(f"device={device!r} is not a device: {error}") from error
+    if chosen.type == "cpu":
+        return torch.device("cpu")
+    if chosen.type != "cuda" or torch.version.hip:
+        raise ModelError(f"device={device!r} is not supported; NVIDIA GPUs and the CPU are")
+    if (chosen.index or 0) >= (count := torch.cuda.device_count()):
+        raise ModelError(f"device={device!r} does not exist: torch sees {count} CUDA devices")
+    if torch.cuda.get_device_capability(chosen) < (8, 0):
+        raise ModelError(f"{torch.cuda.get_device_name(chosen)} is too old; Ampere or later works")
+    if not (find_spec("triton") and find_spec("cuda") and find_spec("cuda.bindings")):
+        raise ModelError("a GPU needs two more packages: pip install triton cuda-bindings")
+    return torch.device("cuda", torch.cuda.current_device()) if chosen.index is None else chosen
+
+
+def resolve_dtype(dtype: object, device: torch.device) -> torch.dtype:
+    name = str(dtype).removeprefix("torch.")
+    checks.choice("dtype", name, ("auto", "bfloat16", "float16", "float32"), ModelError)
+    if name == "auto":
+        name = "bfloat16" if device.type == "cuda" else "float32"
+    chosen: torch.dtype = getattr(torch, name)
+    return chosen

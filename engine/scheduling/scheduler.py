@@ -1,0 +1,308 @@
+"""Continuous batching: plans go out, results come back, and several plans may be out at once."""
+
+from collections import Counter, OrderedDict
+from dataclasses import dataclass, field
+from typing import Generic
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rollout.engine.scheduling.pages import PagePool
+from rollout.engine.scheduling.plan import LAST_DRAWN, Plan, ScoredRun
+from rollout.engine.scheduling.prefix import Match, PrefixCache
+from rollout.engine.scheduling.rows import Rows
+from rollout.engine.scheduling.sequence import Ending, Output, Sequence, Task
+
+_BROKEN_LOGITS = Ending(
+    "error", error="the logits held NaN or +inf, or no token was left to draw from"
+)
+
+
+@dataclass(frozen=True)
+class Limits:
+    """`rows` must not exceed `step_tokens`, and `pages` must hold one sequence of `length`."""
+
+    rows: int
+    step_tokens: int
+    length: int
+    pages: int
+    page_size: int
+    prefix_cache: bool = True
+
+
+@dataclass
+class _Draft(Generic[Task]):
+    """A plan in the making."""
+
+    budget: int
+    rows: list[int] = field(default_factory=list)
+    counts: list[int] = field(default_factory=list)
+    admitted: list[tuple[int, Sequence[Task], NDArray[np.int32]]] = field(default_factory=list)
+    copies: list[tuple[int, int]] = field(default_factory=list)
+
+
+class Scheduler(Generic[Task]):
+    """First come, first served. When pages run out, the youngest sequence is preempted.
+
+    The device runs plans in order, so a row or page may be reused while an earlier plan that
+    names it is still out. A result for a sequence that has since left its row is dropped: if the
+    sequence runs again, it draws that same token again.
+    """
+
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.counters: Counter[str] = Counter()
+        self._pool = PagePool(limits.pages)
+        self._cache = PrefixCache(self._pool, limits.page_size)
+        self._rows: Rows[Task] = Rows(limits.rows, limits.length, limits.page_size)
+        self._waiting: OrderedDict[Sequence[Task], None] = OrderedDict()
+        # For each row that may publish pages, the keys of the tokens it was admitted with.
+        self._keys: dict[int, list[bytes]] = {}
+
+    @property
+    def running(self) -> list[Sequence[Task]]:
+        return list(self._rows.sequences.values())
+
+    @property
+    def waiting(self) -> list[Sequence[Task]]:
+        return list(self._waiting)
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._waiting and not self._rows.sequences
+
+    @property
+    def pages_in_use(self) -> int:
+        return self._pool.size - self._pool.available
+
+    def add(self, sequence: Sequence[Task]) -> None:
+        self._waiting[sequence] = None
+
+    def end(self, sequence: Sequence[Task], ending: Ending) -> None:
+        """Removes a sequence, keeping its output so far."""
+        sequence.ending = ending
+        if sequence.row is None:
+            self._waiting.pop(sequence, None)
+        else:
+            self._retire(sequence.row)
+
+    def output(self, sequence: Sequence[Task], skip: int = 0) -> Output:
+        """What the sequence has produced, after its first `skip` tokens."""
+        if sequence.row is not None:
+            return self._rows.output(sequence.row, skip)
+        return sequence.output.after(skip)
+
+    def preempt(self, sequence: Sequence[Task]) -> None:
+        """Takes a running sequence's row and pages, and puts it first in the queue."""
+        assert sequence.row is not None
+        self._retire(sequence.row)
+        if sequence.given is not None:
+            sequence.output = Output.empty()
+        self._waiting[sequence] = None
+        self._waiting.move_to_end(sequence, last=False)
+
+    def invalidate_kv(self, *, keep_drawing: bool = False) -> None:
+        """Empties the prefix cache and has running sequences computed again.
+
+        With `keep_drawing`, samples go on from their KV, but share none of it from now on.
+        """
+        self._keys.clear()
+        self._pool.forget()
+        for sequence in reversed(self.running):
+            if not (keep_drawing and sequence.given is None):
+                self.preempt(sequence)
+
+    def plan(self) -> Plan[Task] | None:
+        self._cache.begin_step()
+        preemptions = self.counters["preemptions"]
+        self._grow()
+        rows = self._rows
+        active = rows.unfinished()
+        decoding = rows.decoding[active]
+        draft: _Draft[Task] = _Draft(self.limits.step_tokens - int(decoding.sum()))
+        for row in active[~decoding].tolist():
+            self._prefill(row, draft)
+        if self.counters["preemptions"] == preemptions:
+            self._admit(draft)
+        return self._finish_plan(active[decoding], draft)
+
+    def commit_draws(
+        self,
+        plan: Plan[Task],
+        tokens: NDArray[np.int32],
+        logprobs: NDArray[np.float32],
+        version: int,
+    ) -> list[Sequence[Task]]:
+        """Takes one token per drawing entry. Returns the sequences that ended."""
+        rows = self._rows
+        at = plan.rows[plan.drawing]
+        current = rows.ticket[at] == plan.tickets[plan.drawing]
+        broken = at[current & np.isnan(logprobs)]
+        good = current & ~np.isnan(logprobs)
+        at, tokens, position = at[good], tokens[good], rows.known[at[good]]
+        rows.tokens[at, position] = tokens
+        rows.logprobs[at, position] = logprobs[good]
+        rows.versions[at, position] = version
+        rows.known[at] += 1
+        self.counters["generated_tokens"] += len(at)
+
+        may_end = (rows.stop_ids[at] == tokens[:, None]).any(1) | rows.watches_text[at]
+        may_end |= rows.known[at] == rows.limit[at]
+        endings = [(row, self._ending(row)) for row in at[may_end].tolist()]
+        endings += [(row, _BROKEN_LOGITS) for row in broken.tolist()]
+        ended = [(rows.sequences[row], ending) for row, ending in endings if ending]
+        for sequence, ending in ended:
+            self.end(sequence, ending)
+        return [sequence for sequence, _ in ended]
+
+    def commit_scores(
+        self, plan: Plan[Task], run: ScoredRun[Task], logprobs: NDArray[np.float32], version: int
+    ) -> bool:
+        """Takes the logprobs of one run's targets. Returns whether its sequence ended."""
+        rows, row = self._rows, plan.rows[run.entry]
+        scored = slice(rows.known[row], rows.known[row] + len(logprobs))
+        rows.logprobs[row, scored], rows.versions[row, scored] = logprobs, version
+        rows.known[row] = scored.stop
+        self.counters["scored_tokens"] += len(logprobs)
+        if scored.stop == rows.limit[row]:
+            self.end(run.sequence, Ending("length"))
+        return run.sequence.ending is not None
+
+    def sequence_of(self, plan: Plan[Task], entry: int) -> Sequence[Task] | None:
+        """The entry's sequence, if it has kept its row since the plan was made."""
+        row = plan.rows[entry]
+        return self._rows.sequences[row] if self._rows.ticket[row] == plan.tickets[entry] else None
+
+    def _grow(self) -> None:
+        """Gives a new page to each row whose next token needs one."""
+        rows = self._rows
+        active = rows.unfinished()
+        full = rows.computed[active] == rows.page_count[active] * self.limits.page_size
+        for row in active[full].tolist():
+            while rows.ticket[row] and not self._pool.available:
+                self.preempt(rows.sequences[int(rows.ticket.argmax())])
+                self.counters["preemptions"] += 1
+            if rows.ticket[row]:
+                rows.pages[row, rows.page_count[row]] = self._pool.take()
+                rows.page_count[row] += 1
+
+    def _admit(self, draft: _Draft[Task]) -> None:
+        deferred = 0  # These start next step, and keep a row free meanwhile.
+        placed = []
+        for sequence in self._waiting:
+            if draft.budget == 0 or self._rows.free_count == deferred:
+                break
+            tokens = sequence.tokens()
+            keys = self._cache.keys(tokens) if self.limits.prefix_cache else []
+            most = len(tokens if sequence.given is None else sequence.prompt) - 1
+            match = self._cache.match(keys, len(tokens), most)
+            if match is None:
+                deferred += 1
+            elif self._place(sequence, tokens, keys, match, draft):
+                placed.append(sequence)
+            else:
+                break
+        for sequence in placed:
+            del self._waiting[sequence]
+
+    def _place(
+        self,
+        sequence: Sequence[Task],
+        tokens: NDArray[np.int32],
+        keys: list[bytes],
+        match: Match,
+        draft: _Draft[Task],
+    ) -> bool:
+        pool = self._pool
+        own = -(-len(tokens) // self.limits.page_size) - len(match.shared)
+        revived = sum(not pool.is_held(page) for page in match.shared)
+        headroom = len(self._rows.sequences) // 4  # So that it is not preempted at once.
+        if own + revived + headroom > pool.available:
+            return False
+        pool.share(match.shared)
+        pages = match.shared + [pool.take() for _ in range(own)]
+        if match.to_copy is not None:
+            draft.copies.append((match.to_copy, pages[-1]))
+        row = self._rows.place(sequence, tokens, pages, match.tokens)
+        if self.limits.prefix_cache:
+            self._keys[row] = keys
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = match.tokens
+            self.counters["prompt_tokens"] += len(sequence.prompt)
+            self.counters["cached_tokens"] += match.tokens
+        draft.admitted.append((row, sequence, tokens))
+        self._prefill(row, draft)
+        return True
+
+    def _prefill(self, row: int, draft: _Draft[Task]) -> None:
+        """Plans as many of the row's known tokens as fit, and publishes the pages they fill."""
+        rows, size = self._rows, self.limits.page_size
+        start = int(rows.computed[row])
+        end = min(int(rows.goal()[row]), start + draft.budget)
+        draft.budget -= end - start
+        draft.rows.append(row)
+        draft.counts.append(end - start)
+        if keys := self._keys.get(row):
+            filled = slice(start // size, len(keys) if end == rows.length[row] else end // size)
+            self._cache.publish(keys[filled], rows.pages[row, filled].tolist())
+
+    def _finish_plan(self, decoding: NDArray[np.int64], draft: _Draft[Task]) -> Plan[Task] | None:
+        rows = self._rows
+        at = np.concatenate((decoding, np.array(draft.rows, np.int64)))
+        if len(at) == 0:
+            return None
+        counts = np.concatenate((np.ones_like(decoding), np.array(draft.counts, np.int64)))
+        order = np.argsort(counts > 1, kind="stable")
+        at, counts = at[order], counts[order]
+        starts = rows.computed[at]
+        ends = starts + counts
+
+        owner = np.repeat(at, counts)
+        positions = np.arange(len(owner)) + np.repeat(ends - np.cumsum(counts), counts)
+        unseen = rows.draws[owner] & (positions >= rows.known[owner])
+        drawing = np.flatnonzero(rows.draws[at] & (ends == rows.length[at]))
+        scoring = []
+        for entry in np.flatnonzero(~rows.draws[at]).tolist():
+            sequence = rows.sequences[at[entry]]
+            first = max(int(starts[entry]) + 1, len(sequence.prompt))
+            if len(targets := rows.tokens[at[entry], first : ends[entry] + 1]):
+                scoring.append(
+                    ScoredRun(entry, sequence, first - len(sequence.prompt), targets.copy())
+                )
+
+        rows.computed[at] = ends
+        rows.length[at[drawing]] += 1
+        rows.decoding[at[drawing]] = True
+        self.counters["steps"] += 1
+        return Plan(
+            rows=at,
+            tickets=rows.ticket[at],
+            starts=starts,
+            counts=counts,
+            pages=rows.pages[at, : rows.page_count[at].max()],
+            tokens=np.where(unseen, LAST_DRAWN, rows.tokens[owner, positions]),
+            drawing=drawing,
+            scoring=tuple(scoring),
+            admitted=tuple(draft.admitted),
+            copies=tuple(draft.copies),
+        )
+
+    def _ending(self, row: int) -> Ending | None:
+        rows, sequence = self._rows, self._rows.sequences[row]
+        output = rows.tokens[row, len(sequence.prompt) : rows.known[row]]
+        if output[-1] in sequence.stop_ids:
+            return Ending("stop", int(output[-1]))
+        watching = sequence.stop_text if len(output) > sequence.min_tokens else None
+        if watching and (string := watching(output)):
+            return Ending("stop", string)
+        return Ending("length") if rows.known[row] == rows.limit[row] else None
+
+    def _retire(self, row: int) -> None:
+        """Frees a row. Its full pages stay in the cache, for a continuation or a next turn."""
+        rows, size = self._rows, self.limits.page_size
+        pages = rows.held_pages(row)
+        if self._keys.pop(row, None) is not None:
+            full = min(rows.computed[row], rows.known[row]) // size
+            self._cache.publish(self._cache.keys(rows.tokens[row, : full * size]), pages[:full])
+        self._pool.release(pages)
+        rows.vacate(row)

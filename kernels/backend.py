@@ -1,0 +1,43 @@
+"""The table of operations that a back end supplies.
+
+One rule binds them all: the bits of an output row depend on that row's inputs alone, never on
+the number of rows, their order or their neighbours. `kernels/cpu` documents each operation, and
+`kernels/triton` has the same file names and signatures.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from rollout.kernels.layout import Attend, HeadNorm, Heads, LayerCache, Spans
+
+
+@dataclass(frozen=True)
+class Backend:
+    linear: Callable[[Tensor, Tensor, Tensor | None], Tensor]
+    gated_linear: Callable[[Tensor, Tensor, Tensor | None], Tensor]
+    logits: Callable[[Tensor, Tensor], Tensor]
+    add_norm: Callable[[Tensor, Tensor | None, Tensor, float], tuple[Tensor, Tensor]]
+    rotate_and_store: Callable[
+        [Tensor, Tensor, Tensor, Tensor, LayerCache, HeadNorm | None], Tensor
+    ]
+    workspace_words: Callable[[Heads, int, int], int]
+    plan_attention: Callable[[Spans, Heads, Tensor, int], Attend]
+    cutoffs: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
+    draw: Callable[[Tensor, Tensor, Tensor | None, Tensor], Tensor]
+    advance: Callable[[Tensor, Tensor, Tensor, Tensor], None]
+    logprobs: Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
+    entropy: Callable[[Tensor, Tensor], Tensor]
+
+
+def backend_for(device: torch.device) -> Backend:
+    """Triton is imported only here, so that a CPU machine does not need it."""
+    if device.type == "cuda":
+        from rollout.kernels import triton
+
+        return triton.backend()
+    from rollout.kernels import cpu
+
+    return cpu.backend()

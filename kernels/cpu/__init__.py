@@ -1,0 +1,22 @@
+"""Vectorised torch operations, arranged so that every reduction has a fixed shape."""
+
+from rollout.kernels.backend import Backend
+from rollout.kernels.cpu import attention, filters, logprobs, matmul, norm, rotary, sample
+
+
+def backend() -> Backend:
+    products = matmul.Matmul()
+    return Backend(
+        linear=products.linear,
+        gated_linear=products.gated_linear,
+        logits=products.logits,
+        add_norm=norm.add_norm,
+        rotate_and_store=rotary.rotate_and_store,
+        workspace_words=attention.workspace_words,
+        plan_attention=attention.plan_attention,
+        cutoffs=filters.cutoffs,
+        draw=sample.draw,
+        advance=sample.advance,
+        logprobs=logprobs.logprobs,
+        entropy=logprobs.entropy,
+    )

@@ -1,0 +1,58 @@
+"""Paged causal attention: gives each row to the decode or the prefill kernel, which agree in bits."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rollout.kernels.layout import Attend, Heads, LayerCache, Spans
+from rollout.kernels.transfer import upload, upload_into
+from rollout.kernels.triton import decode, prefill
+
+
+@dataclass(frozen=True)
+class _Attention:
+    parts: list[Callable[[Tensor, LayerCache, int | None, Tensor], None]]
+
+    def __call__(self, queries: Tensor, cache: LayerCache, window: int | None) -> Tensor:
+        out = torch.empty_like(queries)
+        for part in self.parts:
+            part(queries, cache, window, out)
+        return out
+
+
+def _work_words(rows: int, max_length: int) -> int:
+    return -(-decode.work_words(rows, max_length) // 4) * 4  # Keeps the states 16-byte aligned.
+
+
+def workspace_words(heads: Heads, max_rows: int, max_length: int) -> int:
+    return _work_words(max_rows, max_length) + decode.state_words(heads, max_rows, max_length)
+
+
+def plan_attention(spans: Spans, heads: Heads, workspace: Tensor, max_length: int) -> Attend:
+    """If every row has one token, the launches depend on the number of rows alone, and read the
+    rest from the workspace. A CUDA graph of them then serves every later plan of that size."""
+    singles = int(np.argmax(np.append(spans.counts, 0) != 1))
+    attention = _Attention([])
+    if singles:
+        work = decode.work_list(spans.starts[:singles], spans.pages[:singles], heads)
+        attention.parts.append(
+            partial(
+                decode.attend,
+                tokens=singles,
+                work=upload_into(workspace, work),
+                states=workspace[_work_words(singles, max_length) :].view(torch.float32),
+                heads=heads,
+                max_length=max_length,
+            )
+        )
+    if singles < len(spans.counts):
+        rest = Spans(spans.starts[singles:], spans.counts[singles:], spans.pages[singles:])
+        work, blocks = prefill.work_list(rest, singles, heads)
+        attention.parts.append(
+            partial(prefill.attend, blocks=blocks, work=upload(work, workspace.device), heads=heads)
+        )
+    return attention

@@ -1,0 +1,40 @@
+"""RMS normalisation. One program per row, so the batch cannot change the order of the sum."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rollout.kernels.triton.launch import launch
+
+
+@triton.jit
+def _add_norm(
+    x: tl.tensor, residual: tl.tensor, weight: tl.tensor, normed: tl.tensor, total: tl.tensor,
+    eps: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    column = tl.arange(0, BLOCK)
+    live = column < WIDTH
+    at = tl.program_id(0).to(tl.int64) * WIDTH + column
+    gain = tl.load(weight + column, live, 0.0).to(tl.float32)
+    row = tl.load(x + at, live, 0.0)
+    if residual is not None:
+        row = (row.to(tl.float32) + tl.load(residual + at, live, 0.0).to(tl.float32)).to(row.dtype)
+        tl.store(total + at, row, live)
+    wide = row.to(tl.float32)
+    inverse = tl.rsqrt(tl.sum(wide * wide) / WIDTH + eps)
+    tl.store(normed + at, wide * inverse * gain, live)
+
+
+def add_norm(
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    rows, width = x.shape
+    normed = torch.empty_like(x)
+    total = x if residual is None else torch.empty_like(x)
+    block = triton.next_power_of_2(width)
+    warps = min(max(block // 512, 1), 16)
+    launch(
+        _add_norm, (rows,), x, residual, weight, normed, total, eps, width, block, num_warps=warps
+    )
+    return normed, total

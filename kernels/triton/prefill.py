@@ -1,0 +1,97 @@
+"""Attention for rows of many tokens: one program per block of queries, merging in registers.
+
+A block never crosses a page. So a NaN in a later token cannot reach an earlier page's tokens
+through a masked product, and from there a request that shares that page.
+
+The work list is one int32 array: the blocks, and then the rows' page tables.
+"""
+
+import math
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from numpy.typing import NDArray
+from torch import Tensor
+
+from rollout.kernels import layout
+from rollout.kernels.layout import Heads, LayerCache, Spans
+from rollout.kernels.triton.launch import CHUNK_PAGES, PAGE, launch
+from rollout.kernels.triton.softmax_state import (
+    chunk_state,
+    empty_state,
+    first_visible_tile,
+    merge_states,
+)
+
+_BLOCK_ROWS = 64
+
+
+@triton.jit
+def _prefill(
+    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, work: tl.tensor, out: tl.tensor,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr,
+    STACKED: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    STACKS: tl.constexpr = KV_HEADS * GROUP // STACKED
+    block = work + tl.program_id(0) // STACKS * 4
+    first_token, start, end = tl.load(block).to(tl.int64), tl.load(block + 1), tl.load(block + 2)
+    pages = work + tl.load(block + 3)
+    first_head = tl.program_id(0) % STACKS * STACKED
+    kv_at = first_head // GROUP * (PAGE * DIM)
+
+    row, column = tl.arange(0, ROWS), tl.arange(0, WIDTH)
+    positions = start + row // STACKED
+    cells = (positions < end)[:, None] & (column < DIM)[None, :]
+    head_at = (first_token + row // STACKED) * (KV_HEADS * GROUP) + first_head + row % STACKED
+    at = head_at[:, None] * DIM + column[None, :]
+    block_queries = tl.load(queries + at, cells, 0.0)
+
+    first_tile = first_visible_tile(start, WINDOW)
+    top, total, mixed = empty_state(ROWS, WIDTH)
+    for chunk in range(first_tile // CHUNK_PAGES, tl.cdiv(end, CHUNK_PAGES * PAGE)):
+        next_top, next_total, next_mixed = chunk_state(
+            block_queries, positions, keys + kv_at, values + kv_at, pages,
+            tl.maximum(first_tile, chunk * CHUNK_PAGES),
+            tl.minimum(end, (chunk + 1) * (CHUNK_PAGES * PAGE)), KV_HEADS, DIM, WINDOW,
+        )  # fmt: skip
+        top, total, mixed = merge_states(top, total, mixed, next_top, next_total, next_mixed)
+    tl.store(out + at, mixed / total[:, None], cells)
+
+
+def _stacked(heads: Heads) -> int:
+    """How many query heads of one KV head share a program."""
+    return math.gcd(heads.group, 16)
+
+
+def work_list(spans: Spans, first_token: int, heads: Heads) -> tuple[NDArray[np.int32], int]:
+    """Returns the work list and its number of blocks."""
+    blocks = spans.blocks(min(layout.PAGE, _BLOCK_ROWS // _stacked(heads)))
+    pages_at = 4 * len(blocks.row) + blocks.row * spans.pages.shape[1]
+    items = np.column_stack((first_token + blocks.token, blocks.start, blocks.end, pages_at))
+    items = items[np.lexsort((-blocks.end, blocks.row))]  # Within a row, the longest first.
+    return np.concatenate((items.ravel(), spans.pages.ravel()), dtype=np.int32), len(items)
+
+
+def attend(
+    queries: Tensor,
+    cache: LayerCache,
+    window: int | None,
+    out: Tensor,
+    *,
+    blocks: int,
+    work: Tensor,
+    heads: Heads,
+) -> None:
+    """Fills the rows of `out` that the work list names."""
+    stacked = _stacked(heads)
+    rows, width = (
+        min(_BLOCK_ROWS, layout.PAGE * stacked),
+        max(16, triton.next_power_of_2(heads.dim)),
+    )
+    launch(
+        _prefill, (blocks * heads.query // stacked,), queries, *cache, work, out,
+        heads.kv, heads.group, heads.dim, window, stacked, rows, width,
+        num_warps=rows // 16, num_stages=1 if queries.dtype == torch.float32 else 3,
+    )  # fmt: skip

@@ -1,0 +1,68 @@
+"""Head norm, rotation and the write to the KV pool, in one program per token."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rollout.kernels.layout import HeadNorm, LayerCache
+from rollout.kernels.triton.launch import PAGE, launch
+
+
+@triton.jit
+def _rotate(
+    source: tl.tensor, target: tl.tensor, angles: tl.tensor, gain: tl.tensor, eps: tl.tensor,
+    HEADS: tl.constexpr, TARGET_STRIDE: tl.constexpr, DIM: tl.constexpr,
+) -> None:  # fmt: skip
+    HALF: tl.constexpr = DIM // 2
+    head = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
+    pair = tl.arange(0, triton.next_power_of_2(HALF))[None, :]
+    live = (head < HEADS) & (pair < HALF)
+    low = tl.load(source + head * DIM + pair, live, 0.0).to(tl.float32)
+    high = tl.load(source + head * DIM + HALF + pair, live, 0.0).to(tl.float32)
+    cos = tl.load(angles + pair, pair < HALF, 0.0)
+    sin = tl.load(angles + HALF + pair, pair < HALF, 0.0)
+    if gain is not None:
+        inverse = tl.rsqrt(tl.sum(low * low + high * high, 1) / DIM + eps)[:, None]
+        low = low * inverse * tl.load(gain + pair, pair < HALF, 0.0).to(tl.float32)
+        high = high * inverse * tl.load(gain + HALF + pair, pair < HALF, 0.0).to(tl.float32)
+    tl.store(target + head * TARGET_STRIDE + pair, low * cos - high * sin, live)
+    tl.store(target + head * TARGET_STRIDE + HALF + pair, high * cos + low * sin, live)
+
+
+@triton.jit(do_not_specialize_on_alignment=["positions", "slots"])
+def _rotate_and_store(
+    qkv: tl.tensor, table: tl.tensor, positions: tl.tensor, slots: tl.tensor, queries: tl.tensor,
+    keys: tl.tensor, values: tl.tensor, query_gain: tl.tensor, key_gain: tl.tensor, eps: tl.tensor,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr,
+) -> None:  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    source = qkv + token * ((HEADS + 2 * KV_HEADS) * DIM)
+    angles = table + tl.load(positions + token).to(tl.int64) * DIM
+    if tl.program_id(1) == 0:
+        _rotate(source, queries + token * (HEADS * DIM), angles, query_gain, eps, HEADS, DIM, DIM)
+    else:
+        slot = tl.load(slots + token).to(tl.int64)
+        at = (slot // PAGE * (KV_HEADS * PAGE) + slot % PAGE) * DIM
+        head = tl.arange(0, triton.next_power_of_2(KV_HEADS))[:, None]
+        column = tl.arange(0, triton.next_power_of_2(DIM))[None, :]
+        live = (head < KV_HEADS) & (column < DIM)
+        value = tl.load(source + (HEADS + KV_HEADS + head) * DIM + column, live)
+        _rotate(source + HEADS * DIM, keys + at, angles, key_gain, eps, KV_HEADS, PAGE * DIM, DIM)
+        tl.store(values + at + head * (PAGE * DIM) + column, value, live)
+
+
+def rotate_and_store(
+    qkv: Tensor,
+    table: Tensor,
+    positions: Tensor,
+    slots: Tensor,
+    cache: LayerCache,
+    norm: HeadNorm | None,
+) -> Tensor:
+    _, kv_heads, _, dim = cache.keys.shape
+    tokens, heads = len(qkv), qkv.shape[1] // dim - 2 * kv_heads
+    queries = qkv.new_empty(tokens, heads, dim)
+    gains = norm or (None, None, 0.0)
+    arguments = (qkv, table, positions, slots, queries, *cache, *gains, heads, kv_heads, dim)
+    launch(_rotate_and_store, (tokens, 2), *arguments, num_warps=4)
+    return queries

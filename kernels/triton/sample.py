@@ -1,0 +1,95 @@
+"""Gumbel-max sampling with counter-based noise."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rollout.kernels import history
+from rollout.kernels.triton.launch import launch
+
+_TILE = tl.constexpr(2048)
+_OFFSET = tl.constexpr(history.OFFSET)
+_FIRST_FACTOR = tl.constexpr(history.FIRST_FACTOR)
+_SECOND_FACTOR = tl.constexpr(history.SECOND_FACTOR)
+
+
+@triton.jit
+def gumbel(bits: tl.tensor) -> tl.tensor:
+    u = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
+    # -log1p(-u): its series where 1 - u would lose the digits that give rare tokens their chance.
+    series = u * tl.fma(u, tl.fma(u, tl.fma(u, 1 / 4, 1 / 3), 1 / 2), 1.0)
+    return -tl.log(tl.where(u < 1 / 32, series, -tl.log(1 - u)))
+
+
+@triton.jit
+def _noise_bits(key: tl.tensor, tile: tl.tensor) -> tl.tensor:
+    """Token `i` gets word `i % 4` of Philox(stream; counter = (i // 4, 0, history))."""
+    stream, past = tl.load(key), tl.load(key + 1)
+    quad = (tile * (_TILE // 4) + tl.arange(0, _TILE // 4)).to(tl.uint32)
+    zero = quad * 0
+    low, high = zero + past.to(tl.uint32), zero + (past >> 32).to(tl.uint32)
+    first, second, third, fourth = tl.philox(stream, quad, zero, low, high)
+    return tl.interleave(tl.interleave(first, third), tl.interleave(second, fourth))
+
+
+@triton.jit
+def _best(scores: tl.tensor, ids: tl.tensor, VOCAB: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    best = tl.max(scores)
+    return best, tl.min(tl.where(scores == best, ids, VOCAB))
+
+
+@triton.jit(do_not_specialize=["key_stride"], do_not_specialize_on_alignment=["scale", "cutoff"])
+def _tile_winners(
+    logits: tl.tensor, scale: tl.tensor, cutoff: tl.tensor, keys: tl.tensor, key_stride: tl.tensor,
+    scores: tl.tensor, winners: tl.tensor, VOCAB: tl.constexpr,
+) -> None:  # fmt: skip
+    row, tile = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    ids = tile * _TILE + tl.arange(0, _TILE)
+    noisy = tl.load(logits + row * VOCAB + ids, ids < VOCAB, float("-inf"))
+    if cutoff is not None:
+        noisy = tl.where(noisy < tl.load(cutoff + row), float("-inf"), noisy)
+    row_scale = tl.load(scale + row)
+    if row_scale != 0:
+        noisy = noisy * row_scale + gumbel(_noise_bits(keys + row * key_stride, tile))
+    best, winner = _best(noisy, ids, VOCAB)
+    tl.store(scores + row * tl.num_programs(1) + tile, best)
+    tl.store(winners + row * tl.num_programs(1) + tile, winner)
+
+
+@triton.jit
+def _row_winner(
+    scores: tl.tensor, winners: tl.tensor, out: tl.tensor, VOCAB: tl.constexpr, TILES: tl.constexpr
+) -> None:
+    row, tile = tl.program_id(0), tl.arange(0, triton.next_power_of_2(TILES))
+    tile_scores = tl.load(scores + row * TILES + tile, tile < TILES, float("-inf"))
+    best, winner = _best(tile_scores, tl.load(winners + row * TILES + tile, tile < TILES, 0), VOCAB)
+    tl.store(out + row, tl.where((best > float("-inf")) & (winner < VOCAB), winner, -1))
+
+
+@triton.jit(do_not_specialize_on_alignment=["rows", "positions"])
+def _advance(state: tl.tensor, rows: tl.tensor, positions: tl.tensor, tokens: tl.tensor) -> None:
+    nth = tl.program_id(0)
+    at = state + tl.load(rows + nth) * 3
+    token = tl.maximum(tl.load(tokens + nth), 0)
+    word = (tl.load(positions + nth).to(tl.uint64) << 32 | token.to(tl.uint64)) + _OFFSET
+    word = (word ^ word >> 30) * _FIRST_FACTOR
+    word = (word ^ word >> 27) * _SECOND_FACTOR
+    tl.store(at + 1, tl.load(at + 1) + (word ^ word >> 31).to(tl.int64, bitcast=True))
+    tl.store(at + 2, token)
+
+
+def draw(logits: Tensor, scale: Tensor, cutoff: Tensor | None, keys: Tensor) -> Tensor:
+    rows, vocab = logits.shape
+    tiles = triton.cdiv(vocab, _TILE.value)
+    scores = logits.new_empty(rows, tiles)
+    winners = torch.empty_like(scores, dtype=torch.int32)
+    out = winners.new_empty(rows)
+    arguments = (logits, scale, cutoff, keys, keys.stride(0), scores, winners, vocab)
+    launch(_tile_winners, (rows, tiles), *arguments, num_warps=4)
+    launch(_row_winner, (rows,), scores, winners, out, vocab, tiles, num_warps=1)
+    return out
+
+
+def advance(state: Tensor, rows: Tensor, positions: Tensor, tokens: Tensor) -> None:
+    launch(_advance, (len(rows),), state, rows, positions, tokens, num_warps=1)

@@ -1,0 +1,39 @@
+"""Chooses the matmul's tiles. The choice affects speed only: every tiling gives the same bits."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+
+@dataclass(frozen=True)
+class Card:
+    processors: int
+    shared_bytes: int
+
+    @classmethod
+    def current(cls) -> "Card":
+        properties = torch.cuda.get_device_properties()
+        return cls(properties.multi_processor_count, properties.shared_memory_per_block_optin)
+
+
+class Tiling(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+    persistent: bool = False
+    swap: bool = False
+
+
+def choose_tiling(rows: int, columns: int, item_bytes: int, card: Card) -> Tiling:
+    if item_bytes == 4:
+        return Tiling(32, 64, 32, 4, 2)
+    if rows <= 16:
+        return Tiling(16, 32, 256, 4, 5)
+    if rows <= 64:
+        return Tiling(64, 32 if columns <= 4096 else 64, 128, 4, 6)
+    if rows <= 256:
+        return Tiling(128, 64, 64, 4, 6) if columns <= 6144 else Tiling(128, 128, 64, 8, 5)
+    return Tiling(128, 256, 64, 8, 3, True)

@@ -1,0 +1,38 @@
+"""A rollout engine for reinforcement learning, in which every bit of every result is fixed.
+
+The names listed here are the public API. The submodules are private.
+"""
+
+from rollout.api import Engine
+from rollout.errors import (
+    EngineStateError,
+    ModelError,
+    RequestError,
+    RolloutError,
+    TransferError,
+    WeightError,
+)
+from rollout.request import Request
+from rollout.results import Batch, Delta, Rollout, Score, to_batch
+from rollout.sampling.params import SamplingParams
+from rollout.version import __version__
+from rollout.weights.checksums import checksums
+
+__all__ = [
+    "Batch",
+    "Delta",
+    "Engine",
+    "EngineStateError",
+    "ModelError",
+    "Request",
+    "RequestError",
+    "Rollout",
+    "RolloutError",
+    "SamplingParams",
+    "Score",
+    "TransferError",
+    "WeightError",
+    "__version__",
+    "checksums",
+    "to_batch",
+]

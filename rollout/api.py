@@ -1,0 +1,231 @@
+"""The `Engine`."""
+
+import functools
+import os
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, Self
+
+import numpy as np
+import torch
+from torch import nn
+
+from rollout import checks
+from rollout.blocking import BlockingCall
+from rollout.engine.control import Control
+from rollout.engine.core import Core
+from rollout.engine.fingerprint import fingerprint
+from rollout.engine.loop import Loop
+from rollout.engine.options import Options, resolve_device, resolve_dtype
+from rollout.engine.task import Job
+from rollout.errors import EngineStateError, ModelError, WeightError
+from rollout.jobs import Jobs, score
+from rollout.loading import find_model
+from rollout.prompts import Prompt, Vocabulary, as_batch
+from rollout.request import Request
+from rollout.results import Rollout, Score
+from rollout.sampling.params import SamplingParams, ScoringParams
+from rollout.weights.sources import Source, random_entries, read_source
+from rollout.weights.update import UpdateOptions
+
+
+class Engine:
+    """Samples from a policy, in this process, with results that depend on nothing but the weights,
+    the prompt, the sampling settings, the seed and the sample index. Any thread may call it.
+
+    Args:
+        model: A hub id, a folder, or a live transformers model, whose weights are copied.
+        tokenizer: A tokenizer, hub id or folder. By default, the one in the model's folder.
+            Without one the engine takes and gives ids only.
+        dtype: "auto" is bfloat16 on a GPU and float32 on a CPU. Logprobs are always float32.
+        load: "random" makes weights up, for benchmarks. "empty" waits for `update_weights`.
+        seed: Starts the stream that unseeded requests take their seeds from.
+        memory: A share of the GPU memory that is free now (a float), or bytes (an int).
+        kv_tokens: The size of the KV pool, overriding `memory`.
+        max_model_len: By default, the smaller of the model's limit and the KV pool.
+        max_running, max_step_tokens, prefix_cache, cuda_graphs: These affect speed only.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | nn.Module,
+        *,
+        tokenizer: Any = None,
+        device: str | int | torch.device = "auto",
+        dtype: str | torch.dtype = "auto",
+        load: Literal["checkpoint", "random", "empty"] = "checkpoint",
+        seed: int = 0,
+        memory: float | int = 0.85,
+        kv_tokens: int | None = None,
+        max_model_len: int | None = None,
+        max_running: int = 256,
+        max_step_tokens: int = 8192,
+        prefix_cache: bool = True,
+        cuda_graphs: bool = True,
+    ) -> None:
+        checks.choice("load", load, ("checkpoint", "random", "empty"), ModelError)
+        seed = checks.integer("seed", seed, error=ModelError)
+        device = resolve_device(device)
+        self._options = options = Options(
+            device=device,
+            dtype=resolve_dtype(dtype, device),
+            memory=memory,
+            kv_tokens=kv_tokens,
+            max_model_len=max_model_len,
+            max_running=max_running,
+            max_step_tokens=max_step_tokens,
+            prefix_cache=prefix_cache,
+            cuda_graphs=cuda_graphs,
+        )
+        found = find_model(model, tokenizer, needs_weights=load == "checkpoint")
+        self._loop = Loop(functools.partial(Core, found.config, options))
+        self._control = Control(self._loop)
+        self._finalizer = weakref.finalize(self, self._control.close)
+        try:
+            max_length = self._loop.call(lambda core: core.runner.limits.length)
+            vocabulary = Vocabulary(found.config.vocab_size, found.tokenizer)
+            self._jobs = Jobs(vocabulary, found.end_ids, max_length, seed)
+            if load == "checkpoint":
+                self._control.update(read_source(found.weights), UpdateOptions(version=0))
+            elif load == "random":
+                entries = random_entries(self._control.layout, seed)
+                self._control.update(entries, UpdateOptions(version=0))
+        except BaseException as error:
+            self.close()
+            if isinstance(error, WeightError):
+                raise ModelError(f"the model could not be loaded: {error}") from error
+            raise
+
+    @property
+    def version(self) -> int:
+        """The version of the weights: 0 at the start, and then that of the last update."""
+        return self._control.version
+
+    @property
+    def fingerprint(self) -> str:
+        """Names the device type, dtype and library versions for which results are bit-identical."""
+        return fingerprint(self._options)
+
+    @property
+    def tokenizer(self) -> Any:
+        return self._jobs.vocabulary.tokenizer
+
+    @property
+    def max_model_len(self) -> int:
+        return self._jobs.max_length
+
+    def generate(
+        self,
+        prompts: Iterable[Prompt] | Prompt,
+        params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        progress: bool | None = None,
+    ) -> list[Rollout]:
+        """Returns `n` rollouts of each prompt, prompt by prompt.
+
+        A prompt is token ids, a string or chat messages. `params` is one for all, or one per
+        prompt. Every input is checked before any runs. `progress` defaults to a bar on a terminal.
+        """
+        orders = self._jobs.orders(as_batch(prompts, "prompts"), params)
+        self._loop.call(Core.require_ready)  # Before any seed is taken.
+        call = BlockingCall(self._loop)
+        prompt_of = {
+            job: order.index
+            for order in orders
+            for job in self._jobs.samples(order, call, blocks=True)
+        }
+        done: dict[Job, Rollout] = {}
+
+        def keep(job: Job) -> None:
+            done[job] = self._jobs.rollout(job, prompt_of[job])
+
+        call.run(list(prompt_of), keep, progress)
+        return [done[job] for job in prompt_of]
+
+    def submit(self, prompt: Prompt, params: SamplingParams | None = None) -> Request:
+        """Queues one prompt and returns at once, even while the engine is paused or asleep."""
+        (order,) = self._jobs.orders([prompt], params)
+        return Request(order, self._jobs, self._loop, self)
+
+    def logprob(
+        self,
+        prompts: Iterable[Prompt] | Prompt,
+        completions: Iterable[Prompt] | Prompt,
+        *,
+        temperature: float = 1.0,
+        top_logprobs: int = 0,
+        entropy: bool = False,
+    ) -> list[Score]:
+        """Scores each completion after its prompt, with the bits that `generate` reports."""
+        params = ScoringParams(temperature, top_logprobs, entropy)
+        call = BlockingCall(self._loop)
+        pairs = as_batch(prompts, "prompts"), as_batch(completions, "completions")
+        jobs = self._jobs.scorings(*pairs, params, call)
+
+        def require_whole(job: Job) -> None:
+            if job.ending is not None and job.ending.reason == "abort":
+                raise EngineStateError("scoring was aborted before it finished: call it again")
+
+        call.run([job for job in jobs if np.size(job.given)], require_whole, progress=False)
+        return [score(job, self.version) for job in jobs]
+
+    def update_weights(
+        self,
+        source: Source,
+        *,
+        version: int | None = None,
+        partial: bool = False,
+        in_flight: Literal["recompute", "keep_kv"] = "recompute",
+    ) -> int:
+        """Copies new weights in between two steps, and returns their version.
+
+        Args:
+            source: A module, a mapping, an iterable of (name, tensor), or a checkpoint folder.
+                All but a lazy iterable are checked before anything is written.
+            version: By default, one more than the current one.
+            partial: Lets the source leave tensors out.
+            in_flight: Running requests are computed again on the new weights, or with "keep_kv"
+                go on from their old KV, which makes their output depend on timing.
+        """
+        options = UpdateOptions(version, partial, in_flight)
+        return self._control.update(read_source(source), options)
+
+    def pause(self, mode: Literal["keep", "wait", "abort"] = "keep") -> None:
+        """Freezes, finishes or aborts the requests so far, and returns when the device is idle."""
+        self._control.pause(mode)
+
+    def resume(self) -> None:
+        self._control.resume()
+
+    def abort(self) -> None:
+        """Ends every request with "abort". Each keeps its output so far."""
+        self._loop.call(Core.abort_all)
+
+    def sleep(self, level: Literal[1, 2] = 1) -> None:
+        """Frees the KV pool, and moves the weights to the host (1) or discards them (2).
+
+        Unfinished requests survive, and go on after `wake`.
+        """
+        self._control.sleep(level)
+
+    def wake(self, *tags: Literal["weights", "kv_cache"]) -> None:
+        """Takes back the memory of these parts, or of both."""
+        self._control.wake(*tags)
+
+    def stats(self) -> dict[str, int]:
+        """Counters since the start, and gauges of the present state."""
+        return self._loop.call(Core.stats)
+
+    def checksums(self) -> dict[str, str]:
+        """The SHA-256 of each weight's bytes in the engine's dtype, by checkpoint name."""
+        return self._control.checksums()
+
+    def close(self) -> None:
+        """Aborts every request and releases the engine's memory and threads."""
+        self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

@@ -1,0 +1,120 @@
+"""What the engine returns, and the padded form that a trainer wants."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from rollout import checks
+from rollout.engine.scheduling.sequence import FinishReason
+
+
+def _same_fields(first: Any, second: object) -> bool:
+    """A dataclass's own `==` cannot compare arrays."""
+    if type(first) is not type(second):
+        return False
+    names = (each.name for each in fields(first) if each.compare)
+    pairs = ((getattr(first, name), getattr(second, name)) for name in names)
+    return all(np.array_equal(a, b) if isinstance(a, np.ndarray) else a == b for a, b in pairs)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Rollout:
+    """One sample of one prompt.
+
+    Attributes:
+        token_ids, logprobs, versions: Per generated token: its id, its float32 logprob, and the
+            version of the weights that drew it. A stopping token is included.
+        text: `token_ids` decoded without special tokens, or None if there is no tokenizer.
+        stop_reason: The id or string that stopped the rollout, if one did.
+        error: The cause, if `finish_reason` is "error".
+        cached_tokens: How many prompt tokens came from the prefix cache. `==` ignores it.
+        top_ids, top_logprobs: [tokens, k], likeliest first, if they were asked for.
+    """
+
+    prompt_ids: list[int]
+    token_ids: list[int]
+    logprobs: list[float]
+    versions: list[int]
+    text: str | None
+    finish_reason: FinishReason
+    stop_reason: int | str | None
+    error: str | None
+    prompt_index: int
+    sample_index: int
+    seed: int
+    cached_tokens: int = field(compare=False)
+    top_ids: NDArray[np.int32] | None
+    top_logprobs: NDArray[np.float32] | None
+
+    __eq__ = _same_fields
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Score:
+    """One completion's logprobs, all from one version of the weights. Entry `i` is token `i`'s."""
+
+    logprobs: list[float]
+    version: int
+    top_ids: NDArray[np.int32] | None
+    top_logprobs: NDArray[np.float32] | None
+    entropy: list[float] | None
+
+    __eq__ = _same_fields
+
+
+@dataclass(frozen=True, kw_only=True)
+class Delta:
+    """The tokens that one sample has gained. Its last delta has a `finish_reason`."""
+
+    sample_index: int
+    token_ids: list[int]
+    logprobs: list[float]
+    versions: list[int]
+    text: str | None
+    finish_reason: FinishReason | None
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Batch:
+    """Tensors of shape [rollouts, longest]: each row is a prompt, its completion, then padding.
+
+    All are aligned with `input_ids`, so `logprobs[:, t]` belongs with a model's `logits[:, t - 1]`.
+    Outside `completion_mask`, `logprobs` is 0 and `versions` is -1.
+    """
+
+    input_ids: Tensor
+    attention_mask: Tensor
+    completion_mask: Tensor
+    logprobs: Tensor
+    versions: Tensor
+
+    def to(self, device: torch.device | str) -> "Batch":
+        return Batch(**{name: tensor.to(device) for name, tensor in vars(self).items()})
+
+
+def to_batch(rollouts: Iterable[Rollout], pad_id: int) -> Batch:
+    """Pads rollouts on the right, into CPU tensors."""
+    pad_id, rollouts = checks.integer("pad_id", pad_id), list(rollouts)
+    longest = max((len(each.prompt_ids) + len(each.token_ids) for each in rollouts), default=0)
+    shape = (len(rollouts), longest)
+    ids, versions = np.full(shape, pad_id, np.int64), np.full(shape, -1, np.int64)
+    attended, completed = np.zeros(shape, np.int64), np.zeros(shape, bool)
+    logprobs = np.zeros(shape, np.float32)
+    for row, each in enumerate(rollouts):
+        completion = slice(len(each.prompt_ids), len(each.prompt_ids) + len(each.token_ids))
+        ids[row, : completion.stop] = each.prompt_ids + each.token_ids
+        attended[row, : completion.stop] = 1
+        completed[row, completion] = True
+        logprobs[row, completion], versions[row, completion] = each.logprobs, each.versions
+    return Batch(
+        input_ids=torch.from_numpy(ids),
+        attention_mask=torch.from_numpy(attended),
+        completion_mask=torch.from_numpy(completed),
+        logprobs=torch.from_numpy(logprobs),
+        versions=torch.from_numpy(versions),
+    )

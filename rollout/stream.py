@@ -1,0 +1,111 @@
+"""A request's tokens as they come."""
+
+import asyncio
+import threading
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+from rollout.engine.scheduling.sequence import FinishReason, Output
+from rollout.prompts import Vocabulary
+from rollout.results import Delta
+
+
+class Feed:
+    """A log that the engine's thread appends to, and any number of streams read."""
+
+    def __init__(self) -> None:
+        self.items: list[tuple[int, Output, FinishReason | None]] = []
+        self.error: BaseException | None = None
+        self._is_over = False
+        self._lock = threading.Lock()
+        self._waiters: list[Future[None]] = []
+
+    def append(self, sample_index: int, news: Output, finish_reason: FinishReason | None) -> None:
+        self.items.append((sample_index, news, finish_reason))
+        self._wake()
+
+    def end(self, error: BaseException | None) -> None:
+        self.error, self._is_over = error, True
+        self._wake()
+
+    def grown_past(self, count: int) -> "Future[None]":
+        """Done when the log has more than `count` items, or is over."""
+        waiter: Future[None] = Future()
+        with self._lock:
+            if len(self.items) > count or self._is_over:
+                waiter.set_result(None)
+            else:
+                self._waiters.append(waiter)
+        return waiter
+
+    def _wake(self) -> None:
+        with self._lock:
+            waiters, self._waiters = self._waiters, []
+        for waiter in waiters:
+            if waiter.set_running_or_notify_cancel():
+                waiter.set_result(None)
+
+
+class Stream:
+    """An iterator of `Delta`, for `for` and for `async for`."""
+
+    def __init__(self, feed: Feed, vocabulary: Vocabulary, before_wait: Callable[[], None]) -> None:
+        self._feed = feed
+        self._vocabulary = vocabulary
+        self._before_wait = before_wait
+        self._read = 0
+        self._texts: defaultdict[int, _Text] = defaultdict(_Text)
+
+    def __iter__(self) -> "Stream":
+        return self
+
+    def __aiter__(self) -> "Stream":
+        return self
+
+    def __next__(self) -> Delta:
+        while not (grown := self._feed.grown_past(self._read)).done():
+            self._before_wait()
+            grown.result()
+        return self._take(StopIteration)
+
+    async def __anext__(self) -> Delta:
+        while not (grown := self._feed.grown_past(self._read)).done():
+            await asyncio.wrap_future(grown)
+        return self._take(StopAsyncIteration)
+
+    def _take(self, end: type[Exception]) -> Delta:
+        if self._read == len(self._feed.items):
+            raise self._feed.error or end
+        sample_index, news, finish_reason = self._feed.items[self._read]
+        self._read += 1
+        tokens = news.tokens.tolist()
+        text = self._texts[sample_index].extend(tokens, self._vocabulary, bool(finish_reason))
+        return Delta(
+            sample_index=sample_index,
+            token_ids=tokens,
+            logprobs=news.logprobs.tolist(),
+            versions=news.versions.tolist(),
+            text=text,
+            finish_reason=finish_reason,
+        )
+
+
+@dataclass
+class _Text:
+    """Decodes new tokens after the previous piece, as a token's text can depend on what precedes."""
+
+    shown: list[int] = field(default_factory=list)
+    unshown: list[int] = field(default_factory=list)
+
+    def extend(self, tokens: list[int], vocabulary: Vocabulary, is_last: bool) -> str | None:
+        self.unshown += tokens
+        before, after = vocabulary.text(self.shown), vocabulary.text(self.shown + self.unshown)
+        if before is None or after is None:
+            return None
+        in_mid_character = after.endswith("\N{REPLACEMENT CHARACTER}")
+        if len(after) == len(before) or (in_mid_character and not is_last):
+            return ""
+        self.shown, self.unshown = self.unshown, []
+        return after[len(before) :]

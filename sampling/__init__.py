@@ -1,0 +1,1 @@
+"""Sampling settings, stop rules, noise keys and logprobs."""

@@ -1,0 +1,1 @@
+"""Weight names and storage, sources, the update transaction and transfer between processes."""

@@ -1,0 +1,55 @@
+"""One named tensor of a weight source, described before it is read."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from rollout.errors import WeightError
+
+_WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "base_layer"}
+_PREFIXES = ("module.", "base_model.model.")
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    shape: tuple[int, ...]
+    load: Callable[[], Tensor]
+    collective: bool = False  # Every rank must call `load`, in the same order.
+
+
+def tensor_entry(name: object, tensor: object) -> Entry:
+    if not isinstance(name, str) or not isinstance(tensor, Tensor):
+        kinds = f"({type(name).__name__}, {type(tensor).__name__})"
+        raise WeightError(f"weights are (name, tensor) pairs, but {name!r} came as {kinds}")
+    if not tensor.is_floating_point() or tensor.layout != torch.strided:
+        raise WeightError(f"{name} is {tensor.dtype}, {tensor.layout}; weights are dense floats")
+    if tensor.is_meta:
+        raise WeightError(f"{name} is on the meta device, so it has no values to copy")
+    return Entry(plain_name(name), tuple(tensor.shape), lambda: whole(tensor), is_sharded(tensor))
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "full_tensor")  # A DTensor. Importing that class takes a second.
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """The tensor's values, gathered from all ranks if it is sharded."""
+    tensor = tensor.detach()
+    gather = getattr(tensor, "full_tensor", None)
+    return tensor if gather is None else gather()
+
+
+def plain_name(name: str) -> str:
+    """Takes out what DDP, FSDP, activation checkpointing, compile and PEFT add to a name."""
+    name = ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+    while prefix := next((each for each in _PREFIXES if name.startswith(each)), None):
+        name = name.removeprefix(prefix)
+    return name
+
+
+def name_list(names: Iterable[str], most: int = 8) -> str:
+    names = sorted(names)
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")

@@ -1,0 +1,67 @@
+"""Turns whatever the caller passes as weights into entries."""
+
+import os
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+from rollout.errors import WeightError
+from rollout.weights.checkpoint import checkpoint_entries
+from rollout.weights.entry import Entry, tensor_entry
+from rollout.weights.layout import Layout
+from rollout.weights.modules import module_entries
+
+Source: TypeAlias = (
+    nn.Module | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]] | str | os.PathLike[str]
+)
+Entries: TypeAlias = list[Entry] | Iterator[Entry]
+"""A list can be checked before anything is written. An iterator can be read only once."""
+
+
+def read_source(source: Source) -> Entries:
+    entries: Iterable[Entry]
+    if isinstance(source, nn.Module):
+        entries = module_entries(source)
+    elif isinstance(source, str | os.PathLike):
+        entries = checkpoint_entries(Path(source).expanduser())
+    elif isinstance(source, Iterable) and not isinstance(source, Tensor):
+        entries = map(_pair_entry, source.items() if isinstance(source, Mapping) else source)
+        if not isinstance(source, Collection):
+            return filter(_is_weight, entries)
+    else:
+        raise WeightError(
+            "weights come from a module, a mapping, (name, tensor) pairs or a checkpoint folder, "
+            f"not from a {type(source).__name__}"
+        )
+    return list(filter(_is_weight, entries))
+
+
+def random_entries(layout: Layout, seed: int) -> list[Entry]:
+    """Normal(0, 0.02), with norm weights of 1. Leaves the global generators alone."""
+    generator = torch.Generator(layout.device).manual_seed(seed % 2**64)
+
+    def make(name: str, like: Tensor) -> Tensor:
+        tensor = like.new_empty(like.shape)
+        is_norm = name.endswith("norm.weight")
+        return tensor.fill_(1) if is_norm else tensor.normal_(0, 0.02, generator=generator)
+
+    targets = layout.targets.items()
+    return [Entry(name, tuple(like.shape), partial(make, name, like)) for name, like in targets]
+
+
+def _pair_entry(pair: object) -> Entry:
+    if not isinstance(pair, tuple | list) or len(pair) != 2:
+        raise WeightError(
+            f"weights are (name, tensor) pairs, not {type(pair).__name__} objects; "
+            "pass the module itself, or its named_parameters()"
+        )
+    return tensor_entry(*pair)
+
+
+def _is_weight(entry: Entry) -> bool:
+    """Old checkpoints store the rotary frequencies, which follow from the config."""
+    return not entry.name.endswith("rotary_emb.inv_freq")

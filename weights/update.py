@@ -1,0 +1,134 @@
+"""One weight update: what it may write, what it has written, and what is left if it fails."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from rollout import checks
+from rollout.errors import WeightError
+from rollout.weights.entry import Entry, name_list
+from rollout.weights.layout import Layout
+from rollout.weights.sources import Entries
+
+Manifest = Sequence[tuple[str, tuple[int, ...]]]
+
+
+@dataclass(frozen=True)
+class UpdateOptions:
+    version: int | None = None
+    partial: bool = False
+    in_flight: str = "recompute"
+
+    def __post_init__(self) -> None:
+        checks.choice("in_flight", self.in_flight, ("recompute", "keep_kv"), WeightError)
+        self.__dict__["partial"] = checks.flag("partial", self.partial, WeightError)
+        if self.version is not None:
+            self.__dict__["version"] = checks.integer("version", self.version, 0, WeightError)
+            if self.version >= 2**63:
+                raise WeightError(f"version must be under 2**63, not {self.version}")
+
+
+class Update:
+    """Copies tensors in place, on the caller's thread and stream, whole or some rows at a time."""
+
+    def __init__(self, layout: Layout, options: UpdateOptions, old_version: int = 0) -> None:
+        self.version = old_version + 1 if options.version is None else options.version
+        self._layout = layout
+        self._partial = options.partial
+        self._rows_written: dict[str, int] = {}
+        self._writer: dict[str, str] = {}  # Of tied names, the first to come is the one written.
+
+    @property
+    def has_written(self) -> bool:
+        return bool(self._writer)
+
+    @property
+    def complete_targets(self) -> set[str]:
+        targets, writers = self._layout.targets, self._writer.items()
+        return {to for to, name in writers if self._rows_written.get(name) == len(targets[to])}
+
+    def check(self, manifest: Manifest, *, whole: bool) -> None:
+        """Refuses unknown, repeated and misshapen names, and if `whole`, missing ones."""
+        targets, ties = self._layout.targets, self._layout.ties
+        unknown, misshapen = [], []
+        for name, shape in manifest:
+            target = targets.get(ties.get(name, name))
+            if target is None:
+                unknown.append(name)
+            elif shape != target.shape:
+                misshapen.append(f"{name} is {list(shape)}, not {list(target.shape)}")
+        counts = Counter(name for name, _ in manifest)
+        twice = [name for name, count in counts.items() if count > 1 or name in self._rows_written]
+        missing = targets.keys() - {ties.get(name, name) for name in counts}
+        _refuse(
+            {
+                "unknown names": unknown,
+                "wrong shapes": misshapen,
+                "names given twice": twice,
+                _MISSING: list(missing) if whole and not self._partial else [],
+            }
+        )
+
+    def check_source(self, entries: Entries) -> None:
+        """Refuses all that can be known without consuming the source."""
+        if isinstance(entries, list):
+            self.check([(entry.name, entry.shape) for entry in entries], whole=True)
+            check_ties(entries, self._layout.ties, self._layout.dtype)
+
+    def write_source(self, entries: Entries) -> None:
+        for entry in entries:
+            self.check([(entry.name, entry.shape)], whole=False)
+            self.write(entry.name, entry.load())
+
+    def write(self, name: str, rows: Tensor) -> None:
+        """Writes the next rows of a tensor that `check` has accepted."""
+        leader = self._layout.ties.get(name, name)
+        first = self._rows_written.get(name, 0)
+        target = self._layout.targets[leader][first : first + len(rows)]
+        if self._writer.setdefault(leader, name) == name:
+            target.copy_(rows)
+        elif not _same(target, rows):
+            self._rows_written.clear()  # Neither copy can be trusted, nor can what came with them.
+            raise _tie_error(self._writer[leader], name)
+        self._rows_written[name] = first + len(rows)
+
+    def check_complete(self) -> None:
+        needed = self._writer.keys() if self._partial else self._layout.targets.keys()
+        _refuse({_MISSING: list(needed - self.complete_targets)})
+
+    def missing_after_failure(self) -> frozenset[str]:
+        """The names to write before old and new values can no longer be mixed."""
+        names = frozenset(self._layout.targets)
+        return names - self.complete_targets or names
+
+
+def check_ties(entries: list[Entry], ties: Mapping[str, str], dtype: torch.dtype) -> None:
+    """Tied tensors that are both given must be equal once rounded to the engine's dtype."""
+    by_name = {entry.name: entry for entry in entries}
+    for name, leader in ties.items():
+        both_given = name in by_name and leader in by_name
+        if both_given and not _same(by_name[leader].load().to(dtype), by_name[name].load()):
+            raise _tie_error(leader, name)
+
+
+_MISSING = "missing names (pass partial=True to update only some tensors)"
+
+
+def _same(stored: Tensor, other: Tensor) -> bool:
+    other = other.to(stored)
+    return torch.equal(stored, other) or torch.allclose(stored, other, 0, 0, equal_nan=True)
+
+
+def _tie_error(first: str, second: str) -> WeightError:
+    return WeightError(f"{first} and {second} are tied in this model, but their values differ")
+
+
+def _refuse(problems: dict[str, list[str]]) -> None:
+    found = [f"{kind}: {name_list(names)}" for kind, names in problems.items() if names]
+    if any("lora_" in name for name in problems.get("unknown names", ())):
+        found.append("to have adapters merged, pass the PEFT model itself rather than its tensors")
+    if found:
+        raise WeightError("the weights do not fit the model; " + "; ".join(found))
