@@ -13,6 +13,7 @@ from rollout.engine.loop import Loop
 from rollout.engine.state import State
 from rollout.errors import EngineStateError, RequestError
 from rollout.weights.checksums import checksums
+from rollout.weights.remote.receiver import Receiver
 from rollout.weights.sources import Entries
 from rollout.weights.update import Update, UpdateOptions
 
@@ -23,6 +24,7 @@ class Control:
         self._turn = threading.RLock()
         self.layout = loop.call(lambda core: core.runner.layout)
         self.version = 0
+        self._receivers: list[Receiver] = []
 
     def pause(self, mode: str) -> None:
         checks.choice("mode", mode, ("keep", "wait", "abort"))
@@ -59,7 +61,7 @@ class Control:
 
     @contextmanager
     def updating(self, options: UpdateOptions) -> Iterator[Update]:
-        """The engine stands still while the body writes. An error leaves no mix that could serve."""
+        """The engine stands still while the body writes. After an error no mix can serve."""
         with self._holding_weights() as state:
             update = Update(self.layout, options, state.version)
             try:
@@ -71,6 +73,12 @@ class Control:
                 if update.has_written:
                     self._changed(state.version, update.missing_after_failure(), False)
                 raise
+
+    def listen(self, address: str, secret: str | None) -> str:
+        with self._my_turn():
+            self._loop.require_open()
+            self._receivers.append(Receiver(self, address, secret))
+            return self._receivers[-1].address
 
     def transfer_failed(self, cause: str) -> None:
         self._loop.post(lambda core: core.transfer_failed(cause))
@@ -84,9 +92,12 @@ class Control:
     def close(self) -> None:
         """Waits for an update on another thread, which must not lose the memory that it writes."""
         self._loop.post(Core.abort_all)  # Ends a drain, which would hold the turn.
-        if self._loop.is_current_thread:
-            threading.Thread(target=self.close, name="rollout-close").start()
+        if self._loop.is_current_thread or any(each.is_current_thread for each in self._receivers):
+            # A callback, or the garbage collector, on a thread that closing has to wait for.
+            threading.Thread(target=self.close).start()
             return
+        while self._receivers:
+            self._receivers.pop().close()
         with self._turn:
             self._loop.close()
 
@@ -106,14 +117,10 @@ class Control:
                     yield self._loop.call(Core.hold_weights)
             finally:
                 try:
-                    self._wait_for_copies()
+                    self.layout.wait_for_copies()
                 finally:
                     self._loop.post(Core.release_weights)
 
     def _changed(self, version: int, missing: frozenset[str], keep_kv: bool) -> None:
         self._loop.post(lambda core: core.weights_changed(version, missing, keep_kv=keep_kv))
         self.version = version
-
-    def _wait_for_copies(self) -> None:
-        if self.layout.device.type == "cuda":
-            torch.cuda.current_stream(self.layout.device).synchronize()

@@ -40,7 +40,7 @@ class Task:
         return (settings.params if isinstance(settings, Draw) else settings).top_logprobs
 
     def record(self, index: int, results: Results) -> None:
-        """Keeps the extras of output tokens from `index` on, in place of any from an earlier try."""
+        """Keeps the extras of output tokens from `index` on, replacing any from an earlier try."""
         if count := self.top_count:
             self.top_ids[index:] = results.ids[:, 1 : 1 + count].copy()
             self.top_logprobs[index:] = results.logprobs[:, 1 : 1 + count].copy()

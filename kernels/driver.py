@@ -1,5 +1,6 @@
 """The CUDA driver calls that torch does not offer."""
 
+import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -41,4 +42,10 @@ def context_of(device: torch.device) -> Iterator[None]:
 def bytes_at(address: int, size: int, device: torch.device) -> Tensor:
     """A uint8 tensor over device memory that torch does not own."""
     interface = {"shape": (size,), "typestr": "|u1", "data": (address, False), "version": 3}
-    return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=device)
+    with torch.inference_mode(False):
+        return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=device)
+
+
+def handle_bytes(handle: Any) -> memoryview:
+    """The 64 bytes of an IPC handle, to read or to write."""
+    return memoryview((ctypes.c_char * 64).from_address(handle.getPtr())).cast("B")

@@ -21,7 +21,7 @@ def history_terms(
     word = (positions.astype(np.uint64) << 32 | tokens.astype(np.uint64)) + np.uint64(OFFSET)
     word = (word ^ word >> 30) * np.uint64(FIRST_FACTOR)
     word = (word ^ word >> 27) * np.uint64(SECOND_FACTOR)
-    return (word ^ word >> 31).astype(np.int64)
+    return np.asarray(word ^ word >> 31).view(np.int64)
 
 
 def history_hash(tokens: NDArray[np.integer[Any]]) -> int:

@@ -84,8 +84,8 @@ class Blocks(NamedTuple):
 class Attend(Protocol):
     """Causal attention for one step's tokens, planned once and called by every layer."""
 
-    def __call__(self, queries: Tensor, cache: LayerCache, window: int | None, /) -> Tensor:
-        """Maps [tokens, heads, dim] to the same shape. A query sees its last `window` keys."""
+    def __call__(self, queries: Tensor, cache: LayerCache, window: int | None, out: Tensor) -> None:
+        """`queries` and `out` are [tokens, heads, dim]. A query sees its last `window` keys."""
 
 
 def unroll(counts: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:

@@ -17,6 +17,7 @@ from rollout.results import Batch, Delta, Rollout, Score, to_batch
 from rollout.sampling.params import SamplingParams
 from rollout.version import __version__
 from rollout.weights.checksums import checksums
+from rollout.weights.remote.sender import WeightSender
 
 __all__ = [
     "Batch",
@@ -32,6 +33,7 @@ __all__ = [
     "Score",
     "TransferError",
     "WeightError",
+    "WeightSender",
     "__version__",
     "checksums",
     "to_batch",

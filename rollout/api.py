@@ -6,7 +6,6 @@ import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, Self
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -166,7 +165,11 @@ class Engine:
             if job.ending is not None and job.ending.reason == "abort":
                 raise EngineStateError("scoring was aborted before it finished: call it again")
 
-        call.run([job for job in jobs if np.size(job.given)], require_whole, progress=False)
+        call.run(
+            [job for job in jobs if job.given is not None and len(job.given)],
+            require_whole,
+            progress=False,
+        )
         return [score(job, self.version) for job in jobs]
 
     def update_weights(
@@ -189,6 +192,13 @@ class Engine:
         """
         options = UpdateOptions(version, partial, in_flight)
         return self._control.update(read_source(source), options)
+
+    def listen(self, address: str = "tcp://127.0.0.1:*", *, secret: str | None = None) -> str:
+        """Accepts `WeightSender`s until the engine closes, and returns the address to give them.
+
+        Port `*` takes a free one. Any address but a loopback one needs a shared `secret`.
+        """
+        return self._control.listen(address, secret)
 
     def pause(self, mode: Literal["keep", "wait", "abort"] = "keep") -> None:
         """Freezes, finishes or aborts the requests so far, and returns when the device is idle."""

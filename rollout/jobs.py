@@ -95,7 +95,8 @@ class Jobs:
 
     def rollout(self, job: Job, prompt_index: int) -> Rollout:
         draw, ending, tokens = job.task.settings, job.ending, job.output.tokens.tolist()
-        assert isinstance(draw, Draw) and ending is not None
+        assert isinstance(draw, Draw)
+        assert ending is not None
         return Rollout(
             prompt_ids=job.prompt.tolist(),
             token_ids=tokens,

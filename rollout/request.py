@@ -60,7 +60,8 @@ class _Collector:
 
     def progressed(self, job: Job, news: Output) -> None:
         assert isinstance(job.task.settings, Draw)
-        self.feed.append(job.task.settings.sample_index, news, job.ending and job.ending.reason)
+        reason = None if job.ending is None else job.ending.reason
+        self.feed.append(job.task.settings.sample_index, news, reason)
 
     def ended(self, job: Job) -> None:
         self.progressed(job, job.output.after(job.task.streamed or 0))

@@ -15,9 +15,9 @@ from rollout.engine.scheduling.sequence import FinishReason
 
 def _same_fields(first: Any, second: object) -> bool:
     """A dataclass's own `==` cannot compare arrays."""
-    if type(first) is not type(second):
+    names = [each.name for each in fields(first) if each.compare]
+    if type(second) is not type(first):
         return False
-    names = (each.name for each in fields(first) if each.compare)
     pairs = ((getattr(first, name), getattr(second, name)) for name in names)
     return all(np.array_equal(a, b) if isinstance(a, np.ndarray) else a == b for a, b in pairs)
 

@@ -94,7 +94,7 @@ class Stream:
 
 @dataclass
 class _Text:
-    """Decodes new tokens after the previous piece, as a token's text can depend on what precedes."""
+    """Decodes new tokens after the previous piece, as their text can depend on what precedes."""
 
     shown: list[int] = field(default_factory=list)
     unshown: list[int] = field(default_factory=list)

@@ -38,6 +38,11 @@ class Layout:
         self.ties[name] = leader
         return self.targets[leader]
 
+    def wait_for_copies(self) -> None:
+        """Waits for this thread's stream, so that its reads and writes of weights are over."""
+        if self.device.type == "cuda":
+            torch.cuda.current_stream(self.device).synchronize()
+
     @property
     def device(self) -> torch.device:
         return next(iter(self.targets.values())).device

@@ -83,6 +83,12 @@ class Update:
             self.check([(entry.name, entry.shape)], whole=False)
             self.write(entry.name, entry.load())
 
+    def accepts_rows(self, name: str, shape: tuple[int, ...], first: int, count: int) -> bool:
+        """Whether these are the next rows that `write` would put in place."""
+        target = self._layout.targets[self._layout.ties.get(name, name)]
+        is_next = first == self._rows_written.get(name, 0)
+        return is_next and shape == target.shape and first + count <= len(target)
+
     def write(self, name: str, rows: Tensor) -> None:
         """Writes the next rows of a tensor that `check` has accepted."""
         leader = self._layout.ties.get(name, name)

@@ -38,7 +38,7 @@ class Handle:
 
     def drawn(self) -> Results | None:
         """One line per drawing entry. Call `wait` first."""
-        return self._drawn and _arrays(self._drawn)
+        return None if self._drawn is None else _arrays(self._drawn)
 
     def scored(self) -> Iterator[tuple[ScoredRun[Task], Results]]:
         for group in self._scored:

@@ -37,7 +37,7 @@ class Inputs:
 
     @property
     def tokens(self) -> int:
-        return self.columns.shape[1]
+        return len(self.columns[0])
 
     @property
     def is_decode(self) -> bool:

@@ -99,7 +99,7 @@ class GpuRegion:
 
 
 class Carver:
-    """Cuts tensors from a region one after another. Without a region it only adds up their sizes."""
+    """Cuts tensors from a region one after another. Without one it only adds up their sizes."""
 
     def __init__(self, region: Region | None = None) -> None:
         self._region = region

@@ -50,7 +50,8 @@ class Attention:
         queries = backend.rotate_and_store(
             qkv, step.rotary_table, step.positions, step.slots, cache, self.head_norm
         )
-        mixed = step.attend(queries, cache, self.window)
+        mixed = queries.new_empty(queries.shape)
+        step.attend(queries, cache, self.window, mixed)
         return backend.linear(mixed.flatten(1), self.output.weight, self.output.bias)
 
 

@@ -74,7 +74,8 @@ class Rows(Generic[Task]):
 
     def output(self, row: int, skip: int = 0) -> Output:
         made = slice(len(self.sequences[row].prompt) + skip, self.known[row])
-        return Output(*(t[row, made].copy() for t in (self.tokens, self.logprobs, self.versions)))
+        tokens, logprobs = self.tokens[row, made].copy(), self.logprobs[row, made].copy()
+        return Output(tokens, logprobs, self.versions[row, made].copy())
 
     def held_pages(self, row: int) -> list[int]:
         pages: list[int] = self.pages[row, : self.page_count[row]].tolist()

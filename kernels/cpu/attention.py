@@ -47,14 +47,12 @@ class _Attention:
     heads: Heads
     _batches: dict[int | None, list[_Batch]] = field(default_factory=dict)
 
-    def __call__(self, queries: Tensor, cache: LayerCache, window: int | None) -> Tensor:
+    def __call__(self, queries: Tensor, cache: LayerCache, window: int | None, out: Tensor) -> None:
         if window not in self._batches:
             self._batches[window] = list(self._plan(window))
-        out = torch.empty_like(queries)
         for batch in self._batches[window]:
             result = _attend(queries, cache, batch, self.heads)
             out[batch.tokens[batch.live]] = result[batch.live].to(out.dtype)
-        return out
 
     @property
     def _block_size(self) -> int:
@@ -131,6 +129,7 @@ def _products(left: Tensor, right: Tensor) -> Tensor:
 
 
 def _add_rounds(pairs: Tensor, rounds: list[int]) -> Tensor:
+    total: Tensor
     total, *later = pairs.split(rounds)
     for part in later:
         total[: len(part)] += part

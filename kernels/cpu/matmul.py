@@ -45,7 +45,7 @@ class Matmul:
 
     def _usable(self, height: int, shape: torch.Size) -> bool:
         # The host program may change either setting at any time.
-        precision = torch.backends.mkldnn.matmul.fp32_precision
+        precision = torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
         key = (height, shape, torch.get_num_threads(), precision)
         if key not in self._verified:
             self._verified[key] = _agrees_with_tiles(height, shape)

@@ -2,10 +2,11 @@
 
 from rollout.kernels.backend import Backend
 from rollout.kernels.triton import attention, filters, logprobs, matmul, norm, rotary, sample
+from rollout.kernels.triton.tiling import Card
 
 
-def backend() -> Backend:
-    products = matmul.Matmul(matmul.Card.current())
+def backend(card: Card | None = None) -> Backend:
+    products = matmul.Matmul(card or Card.current())
     return Backend(
         linear=products.linear,
         gated_linear=products.gated_linear,

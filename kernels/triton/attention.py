@@ -1,6 +1,5 @@
-"""Paged causal attention: gives each row to the decode or the prefill kernel, which agree in bits."""
+"""Paged causal attention: each row goes to the decode or the prefill kernel, with equal bits."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -15,13 +14,11 @@ from rollout.kernels.triton import decode, prefill
 
 @dataclass(frozen=True)
 class _Attention:
-    parts: list[Callable[[Tensor, LayerCache, int | None, Tensor], None]]
+    parts: list[Attend]
 
-    def __call__(self, queries: Tensor, cache: LayerCache, window: int | None) -> Tensor:
-        out = torch.empty_like(queries)
+    def __call__(self, queries: Tensor, cache: LayerCache, window: int | None, out: Tensor) -> None:
         for part in self.parts:
             part(queries, cache, window, out)
-        return out
 
 
 def _work_words(rows: int, max_length: int) -> int:

@@ -1,7 +1,7 @@
 """Chooses the matmul's tiles. The choice affects speed only: every tiling gives the same bits."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,7 +13,7 @@ class Card:
 
     @classmethod
     def current(cls) -> "Card":
-        properties = torch.cuda.get_device_properties()
+        properties: Any = torch.cuda.get_device_properties()
         return cls(properties.multi_processor_count, properties.shared_memory_per_block_optin)
 
 

@@ -1,0 +1,124 @@
+"""Times workloads through the public API, beside any peers, and writes the results as JSON."""
+
+import argparse
+import json
+import os
+import platform
+import time
+from collections.abc import Callable
+from contextlib import closing
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import AutoConfig
+
+from benchmarks import lifecycle, systems, workloads
+from rollout import Engine, SamplingParams
+
+MODELS = Path(__file__).parent / "models"
+SYSTEMS: dict[str, Callable[[str, str], systems.System]] = {
+    "rollout": systems.Rollout,
+    "transformers": systems.Transformers,
+    "vllm": systems.Vllm,
+}
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    names = ", ".join(sorted(path.name for path in MODELS.iterdir()))
+    parser.add_argument("model", help=f"{names}, a hub id or a folder; only its config is read")
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument(
+        "--workloads", nargs="+", choices=[*workloads.SPECS, "lifecycle"],
+        help="default: all on a GPU, and group on a CPU",
+    )  # fmt: skip
+    parser.add_argument("--peers", nargs="+", default=[], choices=["transformers", "vllm"])
+    parser.add_argument("--repeats", type=int, default=1, help="the median is reported")
+    parser.add_argument("--output", type=Path, default=Path("benchmark.json"))
+    arguments = parser.parse_args()
+    if arguments.device == "cpu" and "lifecycle" in (arguments.workloads or ()):
+        parser.error("the lifecycle workload needs a GPU")
+    if arguments.workloads is None:
+        on_gpu = [*workloads.SPECS, "lifecycle"]
+        arguments.workloads = ["group"] if arguments.device == "cpu" else on_gpu
+    return arguments
+
+
+def time_workload(system: systems.System, name: str, vocab: int, repeats: int) -> dict[str, Any]:
+    """Every run has fresh prompts, so the prefix cache is cold."""
+    rng = np.random.default_rng(list(name.encode()))
+
+    def run(work: workloads.Generation | workloads.Scoring) -> float:
+        start = time.perf_counter()
+        done = system.score(work) if isinstance(work, workloads.Scoring) else system.generate(work)
+        if done != work.tokens:
+            raise SystemExit(f"{name} gave {done} tokens, not {work.tokens}")
+        return time.perf_counter() - start
+
+    warm_up = workloads.make(name, vocab, rng)
+    run(warm_up.shortened())
+    runs = [run(workloads.make(name, vocab, rng)) for _ in range(repeats)]
+    return {"seconds": float(np.median(runs)), "tokens": warm_up.tokens, "runs": runs}
+
+
+def rescore(engine: Engine, vocab: int) -> dict[str, int]:
+    """How many sampled logprobs change in any bit when their tokens are scored."""
+    prompts = np.random.default_rng(0).integers(vocab, size=(16, 500)).tolist()
+    params = [SamplingParams(n=4, max_tokens=20 + 17 * k, ignore_eos=True) for k in range(16)]
+    rollouts = engine.generate(prompts, params, progress=False)
+    scores = engine.logprob([r.prompt_ids for r in rollouts], [r.token_ids for r in rollouts])
+    sampled = np.concatenate([each.logprobs for each in rollouts])
+    changed = sampled != np.concatenate([each.logprobs for each in scores])
+    return {"logprobs": len(changed), "changed": int(changed.sum())}
+
+
+def measure(name: str, model: str, arguments: argparse.Namespace) -> dict[str, Any]:
+    vocab, on_gpu = AutoConfig.from_pretrained(model).vocab_size, arguments.device != "cpu"
+    context_bytes = lifecycle.used_gpu_bytes() if on_gpu else 0
+    results: dict[str, Any] = {}
+
+    def note(key: str, value: object) -> None:
+        results[key] = value
+        print(f"{name} {key}: {json.dumps(value)}", flush=True)
+
+    start = time.perf_counter()
+    with closing(SYSTEMS[name](model, arguments.device)) as system:
+        note("start_s", time.perf_counter() - start)
+        for workload in arguments.workloads:
+            if workload != "lifecycle":
+                note(workload, time_workload(system, workload, vocab, arguments.repeats))
+        if isinstance(system, systems.Rollout):
+            note("fingerprint", system.engine.fingerprint)
+            if on_gpu:
+                note("rescored", rescore(system.engine, vocab))
+            if "lifecycle" in arguments.workloads:
+                note("lifecycle", lifecycle.measure(system.engine, model, context_bytes))
+    return results
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    model = (
+        str(MODELS / arguments.model) if (MODELS / arguments.model).is_dir() else arguments.model
+    )
+    installed = {each.name.lower(): each.version for each in metadata.distributions()}
+    report = {
+        "model": arguments.model,
+        "hardware": {
+            "gpu": None if arguments.device == "cpu" else torch.cuda.get_device_name(),
+            "cpu_cores": os.cpu_count(),
+            "platform": platform.platform(),
+        },
+        "versions": {"python": platform.python_version(), "cuda": torch.version.cuda}
+        | {name: installed.get(name) for name in ("torch", "triton", "transformers", "vllm")},
+    }
+    for name in ("rollout", *arguments.peers):
+        report[name] = measure(name, model, arguments)
+        arguments.output.write_text(json.dumps(report, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,109 @@
+"""The systems that can be timed. All use random weights, temperature 1 and no filter."""
+
+from typing import Any, Protocol
+
+import torch
+
+from benchmarks.workloads import Generation, Scoring
+from rollout import Engine, SamplingParams
+
+
+class System(Protocol):
+    def generate(self, work: Generation) -> int:
+        """Returns the number of tokens that were wanted and generated."""
+
+    def score(self, work: Scoring) -> int: ...
+    def close(self) -> None: ...
+
+
+class Rollout:
+    def __init__(self, model: str, device: str) -> None:
+        self.engine = Engine(model, device=device, load="random")
+
+    def generate(self, work: Generation) -> int:
+        params = [SamplingParams(max_tokens=each, ignore_eos=True) for each in work.lengths]
+        rollouts = self.engine.generate(work.prompts, params, progress=False)
+        return sum(len(each.logprobs) for each in rollouts)
+
+    def score(self, work: Scoring) -> int:
+        heads, tails = [each[:1] for each in work.sequences], [each[1:] for each in work.sequences]
+        return sum(len(each.logprobs) for each in self.engine.logprob(heads, tails))
+
+    def close(self) -> None:
+        self.engine.close()
+
+
+class Transformers:
+    """`generate` in static batches, each as long as its longest request. It returns no logprobs."""
+
+    _BATCH = 64
+
+    def __init__(self, model: str, device: str) -> None:
+        self._model = random_transformers_model(model, device)
+
+    def generate(self, work: Generation) -> int:
+        tokens = 0
+        for start in range(0, len(work.prompts), self._BATCH):
+            ids = torch.tensor(work.prompts[start : start + self._BATCH], device=self._model.device)
+            lengths = work.lengths[start : start + self._BATCH]
+            out = self._model.generate(
+                ids, attention_mask=torch.ones_like(ids), max_new_tokens=max(lengths),
+                do_sample=True, top_k=0, eos_token_id=None, pad_token_id=0,
+            ).cpu()  # fmt: skip
+            tokens += sum(min(length, out.shape[1] - ids.shape[1]) for length in lengths)
+        return tokens
+
+    def score(self, work: Scoring) -> int:
+        tokens = 0
+        with torch.no_grad():
+            for ids in torch.tensor(work.sequences, device=self._model.device).split(4):
+                logits = self._model(ids[:, :-1], use_cache=False).logits.float()
+                tokens += logits.log_softmax(-1).gather(2, ids[:, 1:, None]).cpu().numel()
+        return tokens
+
+    def close(self) -> None:
+        del self._model
+        torch.cuda.empty_cache()
+
+
+class Vllm:
+    """vLLM's default mode. Set VLLM_BATCH_INVARIANT=1 for its invariant one."""
+
+    def __init__(self, model: str, device: str) -> None:
+        try:
+            import vllm
+        except ImportError as error:
+            raise SystemExit("the vllm peer needs vLLM: pip install vllm") from error
+        self._params = vllm.SamplingParams
+        self._llm = vllm.LLM(
+            model, load_format="dummy", skip_tokenizer_init=True, max_num_seqs=256,
+            enable_prefix_caching=True, gpu_memory_utilization=0.85,
+        )  # fmt: skip
+
+    def generate(self, work: Generation) -> int:
+        params = [
+            self._params(max_tokens=each, ignore_eos=True, logprobs=0, detokenize=False)
+            for each in work.lengths
+        ]
+        return sum(len(each.outputs[0].token_ids) for each in self._run(work.prompts, params))
+
+    def score(self, work: Scoring) -> int:
+        params = self._params(max_tokens=1, prompt_logprobs=0, detokenize=False)
+        return sum(len(each.prompt_logprobs) - 1 for each in self._run(work.sequences, params))
+
+    def close(self) -> None:
+        del self._llm
+
+    def _run(self, prompts: list[list[int]], params: Any) -> Any:
+        requests = [{"prompt_token_ids": each} for each in prompts]
+        return self._llm.generate(requests, params, use_tqdm=False)
+
+
+def random_transformers_model(model: str, device: str) -> Any:
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    dtype = torch.float32 if device == "cpu" else torch.bfloat16
+    with torch.device(device):
+        return AutoModelForCausalLM.from_config(
+            AutoConfig.from_pretrained(model), dtype=dtype
+        ).eval()

@@ -1,0 +1,115 @@
+"""The engine is a guest in the trainer's process."""
+
+import gc
+import os
+import random
+import subprocess
+import sys
+import threading
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+import torch
+
+from rollout import Engine, SamplingParams
+from tests.tiny import PROBE, open_engine, probe, random_ids, tiny_config, trace
+
+
+def global_state():
+    matmul = torch.backends.cuda.matmul
+    return (
+        random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist(),
+        [state.tolist() for state in torch.cuda.get_rng_state_all()],
+        torch.get_default_dtype(), torch.get_float32_matmul_precision(), torch.get_num_threads(),
+        matmul.allow_bf16_reduced_precision_reduction, torch.is_grad_enabled(),
+        torch.are_deterministic_algorithms_enabled(), torch.distributed.is_initialized(),
+        torch.cuda.is_available() and torch.cuda.current_stream(), dict(os.environ),
+    )  # fmt: skip
+
+
+def test_no_call_changes_global_state(w0, device, expected):
+    before = global_state()
+    with open_engine(w0, device, load="random") as engine:
+        calls = [
+            lambda: engine.generate([[1]], SamplingParams(max_tokens=3, top_p=0.5)),
+            lambda: engine.logprob([[1]], [[2]]),
+            *(engine.sleep, engine.wake, engine.checksums, engine.listen),
+            lambda: engine.update_weights(w0),
+        ]
+        for call in calls:
+            call()
+            assert global_state() == before
+        random.seed(1), np.random.seed(1), torch.manual_seed(1)
+        assert probe(engine) == expected[0]
+
+
+def test_the_callers_modes_change_no_bit(w0, w1, device, expected):
+    with ExitStack() as modes:
+        modes.callback(torch.set_default_dtype, torch.float32)
+        torch.set_default_dtype(torch.float16)
+        modes.enter_context(torch.autocast(device, torch.bfloat16))
+        modes.enter_context(torch.inference_mode())
+        modes.enter_context(torch.device("meta"))
+        if device == "cuda":
+            modes.enter_context(torch.cuda.stream(torch.cuda.Stream()))
+        engine = open_engine(w0, device)
+        assert probe(engine) == expected[0]
+    with engine:
+        engine.update_weights(w1)
+        assert probe(engine) == expected[1]
+
+
+def test_two_engines_run_at_once(w1, device, engine, expected):
+    with open_engine(w1, device) as other:
+        requests = [[each.submit(p, PROBE[1]) for p in PROBE[0]] for each in (engine, other)]
+        for some, wanted in zip(requests, expected, strict=True):
+            assert trace(rollout for request in some for rollout in request.result()) == wanted
+
+
+def test_a_dropped_engine_finishes_its_requests_and_ends_its_thread(w0):
+    before = set(threading.enumerate())
+    request = open_engine(w0).submit([1], SamplingParams(max_tokens=50))
+    gc.collect()
+    assert request.result()[0].finish_reason == "length"
+    for thread in set(threading.enumerate()) - before:
+        thread.join(30)
+        assert not thread.is_alive()
+
+
+def test_a_program_exits_without_close(tmp_path, device):
+    tiny_config().save_pretrained(tmp_path)
+    program = f"""if True:
+        import rollout
+        engine = rollout.Engine({str(tmp_path)!r}, device={device!r}, load="random", kv_tokens=4096)
+        engine.listen()
+        next(engine.submit([1], rollout.SamplingParams(n=9999)).stream())
+    """
+    run = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, timeout=200
+    )
+    assert run.returncode == 0, run.stderr
+    assert "Traceback" not in run.stderr
+
+
+def test_the_fingerprint_names_what_bits_depend_on(w0, engine, device):
+    with open_engine(w0, device, dtype=torch.float16, cuda_graphs=False) as other:
+        assert other.fingerprint != engine.fingerprint
+    assert device in engine.fingerprint
+    assert torch.__version__ in engine.fingerprint
+
+
+@pytest.mark.gpu
+def test_scoring_the_longest_sequences_fits_the_budget(tmp_path):
+    """All these logits at once would take 300 GiB."""
+    tiny_config(vocab_size=151_936).save_pretrained(tmp_path)
+    sequences, budget = [random_ids(2047, seed, 151_936) for seed in range(256)], 2 << 30
+    with Engine(tmp_path, load="random", memory=budget, cuda_graphs=False) as engine:
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_reserved()
+        scores = engine.logprob([[1]] * 256, sequences, top_logprobs=8, entropy=True)
+        memory = engine._loop.call(lambda core: core.runner.memory)
+        fixed = memory.weights.data.nbytes + memory.kv.data.nbytes
+        assert fixed + torch.cuda.max_memory_reserved() - before <= budget
+    assert [len(each.logprobs) for each in scores] == [2047] * 256

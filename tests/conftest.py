@@ -1,0 +1,40 @@
+import pytest
+import torch
+
+from tests.tiny import fresh_probe, open_engine, tiny_model
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def w0():
+    return tiny_model(0)
+
+
+@pytest.fixture(scope="session")
+def w1():
+    return tiny_model(1)
+
+
+@pytest.fixture(scope="session")
+def expected(w0, w1, device):
+    """The probe's result on a new engine, for each of the two sets of weights."""
+    results = fresh_probe(w0, device), fresh_probe(w1, device)
+    assert results[0] != results[1]
+    return results
+
+
+@pytest.fixture
+def engine(w0, device):
+    with open_engine(w0, device) as engine:
+        yield engine

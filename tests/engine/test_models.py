@@ -1,0 +1,139 @@
+"""Each family and each form of checkpoint against transformers, in float32."""
+
+import json
+
+import pytest
+import torch
+
+from rollout import Engine, ModelError, SamplingParams
+from tests.tiny import (
+    exact_logprobs,
+    fresh_probe,
+    open_engine,
+    picked,
+    random_ids,
+    tiny_config,
+    tiny_model,
+)
+
+ORIGINAL = {"original_max_position_embeddings": 128, "factor": 16.0, "rope_theta": 5e4}
+LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **ORIGINAL}
+YARN = {"rope_type": "yarn", **ORIGINAL}
+SLIDING = {"use_sliding_window": True, "sliding_window": 70}
+VARIANTS = {
+    "llama": ("llama", {"tie_word_embeddings": True}),
+    "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "llama-llama3": ("llama", {"rope_parameters": LLAMA3}),
+    "llama-linear": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 4.0}}),
+    "llama-yarn": ("llama", {"rope_parameters": YARN}),
+    "llama-yarn-tuned": (
+        "llama",
+        {"rope_parameters": YARN | {"beta_fast": 8.0, "truncate": False, "attention_factor": 1.1}},
+    ),
+    "mistral": ("mistral", {"sliding_window": None}),
+    "mistral-window": ("mistral", {"sliding_window": 70}),
+    "qwen2": ("qwen2", {"sliding_window": 70, "use_sliding_window": False}),
+    "qwen2-later-layers-slide": ("qwen2", SLIDING | {"max_window_layers": 1}),
+    "qwen3": ("qwen3", {}),
+    "qwen3-first-layer-slides": (
+        "qwen3",
+        SLIDING | {"layer_types": ["sliding_attention", "full_attention"], "attention_bias": True},
+    ),
+}
+
+
+def error_against(model, engine, prompt_length=590):
+    params = SamplingParams(max_tokens=20, seed=0)
+    (rollout,) = engine.generate([random_ids(prompt_length)], params)
+    prompt, tokens = rollout.prompt_ids, rollout.token_ids
+    (whole,) = engine.logprob([prompt[:1]], [prompt[1:] + tokens])
+    assert whole.logprobs[-20:] == rollout.logprobs
+    exact = picked(exact_logprobs(model, prompt[:1], prompt[1:] + tokens), prompt[1:] + tokens)
+    return (torch.tensor(whole.logprobs) - exact).abs().max()
+
+
+def edit_config(folder, remove=(), **changes):
+    config = json.loads((folder / "config.json").read_text()) | changes
+    (folder / "config.json").write_text(json.dumps({k: config[k] for k in config.keys() - remove}))
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_logprobs_match_transformers(variant, device):
+    family, settings = VARIANTS[variant]
+    model = tiny_model(0, family, **settings)
+    with open_engine(model, device, dtype="float32", cuda_graphs=False) as engine:
+        assert error_against(model, engine) < 1e-3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("variant", ["llama", "mistral-window", "qwen2", "qwen3"])
+def test_half_precision_is_as_accurate_as_transformers(variant, dtype):
+    family, settings = VARIANTS[variant]
+    model, ids = tiny_model(0, family, **settings).to(dtype).float(), random_ids(1500)
+    exact = picked(exact_logprobs(model, ids[:1], ids[1:]), ids[1:])
+    with open_engine(model, "cuda", dtype=dtype, cuda_graphs=False) as engine:
+        ours = torch.tensor(engine.logprob([ids[:1]], [ids[1:]])[0].logprobs)
+    for parameter in model.cuda().parameters():  # The rotary frequencies stay float32.
+        parameter.data = parameter.data.to(dtype)
+    theirs = picked(exact_logprobs(model, ids[:1], ids[1:]), ids[1:])
+    assert (ours - exact).abs().mean() <= 1.5 * (theirs - exact).abs().mean()
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("max_shard_size", ["1GB", "60KB"])
+def test_a_checkpoint_equals_the_live_model(tmp_path, max_shard_size, tied):
+    model = tiny_model(tie_word_embeddings=tied)
+    model.save_pretrained(tmp_path, max_shard_size=max_shard_size)
+    assert (len(list(tmp_path.glob("*.safetensors"))) > 1) == (max_shard_size == "60KB")
+    assert fresh_probe(tmp_path) == fresh_probe(str(tmp_path)) == fresh_probe(model)
+
+
+@pytest.mark.parametrize("key", ["type", "rope_type"])
+def test_a_config_as_transformers_4_wrote_it(tmp_path, key):
+    model = tiny_model(0, "qwen2", rope_parameters=dict(YARN), max_window_layers=1, **SLIDING)
+    model.save_pretrained(tmp_path)
+    scaling = {key: "yarn", "factor": 16.0, "original_max_position_embeddings": 128}
+    old = {"rope_theta": 5e4, "rope_scaling": scaling, "torch_dtype": "float32"}
+    edit_config(tmp_path, {"rope_parameters", "layer_types", "dtype", "head_dim"}, **old)
+    with open_engine(tmp_path) as engine:
+        assert error_against(model, engine, 200) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"model_type": "gpt2"}, "gpt2"),
+        ({"model_type": "not-a-model"}, "not-a-model"),
+        ({"architectures": ["Qwen3ForSequenceClassification"]}, "SequenceClassification"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"layer_types": ["full_attention", "chunked_attention"]}, "chunked_attention"),
+        ({"num_key_value_heads": 3}, "num_key_value_heads"),
+        ({"is_causal": False}, "is_causal"),
+    ],
+)
+def test_an_unsupported_setting_is_refused_by_name(tmp_path, changes, named):
+    tiny_config().save_pretrained(tmp_path)
+    edit_config(tmp_path, **changes)
+    with pytest.raises(ModelError, match=named):
+        Engine(tmp_path, device="cpu", load="random")
+
+
+@pytest.mark.parametrize("damage", ["missing", "truncated", "empty"])
+def test_a_damaged_shard_is_refused_by_name(tmp_path, w0, damage):
+    w0.save_pretrained(tmp_path, max_shard_size="60KB")
+    shard = sorted(tmp_path.glob("*.safetensors"))[2]
+    shard.write_bytes(shard.read_bytes()[: -9 if damage == "truncated" else 0])
+    if damage == "missing":
+        shard.unlink()
+    with pytest.raises(ModelError, match=shard.name):
+        open_engine(tmp_path)
+
+
+def test_random_weights_follow_the_seed(tmp_path, device):
+    tiny_config().save_pretrained(tmp_path)
+    first, again, other = (fresh_probe(tmp_path, device, load="random", seed=s) for s in (0, 0, 1))
+    assert first == again != other

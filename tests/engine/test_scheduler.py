@@ -1,0 +1,170 @@
+"""The scheduler at random, with no model: two-token pages and a vocabulary of two or three.
+
+The stand-in for the device writes to each slot the whole history behind it, so any wrong page,
+stale hit or lost copy is caught at the read.
+"""
+
+import random
+import zlib
+from collections import deque
+
+import numpy as np
+import pytest
+
+from rollout.engine.scheduling.plan import LAST_DRAWN
+from rollout.engine.scheduling.scheduler import Limits, Scheduler
+from rollout.engine.scheduling.sequence import Ending, Sequence
+
+STOP = 2
+
+
+def next_token(history, salt, version):
+    number = zlib.crc32(repr((tuple(history), salt, version)).encode())
+    return STOP if number % 11 == 0 else number // 11 % 2
+
+
+def logprob(history, version):
+    return -float(zlib.crc32(repr((tuple(history), version)).encode()) % 1000)
+
+
+class Device:
+    def __init__(self, limits):
+        self.limits, self.slots, self.rows = limits, {}, {}
+
+    def run(self, plan, version):
+        size = self.limits.page_size
+        assert 0 < plan.counts.sum() <= self.limits.step_tokens
+        assert (plan.counts > 0).all()
+        assert len(set(plan.rows)) == len(plan.rows)
+        for source, target in plan.copies:
+            for place in range(size):
+                self.slots[target, place] = self.slots.get((source, place))
+        for row, sequence, tokens in plan.admitted:
+            self.rows[row] = sequence, tokens.tolist()
+
+        def slot(entry, position):
+            page = plan.pages[entry, position // size]
+            assert 1 <= page <= self.limits.pages
+            return page, position % size
+
+        inputs, ends = iter(plan.tokens.tolist()), plan.starts + plan.counts
+        for entry, row in enumerate(plan.rows):
+            history = self.rows[row][1]
+            for position in range(plan.starts[entry], ends[entry]):
+                token = next(inputs)
+                assert (history[-1] if token == LAST_DRAWN else token) == history[position]
+                self.slots[slot(entry, position)] = version, history[: position + 1]
+        for entry, row in enumerate(plan.rows):
+            history = self.rows[row][1]
+            for position in range(ends[entry]):
+                assert self.slots[slot(entry, position)] == (version, history[: position + 1])
+
+        drawn = []
+        for entry in plan.drawing:
+            sequence, history = self.rows[plan.rows[entry]]
+            assert ends[entry] == len(history)
+            history.append(next_token(history, sequence.task, version))
+            drawn.append((history[-1], logprob(history, version)))
+        scored = []
+        for run in plan.scoring:
+            history, end = self.rows[plan.rows[run.entry]][1], ends[run.entry] + 1
+            assert run.targets.tolist() == history[end - len(run.targets) : end]
+            lengths = range(end - len(run.targets) + 1, end + 1)
+            scored.append([logprob(history[:length], version) for length in lengths])
+        return np.array(drawn).reshape(-1, 2), scored
+
+
+def commit(scheduler, plan, results, version):
+    drawn, scored = results
+    ended = scheduler.commit_draws(plan, drawn[:, 0].astype(np.int32), drawn[:, 1], version)
+    for run, logprobs in zip(plan.scoring, scored, strict=True):
+        current = scheduler.sequence_of(plan, run.entry)
+        if current and scheduler.commit_scores(plan, run, logprobs, version):
+            ended.append(run.sequence)
+    return ended
+
+
+def random_sequence(rng, length):
+    prompt = np.array(rng.choices([0, 1], [4, 1], k=rng.randint(1, length - 1)), np.int32)
+    room = rng.randint(1, length - len(prompt))
+    if rng.random() < 0.25:
+        return Sequence(None, prompt, given=np.array(rng.choices([0, 1], [4, 1], k=room), np.int32))
+    return Sequence(rng.randrange(3), prompt, max_tokens=room, stop_ids=(STOP,) * rng.randint(0, 3))
+
+
+def check_output(sequence):
+    history, output = sequence.prompt.tolist(), sequence.output
+    for token, reported, version in zip(
+        *(each.tolist() for each in vars(output).values()), strict=True
+    ):
+        if sequence.given is None:
+            assert token == next_token(history, sequence.task, version)
+        history.append(token)
+        assert reported == logprob(history, version)
+    assert not set(sequence.stop_ids) & set(output.tokens[:-1].tolist())
+    if sequence.ending.reason == "abort":
+        return
+    if sequence.given is not None:
+        assert output.tokens.tolist() == sequence.given.tolist()
+        assert len(set(output.versions)) == 1
+    elif history[-1] in sequence.stop_ids:
+        assert sequence.ending == Ending("stop", STOP)
+    else:
+        assert (sequence.ending.reason, len(output.tokens)) == ("length", sequence.max_tokens)
+
+
+@pytest.mark.parametrize("first_seed", range(0, 600, 100))
+def test_random_histories(first_seed):
+    totals = [run_random_history(random.Random(first_seed + each)) for each in range(100)]
+    assert sum(each["preemptions"] for each in totals) > 100
+    assert sum(each["cached_tokens"] for each in totals) > 1000
+
+
+def run_random_history(rng):
+    size, length, rows = rng.choice([1, 2, 2, 4]), rng.randint(3, 16), rng.randint(1, 6)
+    pages = -(-length // size) + rng.choice([0, 1, 4, 30])
+    limits = Limits(rows, rows + rng.randint(0, 12), length, pages, size, rng.random() < 0.85)
+    scheduler, device, flights = Scheduler(limits), Device(limits), deque()
+    depth, version, added, ended = rng.randint(1, 3), 0, [], []
+
+    def collect(leave):
+        while len(flights) > leave:
+            ended.extend(commit(scheduler, *flights.popleft(), version))
+
+    for step in range(5000):
+        if step < 60:
+            for _ in range(rng.choice([0, 0, 0, 1, 3])):
+                added.append(random_sequence(rng, length))
+                scheduler.add(added[-1])
+            if rng.random() < 0.05 and (live := scheduler.running + scheduler.waiting):
+                ended.append(rng.choice(live))
+                scheduler.end(ended[-1], Ending("abort"))
+            if rng.random() < 0.05 and scheduler.running:
+                scheduler.preempt(rng.choice(scheduler.running))
+            if rng.random() < 0.03:
+                collect(0)
+                scheduler.invalidate_kv()
+                version += 1
+        elif scheduler.is_empty:
+            break
+        if plan := scheduler.plan():
+            flights.append((plan, device.run(plan, version)))
+        collect(depth - 1 if plan else 0)
+
+    assert sorted(map(id, ended)) == sorted(map(id, added))
+    assert scheduler.pages_in_use == 0
+    for sequence in added:
+        check_output(sequence)
+    return scheduler.counters
+
+
+@pytest.mark.parametrize("prompt_length", [3, 8, 11])
+def test_siblings_compute_their_prompt_once(prompt_length):
+    limits = Limits(rows=8, step_tokens=64, length=20, pages=40, page_size=4)
+    scheduler, device, computed = Scheduler(limits), Device(limits), 0
+    for salt in range(8):
+        scheduler.add(Sequence(salt, np.arange(prompt_length, dtype=np.int32), max_tokens=1))
+    while plan := scheduler.plan():
+        computed += plan.counts.sum()
+        commit(scheduler, plan, device.run(plan, 0), 0)
+    assert computed == prompt_length + 7

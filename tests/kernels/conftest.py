@@ -1,0 +1,65 @@
+"""The same kernel tests run on the CPU back end, on a GPU and in Triton's interpreter."""
+
+import os
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+from rollout.kernels.backend import Backend, backend_for
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+
+
+@dataclass(frozen=True)
+class Target:
+    ops: Backend
+    device: str
+    dtype: torch.dtype
+    small: bool  # The interpreter takes milliseconds per program.
+
+    def randn(self, *shape, seed=0, scale=1.0, dtype=None):
+        values = torch.randn(shape, generator=torch.Generator().manual_seed(seed)) * scale
+        return values.to(self.device, dtype or self.dtype)
+
+    def tensor(self, values, dtype=torch.float32):
+        return torch.as_tensor(values, dtype=dtype).to(self.device)
+
+    def assert_close(self, actual, exact):
+        """Within a few roundings of a float64 result."""
+        error = (actual.double() - exact).norm() / exact.norm()
+        assert error < max(2 * torch.finfo(actual.dtype).eps, 2e-6)
+
+
+def _targets():
+    if INTERPRETED:
+        return ["interpreter-float16"]  # NumPy, which the interpreter runs on, has no bfloat16.
+    on_gpu = [f"cuda-{dtype}" for dtype in ("bfloat16", "float16", "float32")]
+    return [
+        "cpu-float32",
+        "cpu-bfloat16",
+        *(pytest.param(t, marks=pytest.mark.gpu) for t in on_gpu),
+    ]
+
+
+def _target(name):
+    place, dtype = name.split("-")
+    if place == "interpreter":
+        from rollout.kernels.triton import backend
+        from rollout.kernels.triton.tiling import Card
+
+        return Target(backend(Card(4, 232448)), "cpu", getattr(torch, dtype), small=True)
+    return Target(backend_for(torch.device(place)), place, getattr(torch, dtype), small=False)
+
+
+@pytest.fixture(params=_targets())
+def target(request):
+    return _target(request.param)
+
+
+@pytest.fixture(
+    params=["interpreter"] if INTERPRETED else ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def logits_target(request):
+    """For the operations on logits, which are float32 in any engine."""
+    return _target(f"{request.param}-float32")

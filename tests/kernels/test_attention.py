@@ -1,0 +1,111 @@
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+
+from rollout.kernels.layout import PAGE, Heads, LayerCache, Spans
+
+SHAPES = [
+    (Heads(4, 2, 128), None),
+    (Heads(9, 3, 64), None),
+    (Heads(8, 2, 128), 100),
+    (Heads(7, 1, 24), 520),
+]
+
+
+@dataclass
+class Case:
+    """One sequence's queries, and its KV on shuffled pages. Unwritten slots hold NaN."""
+
+    target: object
+    heads: Heads
+    window: int | None
+    length: int
+
+    def __post_init__(self):
+        heads, tiles = self.heads, -(-self.length // PAGE)
+        self.queries = self.target.randn(self.length, heads.query, heads.dim, scale=2)
+        self.kv = self.target.randn(2, self.length, heads.kv, heads.dim, seed=1)
+        self.pages = np.random.default_rng(0).permutation(tiles + 2)[:tiles].astype(np.int32)
+        pool = self.kv.new_full((2, tiles + 2, heads.kv, PAGE, heads.dim), torch.nan)
+        at = np.arange(self.length)
+        for part in range(2):
+            pool[part][self.pages[at // PAGE], :, at % PAGE] = self.kv[part]
+        self.cache = LayerCache(*pool)
+
+    def run(self, rows):
+        """Returns float32 where the kernel can, as rounding would hide most differences."""
+        starts, counts = np.array(rows).T
+        spans = Spans(starts, counts, np.tile(self.pages, (len(rows), 1)))
+        ops = self.target.ops
+        words = ops.workspace_words(self.heads, len(rows), self.length)
+        workspace = torch.full((words,), -1, dtype=torch.int32, device=self.target.device)
+        attend = ops.plan_attention(spans, self.heads, workspace, self.length)
+        at = np.concatenate([np.arange(start, start + count) for start, count in rows])
+        queries = self.queries[at]
+        out = torch.full_like(queries, torch.nan, dtype=torch.float32)
+        attend(queries, self.cache, self.window, out)
+        return at, out
+
+    def exact(self, at):
+        keys, values = self.kv.double().repeat_interleave(self.heads.group, 2)
+        scores = torch.einsum("qhd,khd->hqk", self.queries[at].double(), keys)
+        distance = torch.as_tensor(at[:, None] - np.arange(self.length), device=scores.device)
+        scores[:, (distance < 0) | (distance >= (self.window or self.length))] = -torch.inf
+        return torch.einsum("hqk,khd->qhd", (scores * self.heads.dim**-0.5).softmax(-1), values)
+
+
+@pytest.mark.parametrize(("heads", "window"), SHAPES)
+def test_prefill_and_decode_match_float64(target, heads, window):
+    case = Case(target, heads, window, 645)
+    at, out = case.run([(0, 1), (511, 1), (640, 1), (644, 1), (643, 1), (0, 3), (625, 20), (9, 1)])
+    target.assert_close(out.to(target.dtype), case.exact(at))
+
+
+@pytest.mark.parametrize(("heads", "window"), SHAPES)
+def test_any_split_into_rows_gives_the_same_bits(target, heads, window):
+    if target.small:
+        pytest.skip("NumPy's products depend on their shape")
+    length = 2100 if target.device == "cuda" else 600
+    case = Case(target, heads, window, length)
+    _, whole = case.run([(0, length)])
+    assert whole.isfinite().all()
+    cuts = [0, 15, 16, 17, 63, 64, 65, 200, 511, 512, 513, length]
+    splits = [
+        [(position, 1) for position in range(length)],
+        list(zip(cuts, np.diff(cuts), strict=False)),
+        [(length - 1, 1)] * 70 + [(100, 300)],
+        *([(position, 1)] for position in (0, 63, 64, 511, 512, length - 1)),
+    ]
+    for rows in splits:
+        at, out = case.run(rows)
+        assert torch.equal(out, whole[at]), rows[:3]
+
+
+def test_a_nan_does_not_reach_an_earlier_page(target):
+    case = Case(target, Heads(4, 2, 128), None, 100)
+    case.cache.values[case.pages[1], :, 3] = torch.nan
+    at, out = case.run([(50, 50)])
+    assert out[at < PAGE].isfinite().all()
+    assert out[at >= PAGE + 3].isnan().all()
+
+
+@pytest.mark.gpu
+def test_a_pool_of_over_two_billion_elements():
+    from tests.kernels.conftest import _target
+
+    target = _target("cuda-bfloat16")
+    heads, length = Heads(16, 8, 128), 130
+    case, rows = Case(target, heads, None, length), [(129, 1), (0, 129)]
+    _, expected = case.run(rows)
+
+    pages = 2**31 // (heads.kv * PAGE * heads.dim) + 8
+    case.cache = LayerCache(*case.kv.new_empty(2, pages, heads.kv, PAGE, heads.dim))
+    case.pages = np.arange(pages - 1, pages - 4, -1, dtype=np.int32)
+    at = np.arange(length)
+    slots = target.tensor(case.pages[at // PAGE] * PAGE + at % PAGE, torch.int32)
+    no_turn = target.tensor([[1.0] * 64 + [0.0] * 64])
+    qkv = torch.cat((case.queries, *case.kv), 1).flatten(1)
+    target.ops.rotate_and_store(qkv, no_turn, torch.zeros_like(slots), slots, case.cache, None)
+    assert torch.equal(case.run(rows)[1], expected)

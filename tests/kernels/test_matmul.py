@@ -1,0 +1,51 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from rollout import EngineStateError
+from rollout.kernels.cpu import matmul as cpu_matmul
+
+ROW_COUNTS = sorted({max(1, 2**power + step) for power in range(11) for step in (-1, 0, 1)})
+
+
+@pytest.mark.parametrize("with_bias", [False, True])
+@pytest.mark.parametrize(("rows", "columns", "depth"), [(1, 16, 8), (37, 208, 136), (300, 82, 72)])
+def test_products_match_float64(target, rows, columns, depth, with_bias):
+    x, weight = target.randn(rows, depth), target.randn(columns, depth, seed=1, scale=0.1)
+    bias = target.randn(columns, seed=2) if with_bias else None
+    exact = x.double() @ weight.double().T
+    logits = target.ops.logits(x, weight)
+    assert logits.dtype == torch.float32
+    target.assert_close(logits, exact)
+    exact = exact + bias.double() if with_bias else exact
+    target.assert_close(target.ops.linear(x, weight, bias), exact)
+    gated = F.silu(exact[:, 0::2]) * exact[:, 1::2]
+    target.assert_close(target.ops.gated_linear(x, weight, bias), gated)
+
+
+@pytest.mark.parametrize(("columns", "depth"), [(960, 576), (2048, 6144), (12288, 2048)])
+def test_a_row_has_the_same_bits_in_any_batch(target, columns, depth):
+    if target.small or (target.device == "cpu" and depth > 576):
+        pytest.skip("too slow here")
+    x, weight = target.randn(4100, depth), target.randn(columns, depth, seed=1, scale=0.02)
+    logits, gated = target.ops.logits(x, weight), target.ops.gated_linear(x, weight, None)
+    for rows in ROW_COUNTS:
+        some = slice(rows % 7, rows % 7 + rows)
+        assert torch.equal(target.ops.logits(x[some], weight), logits[some]), rows
+        assert torch.equal(target.ops.linear(x[some], weight, None), logits[some].to(x.dtype)), rows
+        assert torch.equal(target.ops.gated_linear(x[some], weight, None), gated[some]), rows
+
+
+def test_the_cpu_falls_back_to_tiles_where_taller_calls_differ(monkeypatch):
+    x, weight = torch.randn(70, 64), torch.randn(32, 64)
+    expected, product = cpu_matmul.Matmul().logits(x, weight), cpu_matmul._product
+    monkeypatch.setattr(
+        cpu_matmul, "_product", lambda x, w: product(x, w) * (1 + 2**-22 * (len(x) > 16))
+    )
+    assert torch.equal(cpu_matmul.Matmul().logits(x, weight), expected)
+
+
+def test_the_cpu_refuses_reduced_precision(monkeypatch):
+    monkeypatch.setattr(cpu_matmul, "_product", lambda x, w: x.bfloat16().float() @ w.T)
+    with pytest.raises(EngineStateError, match="set_float32_matmul_precision"):
+        cpu_matmul.Matmul().logits(torch.randn(3, 64), torch.randn(32, 64))

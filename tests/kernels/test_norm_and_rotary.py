@@ -1,0 +1,44 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from rollout.kernels.layout import PAGE, HeadNorm, LayerCache
+
+
+@pytest.mark.parametrize("width", [72, 4096])
+def test_add_norm(target, width):
+    x, residual = target.randn(9, width), target.randn(9, width, seed=1)
+    gain = target.randn(width, seed=2)
+    normed, total = target.ops.add_norm(x, residual, gain, 1e-6)
+    assert torch.equal(total, x + residual)
+    target.assert_close(normed, F.rms_norm(total.double(), (width,), gain.double(), 1e-6))
+    alone, _ = target.ops.add_norm(x[4:5], residual[4:5], gain, 1e-6)
+    assert torch.equal(alone, normed[4:5])
+    target.assert_close(target.ops.add_norm(total, None, gain, 1e-6)[0], normed.double())
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "normed"), [(9, 3, 24, False), (4, 2, 128, True)]
+)
+def test_rotate_and_store(target, heads, kv_heads, dim, normed):
+    positions = target.tensor([0, 5, 63, 64, 99], torch.int32)
+    slots = target.tensor([130, 7, 63, 64, 191], torch.int32)
+    qkv = target.randn(5, (heads + 2 * kv_heads) * dim)
+    angles = target.randn(100, dim // 2, seed=1, dtype=torch.float32)
+    table = torch.cat((angles.cos(), angles.sin()), 1)
+    norm = HeadNorm(target.randn(dim, seed=2), target.randn(dim, seed=3), 1e-6) if normed else None
+    cache = LayerCache(*target.randn(2, 3, kv_heads, PAGE, dim).fill_(torch.nan))
+    queries = target.ops.rotate_and_store(qkv, table, positions, slots, cache, norm)
+
+    def expected(x, gain):
+        x = F.rms_norm(x, (dim,), gain.double(), 1e-6) if normed else x
+        turn = torch.complex(*table[positions, None].double().chunk(2, -1))
+        turned = torch.complex(*x.chunk(2, -1)) * turn
+        return torch.cat((turned.real, turned.imag), -1)
+
+    q, k, v = qkv.double().view(5, -1, dim).split((heads, kv_heads, kv_heads), 1)
+    target.assert_close(queries, expected(q, norm and norm.query))
+    target.assert_close(cache.keys[slots // PAGE, :, slots % PAGE], expected(k, norm and norm.key))
+    assert torch.equal(cache.values[slots // PAGE, :, slots % PAGE].double(), v)
+    for pool in cache:
+        assert pool.isfinite().sum() == 5 * kv_heads * dim

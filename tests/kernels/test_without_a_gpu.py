@@ -1,0 +1,102 @@
+"""What can be known of the Triton kernels on any machine: they compile, and they interpret."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from rollout.kernels.layout import PAGE, HeadNorm, Heads, LayerCache, Spans
+
+triton = pytest.importorskip("triton")
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU runs them for real")
+
+HERE = Path(__file__).parent
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """Makes every launch compile for a given architecture, and run nothing."""
+    from triton.backends.compiler import GPUTarget
+    from triton.runtime import JITFunction, driver
+
+    kernels = []
+
+    def build_for(architecture):
+        stand_in = SimpleNamespace(
+            get_current_device=lambda: architecture,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: GPUTarget("cuda", architecture, 32),
+        )
+        monkeypatch.setattr(driver, "_active", stand_in)
+        return kernels
+
+    def compile_only(kernel, grid):
+        return lambda *args, **options: kernels.append(kernel.warmup(*args, grid=grid, **options))
+
+    monkeypatch.setattr(JITFunction, "__getitem__", compile_only)
+    return build_for
+
+
+def launch_everything(card, dtype):
+    from rollout.kernels.triton import backend
+
+    ops, heads, vocab = backend(card), Heads(32, 8, 128), 151_936
+
+    def empty(*shape, dtype=dtype):
+        return torch.empty(shape, dtype=dtype)
+
+    for rows in (1, 32, 64, 128, 256, 8192):
+        x = empty(rows, 64)
+        for columns in (2048, 4096, 24576):
+            ops.linear(x, empty(columns, 64), None)
+        ops.gated_linear(x, empty(24576, 64), None)
+        ops.logits(x[:256], empty(vocab, 64))
+    ops.add_norm(empty(2, 4096), empty(2, 4096), empty(4096), 1e-6)
+
+    ints, cache = empty(3, dtype=torch.int32), LayerCache(*empty(2, 2, 8, PAGE, 128))
+    norm, table = HeadNorm(empty(128), empty(128), 1e-6), empty(9, 128, dtype=torch.float32)
+    queries = ops.rotate_and_store(empty(3, 48 * 128), table, ints, ints, cache, norm)
+    spans = Spans(np.array([0, 0]), np.array([1, 2]), np.zeros((2, 1), np.int32))
+    workspace = empty(ops.workspace_words(heads, 2, 64), dtype=torch.int32)
+    ops.plan_attention(spans, heads, workspace, 64)(queries, cache, None, torch.empty_like(queries))
+
+    logits, floats = empty(3, vocab, dtype=torch.float32), empty(3, dtype=torch.float32)
+    state = empty(3, 3, dtype=torch.int64)
+    cutoff = ops.cutoffs(logits, floats, ints, floats, floats)
+    ops.advance(state, ints, ints, ops.draw(logits, floats, cutoff, state[:, :2]))
+    ops.logprobs(logits, floats, ints[:, None], cutoff)
+    ops.entropy(logits, floats)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "processors", "shared_bytes"), [(90, 132, 232_448)], ids=["H100"]
+)
+def test_every_kernel_compiles_and_fits(compiled, architecture, processors, shared_bytes):
+    from rollout.kernels.triton import launch
+    from rollout.kernels.triton.tiling import Card
+
+    kernels = compiled(architecture)
+    launch_everything(Card(processors, shared_bytes), torch.bfloat16)
+    sources = "".join(path.read_text() for path in Path(launch.__file__).parent.glob("*.py"))
+    assert {each.name for each in kernels} == set(re.findall(r"\blaunch\(\s*(_\w+)", sources))
+    for kernel in kernels:
+        assert kernel.metadata.shared <= shared_bytes, kernel.name
+        assert not re.search(r"\b(atom|red)\.", kernel.asm["ptx"]), kernel.name
+
+
+def test_the_kernel_tests_pass_in_the_interpreter():
+    """Triton chooses between compiler and interpreter at import, so this takes a new process."""
+    files = [str(path) for path in HERE.glob("test_*.py") if path.name != Path(__file__).name]
+    run = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "-k", "interpreter", *files],
+        env=os.environ | {"TRITON_INTERPRET": "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert run.returncode == 0, run.stdout[-5000:]

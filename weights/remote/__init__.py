@@ -1,0 +1,1 @@
+"""Weight updates between processes: the control channel, and its two ends."""
