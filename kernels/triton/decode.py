@@ -8,7 +8,6 @@ tokens that the items name. Its size is read on the device, so one CUDA graph se
 """
 
 import numpy as np
-import torch
 import triton
 import triton.language as tl
 from numpy.typing import NDArray
@@ -16,11 +15,12 @@ from torch import Tensor
 
 from rollout.kernels import layout
 from rollout.kernels.layout import Heads, LayerCache, unroll
-from rollout.kernels.triton.launch import CHUNK_PAGES, PAGE, launch
+from rollout.kernels.triton.launch import CHUNK_PAGES, PAGE, await_inputs, launch
 from rollout.kernels.triton.softmax_state import (
     chunk_state,
     empty_state,
     first_visible_tile,
+    fold_options,
     merge_states,
 )
 
@@ -36,6 +36,7 @@ def _chunk_states(
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr,
     ROWS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs()
     kv_head = tl.program_id(0)
     row, column = tl.arange(0, ROWS), tl.arange(0, WIDTH)
     head = kv_head * GROUP + row % GROUP
@@ -69,6 +70,7 @@ def _merge_chunks(
     HEADS: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr,
     ROWS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs()
     token = tl.program_id(0).to(tl.int64)
     head, column = tl.program_id(1) * ROWS + tl.arange(0, ROWS), tl.arange(0, WIDTH)
     live = head < HEADS
@@ -144,7 +146,7 @@ def attend(
     launch(
         _chunk_states, (heads.kv, programs), queries, *cache, work, states, tokens, chunks,
         heads.kv, heads.group, heads.dim, window, _item_rows(heads), width,
-        num_warps=4, num_stages=1 if queries.dtype == torch.float32 else 3,
+        **fold_options(queries.dtype, _item_rows(heads)),
     )  # fmt: skip
     launch(
         _merge_chunks, (tokens, triton.cdiv(heads.query, 4)), work, states, out, chunks,

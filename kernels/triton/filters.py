@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rollout.kernels.triton.launch import UNIT_MASS, launch
+from rollout.kernels.triton.launch import UNIT_MASS, await_inputs, launch
 
 _BLOCK = tl.constexpr(4096)
 _SIGN = tl.constexpr(1 << 31)
@@ -63,6 +63,7 @@ def _cutoffs(
     logits: tl.tensor, scales: tl.tensor, top_ks: tl.tensor, top_ps: tl.tensor,
     log_min_ps: tl.tensor, scratch: tl.tensor, out: tl.tensor, VOCAB: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs()
     row, lane = tl.program_id(0).to(tl.int64), tl.arange(0, _BLOCK)
     logits += row * VOCAB
     candidates = scratch + row * VOCAB

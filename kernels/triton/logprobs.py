@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rollout.kernels.triton.launch import UNIT_MASS, launch
+from rollout.kernels.triton.launch import UNIT_MASS, await_inputs, launch
 
 _TILE = tl.constexpr(4096)
 
@@ -32,6 +32,7 @@ def _tile_sums(
     logits: tl.tensor, scale: tl.tensor, cutoff: tl.tensor, sums: tl.tensor,
     VOCAB: tl.constexpr, ENTROPY: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs()
     row, tile = tl.program_id(0).to(tl.int64), tl.program_id(1)
     ids = tile * _TILE + tl.arange(0, _TILE)
     tile_logits = tl.load(logits + row * VOCAB + ids, ids < VOCAB, float("-inf"))
@@ -68,6 +69,7 @@ def _pick_logprobs(
     logits: tl.tensor, scale: tl.tensor, cutoff: tl.tensor, sums: tl.tensor, ids: tl.tensor,
     out: tl.tensor, count: tl.tensor, VOCAB: tl.constexpr, TILES: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs()
     row = tl.program_id(0).to(tl.int64)
     top, total, _ = _row_sums(sums, row, TILES, False)
     for first in range(0, count, 32):
@@ -80,6 +82,7 @@ def _pick_logprobs(
 
 @triton.jit
 def _entropy(sums: tl.tensor, out: tl.tensor, TILES: tl.constexpr) -> None:
+    await_inputs()
     row = tl.program_id(0).to(tl.int64)
     _, total, spread = _row_sums(sums, row, TILES, True)
     tl.store(out + row, tl.log(total) + spread / total)

@@ -12,7 +12,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from rollout.kernels.triton.activation import swiglu
-from rollout.kernels.triton.launch import launch
+from rollout.kernels.triton.launch import await_inputs, launch
 from rollout.kernels.triton.tiling import Card, Tiling, choose_tiling
 
 _BAND = tl.constexpr(16)  # Row tiles that run side by side, so that a weight tile stays in L2.
@@ -71,6 +71,7 @@ def _matmul(
     rows: tl.tensor, columns: tl.tensor, depth: tl.tensor,
     GATED: tl.constexpr, SWAP: tl.constexpr, PERSISTENT: tl.constexpr, TMAOUT: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs()
     if PERSISTENT:
         tiles = tl.cdiv(rows, x.block_shape[0]) * tl.cdiv(columns, weight.block_shape[0])
         for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):

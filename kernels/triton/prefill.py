@@ -9,7 +9,6 @@ The work list is one int32 array: the blocks, and then the rows' page tables.
 import math
 
 import numpy as np
-import torch
 import triton
 import triton.language as tl
 from numpy.typing import NDArray
@@ -17,11 +16,12 @@ from torch import Tensor
 
 from rollout.kernels import layout
 from rollout.kernels.layout import Heads, LayerCache, Spans
-from rollout.kernels.triton.launch import CHUNK_PAGES, PAGE, launch
+from rollout.kernels.triton.launch import CHUNK_PAGES, PAGE, await_inputs, launch
 from rollout.kernels.triton.softmax_state import (
     chunk_state,
     empty_state,
     first_visible_tile,
+    fold_options,
     merge_states,
 )
 
@@ -34,6 +34,7 @@ def _prefill(
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr,
     STACKED: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs()
     STACKS: tl.constexpr = KV_HEADS * GROUP // STACKED
     block = work + tl.program_id(0) // STACKS * 4
     first_token, start, end = tl.load(block).to(tl.int64), tl.load(block + 1), tl.load(block + 2)
@@ -93,5 +94,5 @@ def attend(
     launch(
         _prefill, (blocks * heads.query // stacked,), queries, *cache, work, out,
         heads.kv, heads.group, heads.dim, window, stacked, rows, width,
-        num_warps=rows // 16, num_stages=1 if queries.dtype == torch.float32 else 3,
+        **fold_options(queries.dtype, rows),
     )  # fmt: skip

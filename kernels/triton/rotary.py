@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rollout.kernels.layout import HeadNorm, LayerCache
-from rollout.kernels.triton.launch import PAGE, launch
+from rollout.kernels.triton.launch import PAGE, await_inputs, launch
 
 
 @triton.jit
@@ -35,6 +35,7 @@ def _rotate_and_store(
     keys: tl.tensor, values: tl.tensor, query_gain: tl.tensor, key_gain: tl.tensor, eps: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs()
     token = tl.program_id(0).to(tl.int64)
     source = qkv + token * ((HEADS + 2 * KV_HEADS) * DIM)
     angles = table + tl.load(positions + token).to(tl.int64) * DIM

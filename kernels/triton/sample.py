@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rollout.kernels import history
-from rollout.kernels.triton.launch import launch
+from rollout.kernels.triton.launch import await_inputs, launch
 
 _TILE = tl.constexpr(2048)
 _OFFSET = tl.constexpr(history.OFFSET)
@@ -44,6 +44,7 @@ def _tile_winners(
     logits: tl.tensor, scale: tl.tensor, cutoff: tl.tensor, keys: tl.tensor, key_stride: tl.tensor,
     scores: tl.tensor, winners: tl.tensor, VOCAB: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs()
     row, tile = tl.program_id(0).to(tl.int64), tl.program_id(1)
     ids = tile * _TILE + tl.arange(0, _TILE)
     noisy = tl.load(logits + row * VOCAB + ids, ids < VOCAB, float("-inf"))
@@ -61,6 +62,7 @@ def _tile_winners(
 def _row_winner(
     scores: tl.tensor, winners: tl.tensor, out: tl.tensor, VOCAB: tl.constexpr, TILES: tl.constexpr
 ) -> None:
+    await_inputs()
     row, tile = tl.program_id(0), tl.arange(0, triton.next_power_of_2(TILES))
     tile_scores = tl.load(scores + row * TILES + tile, tile < TILES, float("-inf"))
     best, winner = _best(tile_scores, tl.load(winners + row * TILES + tile, tile < TILES, 0), VOCAB)
@@ -69,6 +71,7 @@ def _row_winner(
 
 @triton.jit(do_not_specialize_on_alignment=["rows", "positions"])
 def _advance(state: tl.tensor, rows: tl.tensor, positions: tl.tensor, tokens: tl.tensor) -> None:
+    await_inputs()
     nth = tl.program_id(0)
     at = state + tl.load(rows + nth) * 3
     token = tl.maximum(tl.load(tokens + nth), 0)

@@ -6,6 +6,7 @@ empty state in order, and the chunks' states are merged from left to right. Tile
 at absolute positions. A tile or chunk that a query may not see leaves its state exactly as it was.
 """
 
+import torch
 import triton
 import triton.language as tl
 
@@ -13,6 +14,13 @@ from rollout.kernels.triton.launch import PAGE
 
 _NO_SCORE = tl.constexpr(-1e30)  # Finite, so that two empty states merge without inf - inf.
 _LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+def fold_options(dtype: torch.dtype, rows: int) -> dict[str, int]:
+    """How to launch a kernel that calls `chunk_state` on this many rows."""
+    if dtype == torch.float32:  # No tensor cores, so the operands need many threads' registers.
+        return {"num_warps": 16, "num_stages": 1}
+    return {"num_warps": max(4, rows // 16), "num_stages": 3}
 
 
 @triton.jit

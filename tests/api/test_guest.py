@@ -69,12 +69,14 @@ def test_two_engines_run_at_once(w1, device, engine, expected):
 
 def test_a_dropped_engine_finishes_its_requests_and_ends_its_thread(w0):
     before = set(threading.enumerate())
-    request = open_engine(w0).submit([1], SamplingParams(max_tokens=50))
+    engine = open_engine(w0)
+    (thread,) = set(threading.enumerate()) - before
+    request = engine.submit([1], SamplingParams(max_tokens=50))
+    del engine
     gc.collect()
     assert request.result()[0].finish_reason == "length"
-    for thread in set(threading.enumerate()) - before:
-        thread.join(30)
-        assert not thread.is_alive()
+    thread.join(30)
+    assert not thread.is_alive()
 
 
 def test_a_program_exits_without_close(tmp_path, device):

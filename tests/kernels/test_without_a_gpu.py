@@ -87,6 +87,7 @@ def test_every_kernel_compiles_and_fits(compiled, architecture, processors, shar
     assert {each.name for each in kernels} == set(re.findall(r"\blaunch\(\s*(_\w+)", sources))
     for kernel in kernels:
         assert kernel.metadata.shared <= shared_bytes, kernel.name
+        assert ("griddepcontrol.wait" in kernel.asm["ptx"]) == kernel.metadata.launch_pdl
         assert not re.search(r"\b(atom|red)\.", kernel.asm["ptx"]), kernel.name
 
 
