@@ -16,6 +16,7 @@ from rollout.kernels.layout import Attend, HeadNorm, Heads, LayerCache, Spans
 
 @dataclass(frozen=True)
 class Backend:
+    kv_dtype: torch.dtype | None  # Of the KV pool. None is the model's.
     linear: Callable[[Tensor, Tensor, Tensor | None], Tensor]
     gated_linear: Callable[[Tensor, Tensor, Tensor | None], Tensor]
     logits: Callable[[Tensor, Tensor], Tensor]

@@ -35,7 +35,10 @@ class Heads:
 
 
 class LayerCache(NamedTuple):
-    """One layer's share of the KV pool. Both tensors are [pages, kv heads, PAGE, dim]."""
+    """One layer's share of the KV pool. Both tensors are [pages, kv heads, PAGE, dim].
+
+    The order of the elements within one head of one page is the back end's own affair.
+    """
 
     keys: Tensor
     values: Tensor
@@ -60,25 +63,6 @@ class Spans:
     starts: NDArray[np.int64]
     counts: NDArray[np.int64]
     pages: NDArray[np.int32]
-
-    def blocks(self, size: int) -> "Blocks":
-        """Cuts the rows at every absolute position that is a multiple of `size`."""
-        ends = self.starts + self.counts
-        first = self.starts // size
-        row, nth = unroll((ends - 1) // size + 1 - first)
-        origin = (first[row] + nth) * size
-        start = np.maximum(origin, self.starts[row])
-        token = (np.cumsum(self.counts) - ends)[row] + start
-        return Blocks(row, token, start, np.minimum(origin + size, ends[row]))
-
-
-class Blocks(NamedTuple):
-    """Pieces of rows: positions `start` to `end - 1` of `row`, packed from index `token` on."""
-
-    row: NDArray[np.int64]
-    token: NDArray[np.int64]
-    start: NDArray[np.int64]
-    end: NDArray[np.int64]
 
 
 class Attend(Protocol):

@@ -30,7 +30,7 @@ class Scratch:
         kv_shape = (len(model.blocks), 2, limits.pages + 1, heads.kv, PAGE, heads.dim)
         workspace = backend.workspace_words(heads, limits.rows, limits.length)
         return cls(
-            kv=carver.take(kv_shape, model.head.dtype),
+            kv=carver.take(kv_shape, backend.kv_dtype or model.head.dtype),
             rotary_table=carver.take((limits.length, heads.dim), torch.float32),
             sampler_state=carver.take((limits.rows, 3), torch.int64),
             step_inputs=carver.take((4 * limits.step_tokens,), torch.int32),

@@ -1,5 +1,7 @@
 """Vectorised torch operations, arranged so that every reduction has a fixed shape."""
 
+import torch
+
 from rollout.kernels.backend import Backend
 from rollout.kernels.cpu import attention, filters, logprobs, matmul, norm, rotary, sample
 
@@ -7,6 +9,7 @@ from rollout.kernels.cpu import attention, filters, logprobs, matmul, norm, rota
 def backend() -> Backend:
     products = matmul.Matmul()
     return Backend(
+        kv_dtype=torch.float32,
         linear=products.linear,
         gated_linear=products.gated_linear,
         logits=products.logits,

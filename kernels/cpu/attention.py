@@ -1,21 +1,24 @@
-"""Paged causal attention from products of one fixed shape.
+"""Paged causal attention as two weighted sums over the KV pool, read in place.
 
-Queries are cut into blocks at absolute positions, so a token always has the same place in its
-block. Each (block, tile of keys) pair is one small matrix product, and a block's tiles are added
-from left to right. Decode and prefill are the same code.
+`embedding_bag` adds each bag's weighted rows in order, on one thread, whatever the other bags
+are. A tile's scores are one bag: its transposed keys, weighted by the query. A head's output is
+another: its values, weighted by the softmax. Every token is computed by itself, so decode and
+prefill are the same code.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from rollout.kernels.layout import PAGE, Attend, Blocks, Heads, LayerCache, Spans, unroll
+from rollout.kernels.layout import PAGE, Attend, Heads, LayerCache, Spans, unroll
 
-_PAIRS_AT_ONCE = 512  # Bounds the gathered keys and values.
+_VISITS_AT_ONCE = 4096  # Keeps the temporaries in the processor's cache.
 
 
 def workspace_words(heads: Heads, max_rows: int, max_length: int) -> int:
@@ -29,108 +32,73 @@ def plan_attention(spans: Spans, heads: Heads, workspace: Tensor, max_length: in
 
 
 @dataclass(frozen=True)
-class _Batch:
-    """Some blocks and all their pairs. Pairs go round by round: each block's first tile, then the
-    second tile of the blocks that have one, and so on. Blocks with more tiles come first."""
+class _Visits:
+    """For some tokens: each (token, head) in order, and for each of those its tiles in order."""
 
-    tokens: Tensor  # [blocks, size], the packed index of each query
-    live: Tensor  # [blocks, size], False where a block is padded
-    block: Tensor  # [pairs]
-    slots: Tensor  # [pairs * kv heads * PAGE], rows of the flattened cache
-    hidden: Tensor  # [pairs, 1, size, 1, PAGE], True where a query may not see a key
-    rounds: list[int]  # Pairs in each round.
+    tokens: slice
+    first_visit: Tensor  # [tokens * heads]
+    query: Tensor  # [visits], the (token, head) that makes the visit
+    tile: Tensor  # [visits, 1], counted over the pool's pages and KV heads
+    oldest: Tensor  # [visits, 1], the first and the last place in the tile that the query sees
+    newest: Tensor
 
 
 @dataclass(frozen=True)
 class _Attention:
     spans: Spans
     heads: Heads
-    _batches: dict[int | None, list[_Batch]] = field(default_factory=dict)
+    _plans: dict[int | None, list[_Visits]] = field(default_factory=dict)
 
     def __call__(self, queries: Tensor, cache: LayerCache, window: int | None, out: Tensor) -> None:
-        if window not in self._batches:
-            self._batches[window] = list(self._plan(window))
-        for batch in self._batches[window]:
-            result = _attend(queries, cache, batch, self.heads)
-            out[batch.tokens[batch.live]] = result[batch.live].to(out.dtype)
+        if window not in self._plans:
+            self._plans[window] = list(self._plan(window))
+        for visits in self._plans[window]:
+            out[visits.tokens] = _attend(queries[visits.tokens], cache, visits)
 
-    @property
-    def _block_size(self) -> int:
-        """A power of two, so that no block crosses a page. About eight query rows per product."""
-        return max(1, 8 >> (self.heads.group.bit_length() - 1))
-
-    def _plan(self, window: int | None) -> Iterator[_Batch]:
-        blocks = self.spans.blocks(self._block_size)
-        oldest = np.maximum(blocks.start - window + 1, 0) if window else 0 * blocks.start
-        tiles = blocks.start // PAGE + 1 - oldest // PAGE
-        order = np.argsort(-tiles, kind="stable")
-        cuts = np.flatnonzero(np.diff(np.cumsum(tiles[order]) // _PAIRS_AT_ONCE)) + 1
-        for some in np.split(order, cuts):
-            yield self._batch(Blocks(*(column[some] for column in blocks)), tiles[some], window)
-
-    def _batch(self, blocks: Blocks, tiles: NDArray[np.int64], window: int | None) -> _Batch:
-        size, kv_heads = self._block_size, self.heads.kv
-        start, end = blocks.start[:, None], blocks.end[:, None]
-        places = start // size * size + np.arange(size)
-        positions = places.clip(start, end - 1)
-
-        rounds = (tiles > np.arange(tiles[0])[:, None]).sum(1)
-        nth, block = unroll(rounds)
-        tile = (blocks.start // PAGE + 1 - tiles)[block] + nth
-        keys = tile[:, None] * PAGE + np.arange(PAGE)
-        distance = positions[block, :, None] - keys[:, None, :]
-        hidden = (distance < 0) | (distance >= window) if window else distance < 0
-
-        # An unwritten slot may hold NaN, and 0 * NaN is NaN. Read the last written one instead.
-        place = np.minimum(keys, end[block] - 1) % PAGE
-        page = self.spans.pages[blocks.row[block], tile].astype(np.int64)
-        slots = (page[:, None] * kv_heads + np.arange(kv_heads))[..., None] * PAGE + place[:, None]
-        return _Batch(
-            tokens=torch.from_numpy(blocks.token[:, None] + positions - start),
-            live=torch.from_numpy(positions == places),
-            block=torch.from_numpy(block),
-            slots=torch.from_numpy(slots.ravel()),
-            hidden=torch.from_numpy(hidden[:, None, :, None, :]),
-            rounds=rounds.tolist(),
-        )
+    def _plan(self, window: int | None) -> Iterator[_Visits]:
+        heads = self.heads
+        row, nth = unroll(self.spans.counts)
+        newest = self.spans.starts[row] + nth
+        oldest = np.maximum(newest - window + 1, 0) if window else np.zeros_like(newest)
+        tiles = newest // PAGE + 1 - oldest // PAGE
+        cuts = np.flatnonzero(np.diff(np.cumsum(tiles) * heads.query // _VISITS_AT_ONCE)) + 1
+        for start, stop in pairwise([0, *cuts.tolist(), len(row)]):
+            counts = np.repeat(tiles[start:stop], heads.query)
+            query, nth_tile = unroll(counts)
+            token, kv_head = start + query // heads.query, query % heads.query // heads.group
+            tile = oldest[token] // PAGE + nth_tile
+            yield _Visits(
+                tokens=slice(start, stop),
+                first_visit=torch.from_numpy(np.cumsum(counts) - counts),
+                query=torch.from_numpy(query),
+                tile=_column(self.spans.pages[row[token], tile] * heads.kv + kv_head),
+                oldest=_column(oldest[token] - tile * PAGE),
+                newest=_column(newest[token] - tile * PAGE),
+            )
 
 
-def _attend(queries: Tensor, cache: LayerCache, batch: _Batch, heads: Heads) -> Tensor:
-    """Returns [blocks, size, query heads, dim] in float32."""
-    blocks, size = batch.tokens.shape
-    shape = (-1, heads.kv, size, heads.group)
-    rows = size * heads.group
-
-    def gather(pool: Tensor) -> Tensor:
-        picked = pool.view(-1, heads.dim).index_select(0, batch.slots)
-        return picked.view(-1, PAGE, heads.dim).float()
-
-    scaled = queries[batch.tokens].float() * heads.dim**-0.5
-    scaled = scaled.view(blocks, size, heads.kv, heads.group, heads.dim).transpose(1, 2)
-    paired = scaled.contiguous().index_select(0, batch.block).view(-1, rows, heads.dim)
-    scores = _products(paired, gather(cache.keys).mT).view(*shape, PAGE)
-    scores.masked_fill_(batch.hidden, -torch.inf)
-
-    top, *later = scores.amax(-1).split(batch.rounds)
-    for tile_top in later:
-        top[: len(tile_top)].clamp_min_(tile_top)
-    weights = scores.sub_(top[batch.block, ..., None]).exp_()
-
-    mixed = _products(weights.view(-1, rows, PAGE), gather(cache.values)).view(*shape, heads.dim)
-    total = _add_rounds(weights.sum(-1, keepdim=True), batch.rounds)
-    return (_add_rounds(mixed, batch.rounds) / total).transpose(1, 2).flatten(2, 3)
+def _column(values: NDArray[np.int64]) -> Tensor:
+    return torch.from_numpy(values.astype(np.int32)[:, None])
 
 
-def _products(left: Tensor, right: Tensor) -> Tensor:
-    """`bmm`, except that a batch of one does not take the library's unbatched path."""
-    if len(left) > 1:
-        return torch.bmm(left, right)
-    return torch.bmm(left.expand(2, -1, -1), right.expand(2, -1, -1))[:1]
+def _attend(queries: Tensor, cache: LayerCache, visits: _Visits) -> Tensor:
+    dim = queries.shape[-1]
+    scaled = (queries.float() * dim**-0.5).view(-1, dim).index_select(0, visits.query)
+    key_rows = visits.tile * dim + torch.arange(dim, dtype=torch.int32)
+    scores = F.embedding_bag(key_rows, cache.keys.view(-1, PAGE), mode="sum", per_sample_weights=scaled)
 
+    # An unseen slot may hold NaN, and 0 * NaN is NaN. So the nearest seen one is read instead.
+    places = torch.arange(PAGE, dtype=torch.int32)
+    seen = places.clamp(visits.oldest, visits.newest)
+    scores.masked_fill_(seen != places, -torch.inf)
+    top = scores.new_full(visits.first_visit.shape, -torch.inf)
+    top.scatter_reduce_(0, visits.query, scores.amax(1), "amax")
+    weights = scores.sub_(top.index_select(0, visits.query)[:, None]).exp_()
 
-def _add_rounds(pairs: Tensor, rounds: list[int]) -> Tensor:
-    total: Tensor
-    total, *later = pairs.split(rounds)
-    for part in later:
-        total[: len(part)] += part
-    return total
+    mixed = F.embedding_bag(
+        seen.add_(visits.tile * PAGE).flatten(), cache.values.view(-1, dim),
+        visits.first_visit.int() * PAGE, mode="sum", per_sample_weights=weights.flatten(),
+    )  # fmt: skip
+    tile_totals = weights.sum(1, keepdim=True)
+    total = F.embedding_bag(torch.arange(len(weights)), tile_totals, visits.first_visit, mode="sum")
+    return mixed.div_(total).view(queries.shape)

@@ -3,8 +3,6 @@
 import torch
 from torch import Tensor
 
-from rollout.kernels.layout import UNIT_MASS
-
 
 def logprobs(logits: Tensor, scale: Tensor, ids: Tensor, cutoff: Tensor | None) -> Tensor:
     """Returns log_softmax(logits * scale) at `ids` [rows, k], over the logits >= cutoff.
@@ -13,15 +11,15 @@ def logprobs(logits: Tensor, scale: Tensor, ids: Tensor, cutoff: Tensor | None) 
     """
     shifted = _shifted(logits, scale, cutoff)
     picked = shifted.gather(1, ids.long().clamp_min(0)).masked_fill_(ids < 0, torch.nan)
-    return picked - _exact_sum(shifted.exp_()).log().float()[:, None]
+    return picked - _row_sums(shifted.exp_()).log().float()[:, None]
 
 
 def entropy(logits: Tensor, scale: Tensor) -> Tensor:
     """Returns the entropy of each row's softmax(logits * scale), in nats."""
     shifted = _shifted(logits, scale, None)
     mass = shifted.exp()
-    total = _exact_sum(mass)
-    return (total.log() + _exact_sum(torch.where(mass > 0, -shifted * mass, 0)) / total).float()
+    total = _row_sums(mass)
+    return (total.log() + _row_sums(torch.where(mass > 0, -shifted * mass, 0)) / total).float()
 
 
 def _shifted(logits: Tensor, scale: Tensor, cutoff: Tensor | None) -> Tensor:
@@ -31,7 +29,6 @@ def _shifted(logits: Tensor, scale: Tensor, cutoff: Tensor | None) -> Tensor:
     return scaled.sub_(scaled.amax(-1, keepdim=True))
 
 
-def _exact_sum(terms: Tensor) -> Tensor:
-    """Sums each row of terms in [0, 1] as integers. Returns float64, NaN where a term is."""
-    total = (terms * UNIT_MASS).long().sum(-1).double() / UNIT_MASS
-    return total.masked_fill_(terms.amax(-1).isnan(), torch.nan)
+def _row_sums(terms: Tensor) -> Tensor:
+    """In float64. NumPy sums each row alone, where torch may split a long one among threads."""
+    return torch.from_numpy(terms.numpy().sum(-1)).double()

@@ -22,26 +22,28 @@ class Matmul:
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """x @ weight.T + bias, summed in float32 and rounded once."""
-        out = self.logits(x, weight)
-        return (out if bias is None else out.add_(bias)).to(x.dtype)
+        return self._transposed(x, weight, bias).T.contiguous().to(x.dtype)
 
     def gated_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """SwiGLU of `linear`, whose even outputs are the gates and whose odd ones are gated."""
-        both = self.linear(x, weight, bias)
-        return swiglu(both[:, 0::2], both[:, 1::2]).to(x.dtype)
+        both = self._transposed(x, weight, bias).to(x.dtype)
+        return swiglu(both[0::2], both[1::2]).T.contiguous().to(x.dtype)
 
     def logits(self, x: Tensor, weight: Tensor) -> Tensor:
         """x @ weight.T, left in float32."""
-        rows, weight = len(x), weight.float()
-        x = F.pad(x.float(), (0, 0, 0, -rows % _TILE))
-        out = x.new_empty(len(x), len(weight))
-        start = 0
-        while start < rows:
-            fitting = (height for height in _HEIGHTS if start + height <= len(x))
-            end = start + next(height for height in fitting if self._usable(height, weight.shape))
-            out[start:end] = _product(x[start:end], weight)
-            start = end
-        return out[:rows]
+        return self._transposed(x, weight, None).T.contiguous()
+
+    def _transposed(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        rest, weight, parts = x.float(), weight.float(), []
+        if len(x) % _TILE:
+            rest = F.pad(rest, (0, 0, 0, -len(x) % _TILE))
+        while len(rest):
+            fitting = (height for height in _HEIGHTS if height <= len(rest))
+            height = next(height for height in fitting if self._usable(height, weight.shape))
+            parts.append(_product(rest[:height], weight))
+            rest = rest[height:]
+        out = (parts[0] if len(parts) == 1 else torch.cat(parts, 1))[:, : len(x)]
+        return out if bias is None else out.add_(bias[:, None])
 
     def _usable(self, height: int, shape: torch.Size) -> bool:
         # The host program may change either setting at any time.
@@ -59,7 +61,7 @@ class Matmul:
 
 
 def _product(x: Tensor, weight: Tensor) -> Tensor:
-    return torch.mm(weight, x.T).T  # Up to twice as fast as x @ weight.T on few rows.
+    return torch.mm(weight, x.T)  # Up to twice as fast as x @ weight.T on few rows.
 
 
 def _agrees_with_tiles(height: int, shape: torch.Size) -> bool:
@@ -67,7 +69,7 @@ def _agrees_with_tiles(height: int, shape: torch.Size) -> bool:
     generator = torch.Generator().manual_seed(0)
     samples = torch.randn(62, shape[1], generator=generator, dtype=torch.float32)
     row, weight = samples[:1], samples[1 + torch.arange(shape[0]) % 61]
-    expected = _product(row.repeat(_TILE, 1), weight)[0]
-    exact = weight[:61].double() @ row[0].double()
+    expected = _product(row.repeat(_TILE, 1), weight)[:, :1]
+    exact = weight[:61].double() @ row.double().T
     accurate = (expected[:61] - exact).norm() <= 1e-5 * exact.norm()
     return bool(accurate and (_product(row.repeat(height, 1), weight) == expected).all())

@@ -22,16 +22,16 @@ def rotate_and_store(
     """
     _, kv_heads, _, dim = cache.keys.shape
     heads = qkv.view(len(qkv), -1, dim)
-    queries, keys, values = heads.tensor_split((-2 * kv_heads, -kv_heads), dim=1)
+    both, values = heads[:, :-kv_heads].float(), heads[:, -kv_heads:]
     if norm is not None:
-        queries, keys = rms_norm(queries, norm.query, norm.eps), rms_norm(keys, norm.key, norm.eps)
-    cos, sin = table[positions, None].chunk(2, -1)
-
-    def rotate(x: Tensor) -> Tensor:
-        low, high = x.float().chunk(2, -1)
-        return torch.cat((low * cos - high * sin, high * cos + low * sin), -1).to(qkv.dtype)
+        query_gains = norm.query.expand(both.shape[1] - kv_heads, dim)
+        both = rms_norm(both, torch.cat((query_gains, norm.key.expand(kv_heads, dim))), norm.eps)
+    cos, sin = table.index_select(0, positions)[:, None].chunk(2, -1)
+    low, high = both.chunk(2, -1)
+    both = torch.cat((low * cos - high * sin, high * cos + low * sin), -1).to(qkv.dtype)
 
     page, place = slots // PAGE, slots % PAGE
-    cache.keys[page, :, place] = rotate(keys)
-    cache.values[page, :, place] = values
-    return rotate(queries)
+    transposed_keys = cache.keys.view(-1, kv_heads, dim, PAGE)  # As attention reads them.
+    transposed_keys[page, :, :, place] = both[:, -kv_heads:].float()
+    cache.values[page, :, place] = values.float()
+    return both[:, :-kv_heads]

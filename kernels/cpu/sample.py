@@ -6,6 +6,8 @@ from torch import Tensor
 
 from rollout.kernels.history import history_terms
 
+_LOGITS_AT_ONCE = 200_000  # Keeps the temporaries in the processor's cache.
+
 
 def gumbel(bits: Tensor) -> Tensor:
     """Turns uint32 bits into finite float32 noise.
@@ -22,17 +24,24 @@ def draw(logits: Tensor, scale: Tensor, cutoff: Tensor | None, keys: Tensor) -> 
     A row with scale 0 is greedy. `keys` is int64 [rows, 2] and alone decides the noise. Ties go
     to the lowest id. A row in which every logit is -inf gives -1.
     """
-    rows, vocab = logits.shape
-    bits = np.zeros((rows, (vocab + 1) // 2), np.uint64)
-    key_words = keys.numpy().view(np.uint64)
-    for row in np.flatnonzero(scale.numpy()):
-        bits[row] = np.random.Philox(key=key_words[row]).random_raw(bits.shape[1])
-    noisy = gumbel(torch.from_numpy(bits.view(np.uint32))[:, :vocab]).add_(logits * scale[:, None])
-    noisy[scale == 0] = logits[scale == 0]
+    at_once = max(1, _LOGITS_AT_ONCE // logits.shape[1])
+    parts = [slice(first, first + at_once) for first in range(0, len(logits), at_once)]
+    return torch.cat(
+        [_draw(logits[s], scale[s], None if cutoff is None else cutoff[s], keys[s]) for s in parts]
+    )
+
+
+def _draw(logits: Tensor, scale: Tensor, cutoff: Tensor | None, keys: Tensor) -> Tensor:
+    vocab = logits.shape[1]
+    streams = [np.random.Philox(key=key) for key in keys.numpy().view(np.uint64)]
+    bits = np.stack([stream.random_raw((vocab + 1) // 2) for stream in streams]).view(np.uint32)
+    noisy = gumbel(torch.from_numpy(bits)[:, :vocab]).add_(logits * scale[:, None])
+    if (greedy := scale == 0).any():
+        noisy[greedy] = logits[greedy]
     if cutoff is not None:
         noisy.masked_fill_(logits < cutoff[:, None], -torch.inf)
-    best, ids = noisy.max(-1)
-    return torch.where(best > -torch.inf, ids, -1).int()
+    ids = torch.from_numpy(noisy.numpy().argmax(1))
+    return torch.where(noisy.gather(1, ids[:, None])[:, 0] > -torch.inf, ids, -1).int()
 
 
 def advance(state: Tensor, rows: Tensor, positions: Tensor, tokens: Tensor) -> None:

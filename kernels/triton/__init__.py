@@ -8,6 +8,7 @@ from rollout.kernels.triton.tiling import Card
 def backend(card: Card | None = None) -> Backend:
     products = matmul.Matmul(card or Card.current())
     return Backend(
+        kv_dtype=None,
         linear=products.linear,
         gated_linear=products.gated_linear,
         logits=products.logits,

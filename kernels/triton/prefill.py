@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rollout.kernels import layout
-from rollout.kernels.layout import Heads, LayerCache, Spans
+from rollout.kernels.layout import Heads, LayerCache, Spans, unroll
 from rollout.kernels.triton.launch import CHUNK_PAGES, PAGE, await_inputs, launch
 from rollout.kernels.triton.softmax_state import (
     chunk_state,
@@ -68,10 +68,13 @@ def _stacked(heads: Heads) -> int:
 
 def work_list(spans: Spans, first_token: int, heads: Heads) -> tuple[NDArray[np.int32], int]:
     """Returns the work list and its number of blocks."""
-    blocks = spans.blocks(min(layout.PAGE, _BLOCK_ROWS // _stacked(heads)))
-    pages_at = 4 * len(blocks.row) + blocks.row * spans.pages.shape[1]
-    items = np.column_stack((first_token + blocks.token, blocks.start, blocks.end, pages_at))
-    items = items[np.lexsort((-blocks.end, blocks.row))]  # Within a row, the longest first.
+    size, ends = min(layout.PAGE, _BLOCK_ROWS // _stacked(heads)), spans.starts + spans.counts
+    last = (ends - 1) // size
+    row, nth = unroll(last + 1 - spans.starts // size)
+    origin = (last[row] - nth) * size  # Within a row, the longest first.
+    start, end = np.maximum(origin, spans.starts[row]), np.minimum(origin + size, ends[row])
+    token = first_token + (np.cumsum(spans.counts) - ends)[row] + start
+    items = np.column_stack((token, start, end, 4 * len(row) + row * spans.pages.shape[1]))
     return np.concatenate((items.ravel(), spans.pages.ravel()), dtype=np.int32), len(items)
 
 

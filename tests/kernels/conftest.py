@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from rollout.kernels.backend import Backend, backend_for
+from rollout.kernels.layout import PAGE, LayerCache
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
@@ -24,6 +25,16 @@ class Target:
 
     def tensor(self, values, dtype=torch.float32):
         return torch.as_tensor(values, dtype=dtype).to(self.device)
+
+    def cache(self, pages, kv_heads, dim):
+        """Full of NaN, as unwritten memory may be."""
+        shape, dtype = (2, pages, kv_heads, PAGE, dim), self.ops.kv_dtype or self.dtype
+        return LayerCache(*torch.full(shape, torch.nan, dtype=dtype, device=self.device))
+
+    def keys_of(self, cache):
+        """As [pages, kv heads, PAGE, dim], which the CPU back end stores transposed."""
+        is_transposed = self.device == "cpu" and not self.small
+        return cache.keys.view(cache.keys.mT.shape).mT if is_transposed else cache.keys
 
     def assert_close(self, actual, exact):
         """Within a few roundings of a float64 result."""

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from rollout.kernels.layout import PAGE, Heads, LayerCache, Spans
+from rollout.kernels.layout import PAGE, Heads, Spans
 
 SHAPES = [
     (Heads(4, 2, 128), None),
@@ -28,11 +28,9 @@ class Case:
         self.queries = self.target.randn(self.length, heads.query, heads.dim, scale=2)
         self.kv = self.target.randn(2, self.length, heads.kv, heads.dim, seed=1)
         self.pages = np.random.default_rng(0).permutation(tiles + 2)[:tiles].astype(np.int32)
-        pool = self.kv.new_full((2, tiles + 2, heads.kv, PAGE, heads.dim), torch.nan)
-        at = np.arange(self.length)
-        for part in range(2):
-            pool[part][self.pages[at // PAGE], :, at % PAGE] = self.kv[part]
-        self.cache = LayerCache(*pool)
+        self.cache, at = self.target.cache(tiles + 2, heads.kv, heads.dim), np.arange(self.length)
+        for pool, part in zip((self.target.keys_of(self.cache), self.cache.values), self.kv, strict=True):
+            pool[self.pages[at // PAGE], :, at % PAGE] = part.to(pool.dtype)
 
     def run(self, rows):
         """Returns float32 where the kernel can, as rounding would hide most differences."""
@@ -101,7 +99,7 @@ def test_a_pool_of_over_two_billion_elements():
     _, expected = case.run(rows)
 
     pages = 2**31 // (heads.kv * PAGE * heads.dim) + 8
-    case.cache = LayerCache(*case.kv.new_empty(2, pages, heads.kv, PAGE, heads.dim))
+    case.cache = target.cache(pages, heads.kv, heads.dim)
     case.pages = np.arange(pages - 1, pages - 4, -1, dtype=np.int32)
     at = np.arange(length)
     slots = target.tensor(case.pages[at // PAGE] * PAGE + at % PAGE, torch.int32)

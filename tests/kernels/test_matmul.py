@@ -46,6 +46,6 @@ def test_the_cpu_falls_back_to_tiles_where_taller_calls_differ(monkeypatch):
 
 
 def test_the_cpu_refuses_reduced_precision(monkeypatch):
-    monkeypatch.setattr(cpu_matmul, "_product", lambda x, w: x.bfloat16().float() @ w.T)
+    monkeypatch.setattr(cpu_matmul, "_product", lambda x, w: w @ x.bfloat16().float().T)
     with pytest.raises(EngineStateError, match="set_float32_matmul_precision"):
         cpu_matmul.Matmul().logits(torch.randn(3, 64), torch.randn(32, 64))

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from rollout.kernels.layout import PAGE, HeadNorm, LayerCache
+from rollout.kernels.layout import PAGE, HeadNorm
 
 
 @pytest.mark.parametrize("width", [72, 4096])
@@ -27,7 +27,7 @@ def test_rotate_and_store(target, heads, kv_heads, dim, normed):
     angles = target.randn(100, dim // 2, seed=1, dtype=torch.float32)
     table = torch.cat((angles.cos(), angles.sin()), 1)
     norm = HeadNorm(target.randn(dim, seed=2), target.randn(dim, seed=3), 1e-6) if normed else None
-    cache = LayerCache(*target.randn(2, 3, kv_heads, PAGE, dim).fill_(torch.nan))
+    cache = target.cache(3, kv_heads, dim)
     queries = target.ops.rotate_and_store(qkv, table, positions, slots, cache, norm)
 
     def expected(x, gain):
@@ -38,7 +38,8 @@ def test_rotate_and_store(target, heads, kv_heads, dim, normed):
 
     q, k, v = qkv.double().view(5, -1, dim).split((heads, kv_heads, kv_heads), 1)
     target.assert_close(queries, expected(q, norm and norm.query))
-    target.assert_close(cache.keys[slots // PAGE, :, slots % PAGE], expected(k, norm and norm.key))
+    keys = target.keys_of(cache)[slots // PAGE, :, slots % PAGE]
+    target.assert_close(keys.to(target.dtype), expected(k, norm and norm.key))
     assert torch.equal(cache.values[slots // PAGE, :, slots % PAGE].double(), v)
     for pool in cache:
         assert pool.isfinite().sum() == 5 * kv_heads * dim

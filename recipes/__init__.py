@@ -1,0 +1,1 @@
+"""Training programs that use the public API only. Run one as `python -m recipes.grpo`."""

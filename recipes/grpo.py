@@ -1,0 +1,111 @@
+"""GRPO: teaches a small chat model to answer a sum within a few tokens, instead of rambling."""
+
+import argparse
+import random
+import re
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+
+from rollout import Engine, Rollout, SamplingParams, to_batch
+
+PROMPT = "<|im_start|>user\nWhat is {} + {}?<|im_end|>\n<|im_start|>assistant\n"
+SUMS = random.Random(0).sample([(a, b) for a in range(10) for b in range(10)], 100)
+HELD_OUT, TRAINING = SUMS[:20], SUMS[20:]
+PROMPTS_PER_STEP, GROUP, MAX_TOKENS = 6, 8, 12
+
+
+def reward(rollout: Rollout, terms: tuple[int, int]) -> float:
+    """Half for the right sum as the last number, and half for then ending the turn."""
+    is_right = re.findall(r"\d+", rollout.text or "")[-1:] == [str(sum(terms))]
+    return is_right * (1.0 if rollout.finish_reason == "stop" else 0.5)
+
+
+def sample(engine: Engine, sums: list[tuple[int, int]], n: int, seed: int) -> tuple[list[Rollout], Tensor]:
+    """Returns `n` rollouts of each sum, and their rewards as [sums, n]."""
+    params = SamplingParams(n=n, max_tokens=MAX_TOKENS, seed=seed)
+    rollouts = engine.generate([PROMPT.format(*terms) for terms in sums], params, progress=False)
+    rewards = [reward(each, sums[each.prompt_index]) for each in rollouts]
+    return rollouts, torch.tensor(rewards).view(-1, n)
+
+
+def sample_step(engine: Engine, step: int) -> tuple[list[Rollout], Tensor]:
+    return sample(engine, random.Random(step).sample(TRAINING, PROMPTS_PER_STEP), GROUP, seed=step)
+
+
+def held_out_reward(engine: Engine) -> float:
+    return sample(engine, HELD_OUT, n=4, seed=0)[1].mean().item()
+
+
+def train_step(
+    model: Any,
+    optimizer: torch.optim.Optimizer,
+    rollouts: list[Rollout],
+    rewards: Tensor,
+    backward: Callable[[Tensor], object] = Tensor.backward,
+) -> float:
+    """One clipped policy-gradient step. Returns the largest sampler-trainer logprob gap."""
+    advantages = (rewards - rewards.mean(1, True)) / (rewards.std(1, keepdim=True) + 1e-6)
+    # A group whose rewards are all equal teaches nothing, so it is left out if others remain.
+    kept = advantages.flatten().nonzero().flatten().tolist() or [0]
+    device = next(model.parameters()).device
+    batch = to_batch([rollouts[index] for index in kept], pad_id=0).to(device)
+    advantages = advantages.flatten()[kept, None].to(device)
+
+    first = min(len(rollouts[index].prompt_ids) for index in kept)
+    targets, mask = batch.input_ids[:, first:], batch.completion_mask[:, first:]
+    logits = model(batch.input_ids[:, :-1], logits_to_keep=targets.shape[1], use_cache=False).logits
+    logprobs = logits.float().log_softmax(-1).gather(2, targets[..., None])[..., 0]
+
+    log_ratio = (logprobs - batch.logprobs[:, first:]) * mask
+    ratio = log_ratio.exp()
+    gain = torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages)
+    backward(-gain[mask].mean())
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    optimizer.step()
+    optimizer.zero_grad()
+    return float(log_ratio.detach().abs().max())
+
+
+def load_policy(name: str, device: torch.device | str) -> tuple[Any, torch.optim.Optimizer]:
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
+    return model, torch.optim.AdamW(model.parameters(), lr=2e-5, weight_decay=0, fused=True)
+
+
+def log_step(step: int, rollouts: list[Rollout], rewards: Tensor, seconds: float, gap: float) -> None:
+    speed = sum(len(each.token_ids) for each in rollouts) / seconds
+    print(
+        f"step {step:2}  reward {rewards.mean():.2f}  {speed:5.0f} tokens/s  "
+        f"logprob gap {gap:.1e}  {rollouts[0].text!r}",
+        flush=True,
+    )
+
+
+def parse_arguments(description: str | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--steps", type=int, default=12)
+    return parser.parse_args()
+
+
+def main() -> None:
+    arguments = parse_arguments(__doc__)
+    model, optimizer = load_policy(arguments.model, "cuda" if torch.cuda.is_available() else "cpu")
+    with Engine(arguments.model, kv_tokens=16_384) as engine:
+        before = held_out_reward(engine)
+        for step in range(1, arguments.steps + 1):
+            start = time.perf_counter()
+            rollouts, rewards = sample_step(engine, step)
+            seconds = time.perf_counter() - start
+            gap = train_step(model, optimizer, rollouts, rewards)
+            engine.update_weights(model)
+            log_step(step, rollouts, rewards, seconds, gap)
+        print(f"held-out reward {before:.2f} -> {held_out_reward(engine):.2f}")
+
+
+if __name__ == "__main__":
+    main()
