@@ -1,4 +1,4 @@
-"""GRPO on one GPU that the engine and the trainer use in turn. The engine sleeps while it trains."""
+"""GRPO on a GPU that the engine and the trainer use in turn: sleep, train, wake."""
 
 import time
 

@@ -25,7 +25,9 @@ def reward(rollout: Rollout, terms: tuple[int, int]) -> float:
     return is_right * (1.0 if rollout.finish_reason == "stop" else 0.5)
 
 
-def sample(engine: Engine, sums: list[tuple[int, int]], n: int, seed: int) -> tuple[list[Rollout], Tensor]:
+def sample(
+    engine: Engine, sums: list[tuple[int, int]], n: int, seed: int
+) -> tuple[list[Rollout], Tensor]:
     """Returns `n` rollouts of each sum, and their rewards as [sums, n]."""
     params = SamplingParams(n=n, max_tokens=MAX_TOKENS, seed=seed)
     rollouts = engine.generate([PROMPT.format(*terms) for terms in sums], params, progress=False)
@@ -76,7 +78,9 @@ def load_policy(name: str, device: torch.device | str) -> tuple[Any, torch.optim
     return model, torch.optim.AdamW(model.parameters(), lr=2e-5, weight_decay=0, fused=True)
 
 
-def log_step(step: int, rollouts: list[Rollout], rewards: Tensor, seconds: float, gap: float) -> None:
+def log_step(
+    step: int, rollouts: list[Rollout], rewards: Tensor, seconds: float, gap: float
+) -> None:
     speed = sum(len(each.token_ids) for each in rollouts) / seconds
     print(
         f"step {step:2}  reward {rewards.mean():.2f}  {speed:5.0f} tokens/s  "

@@ -43,6 +43,8 @@ class Runner:
 
         sizer = Carver()
         outline, _ = _declare(config, sizer, options)
+        if self._stream is not None:
+            _check_widths(outline)
         self.limits = budget.choose_limits(outline, backend, sizer.size, options)
         kv_bytes = budget.scratch_bytes(outline, backend, self.limits)
         try:
@@ -170,10 +172,17 @@ class Runner:
 
 
 def _declare(config: Any, carver: Carver, options: Options) -> tuple[Decoder, Layout]:
-    def allocate(shape: tuple[int, ...]) -> Tensor:
-        if options.device.type == "cuda" and len(shape) > 1 and shape[-1] % 8:
-            raise ModelError(f"on a GPU a layer's width must be a multiple of 8, not {shape[-1]}")
-        return carver.take(shape, options.dtype)
-
-    layout = Layout(allocate)
+    layout = Layout(lambda shape: carver.take(shape, options.dtype))
     return build_model(config, layout), layout
+
+
+def _check_widths(model: Decoder) -> None:
+    """The GPU's copy engine reads rows that start at multiples of 16 bytes."""
+    widths = {
+        "hidden_size": model.head.shape[1],
+        "intermediate_size": model.blocks[0].mlp.down.weight.shape[1],
+        "head_dim": model.heads.dim,
+    }
+    for name, width in widths.items():
+        if width % 8:
+            raise ModelError(f"on a GPU {name} must be a multiple of 8, not {width}")

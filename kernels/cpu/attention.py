@@ -85,7 +85,9 @@ def _attend(queries: Tensor, cache: LayerCache, visits: _Visits) -> Tensor:
     dim = queries.shape[-1]
     scaled = (queries.float() * dim**-0.5).view(-1, dim).index_select(0, visits.query)
     key_rows = visits.tile * dim + torch.arange(dim, dtype=torch.int32)
-    scores = F.embedding_bag(key_rows, cache.keys.view(-1, PAGE), mode="sum", per_sample_weights=scaled)
+    scores = F.embedding_bag(
+        key_rows, cache.keys.view(-1, PAGE), mode="sum", per_sample_weights=scaled
+    )
 
     # An unseen slot may hold NaN, and 0 * NaN is NaN. So the nearest seen one is read instead.
     places = torch.arange(PAGE, dtype=torch.int32)

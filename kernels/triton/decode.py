@@ -17,11 +17,14 @@ from rollout.kernels import layout
 from rollout.kernels.layout import Heads, LayerCache, unroll
 from rollout.kernels.triton.launch import CHUNK_PAGES, PAGE, await_inputs, launch
 from rollout.kernels.triton.softmax_state import (
-    chunk_state,
     empty_state,
     first_visible_tile,
     fold_options,
+    fold_tile,
+    load_tile,
     merge_states,
+    open_chunk,
+    visibility,
 )
 
 _CHUNK = layout.CHUNK_PAGES * layout.PAGE
@@ -34,7 +37,7 @@ def _chunk_states(
     queries: tl.tensor, keys: tl.tensor, values: tl.tensor, work: tl.tensor, states: tl.tensor,
     tokens: tl.tensor, max_chunks: tl.tensor,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr,
-    ROWS: tl.constexpr, WIDTH: tl.constexpr,
+    ROWS: tl.constexpr, WIDTH: tl.constexpr, INREG: tl.constexpr = False,
 ) -> None:  # fmt: skip
     await_inputs()
     kv_head = tl.program_id(0)
@@ -53,14 +56,24 @@ def _chunk_states(
             positions = tl.load(work + 1 + token)
             first_tile = tl.maximum(first_tile, first_visible_tile(tl.min(positions), WINDOW))
         query_at = (token * (KV_HEADS * GROUP) + head)[:, None] * DIM + column[None, :]
-        top, total, mixed = chunk_state(
-            tl.load(queries + query_at, cells, 0.0), positions,
-            keys + kv_head * (PAGE * DIM), values + kv_head * (PAGE * DIM),
-            item + 4 - chunk * CHUNK_PAGES, first_tile, end, KV_HEADS, DIM, WINDOW,
-        )  # fmt: skip
+        item_queries = tl.load(queries + query_at, cells, 0.0)
+        pages = tl.load(item + 4 + tl.arange(0, CHUNK_PAGES))
+        top, totals, mixed = open_chunk(ROWS, WIDTH)
+        for tile in range(first_tile, tl.cdiv(end, PAGE)):
+            if INREG:
+                page = tl.sum(tl.where(tl.arange(0, CHUNK_PAGES) == tile - chunk * CHUNK_PAGES, pages, 0))
+            else:
+                page = tl.load(item + 4 + (tile - chunk * CHUNK_PAGES))
+            held = page * KV_HEADS + kv_head
+            top, totals, mixed = fold_tile(
+                top, totals, mixed, item_queries,
+                load_tile(keys, held, end - tile * PAGE, DIM, WIDTH),
+                load_tile(values, held, end - tile * PAGE, DIM, WIDTH),
+                visibility(positions, tile, WINDOW), DIM,
+            )  # fmt: skip
         at = ((token * max_chunks + chunk) * (KV_HEADS * GROUP) + head) * (_STATE_HEAD + DIM)
         tl.store(states + at, top, live)
-        tl.store(states + at + 1, total, live)
+        tl.store(states + at + 1, tl.max(totals, 1), live)
         tl.store(states + at[:, None] + _STATE_HEAD + column[None, :], mixed, cells)
 
 

@@ -13,16 +13,20 @@ import triton
 import triton.language as tl
 from numpy.typing import NDArray
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from rollout.kernels import layout
 from rollout.kernels.layout import Heads, LayerCache, Spans, unroll
 from rollout.kernels.triton.launch import CHUNK_PAGES, PAGE, await_inputs, launch
 from rollout.kernels.triton.softmax_state import (
-    chunk_state,
     empty_state,
     first_visible_tile,
     fold_options,
+    fold_tile,
+    load_tile,
     merge_states,
+    open_chunk,
+    visibility,
 )
 
 _BLOCK_ROWS = 64
@@ -30,9 +34,11 @@ _BLOCK_ROWS = 64
 
 @triton.jit
 def _prefill(
-    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, work: tl.tensor, out: tl.tensor,
+    queries: tl.tensor, keys: tl.tensor, values: tl.tensor,
+    whole_keys: tl.tensor_descriptor, whole_values: tl.tensor_descriptor,
+    work: tl.tensor, out: tl.tensor,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr,
-    STACKED: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
+    STACKED: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr, FLAT: tl.constexpr = False,
 ) -> None:  # fmt: skip
     await_inputs()
     STACKS: tl.constexpr = KV_HEADS * GROUP // STACKED
@@ -40,7 +46,7 @@ def _prefill(
     first_token, start, end = tl.load(block).to(tl.int64), tl.load(block + 1), tl.load(block + 2)
     pages = work + tl.load(block + 3)
     first_head = tl.program_id(0) % STACKS * STACKED
-    kv_at = first_head // GROUP * (PAGE * DIM)
+    kv_head = first_head // GROUP
 
     row, column = tl.arange(0, ROWS), tl.arange(0, WIDTH)
     positions = start + row // STACKED
@@ -49,15 +55,48 @@ def _prefill(
     at = head_at[:, None] * DIM + column[None, :]
     block_queries = tl.load(queries + at, cells, 0.0)
 
-    first_tile = first_visible_tile(start, WINDOW)
+    first_tile, last_tile = first_visible_tile(start, WINDOW), start // PAGE
     top, total, mixed = empty_state(ROWS, WIDTH)
-    for chunk in range(first_tile // CHUNK_PAGES, tl.cdiv(end, CHUNK_PAGES * PAGE)):
-        next_top, next_total, next_mixed = chunk_state(
-            block_queries, positions, keys + kv_at, values + kv_at, pages,
-            tl.maximum(first_tile, chunk * CHUNK_PAGES),
-            tl.minimum(end, (chunk + 1) * (CHUNK_PAGES * PAGE)), KV_HEADS, DIM, WINDOW,
-        )  # fmt: skip
-        top, total, mixed = merge_states(top, total, mixed, next_top, next_total, next_mixed)
+    chunk_top, chunk_totals, chunk_mixed = open_chunk(ROWS, WIDTH)
+    if FLAT:
+        for tile in range(first_tile, last_tile):
+            held = tl.load(pages + tile) * KV_HEADS + kv_head
+            chunk_top, chunk_totals, chunk_mixed = fold_tile(
+                chunk_top, chunk_totals, chunk_mixed, block_queries,
+                whole_keys.load([held * PAGE, 0]), whole_values.load([held * PAGE, 0]),
+                None if WINDOW is None else visibility(positions, tile, WINDOW), DIM,
+            )  # fmt: skip
+            if (tile + 1) // CHUNK_PAGES > tile // CHUNK_PAGES:
+                top, total, mixed = merge_states(
+                    top, total, mixed, chunk_top, tl.max(chunk_totals, 1), chunk_mixed
+                )
+                chunk_top, chunk_totals, chunk_mixed = open_chunk(ROWS, WIDTH)
+    else:
+        for chunk in range(first_tile // CHUNK_PAGES, last_tile // CHUNK_PAGES + 1):
+            top, total, mixed = merge_states(
+                top, total, mixed, chunk_top, tl.max(chunk_totals, 1), chunk_mixed
+            )
+            chunk_top, chunk_totals, chunk_mixed = open_chunk(ROWS, WIDTH)
+            chunk_end = tl.minimum(last_tile, (chunk + 1) * CHUNK_PAGES)
+            for tile in range(tl.maximum(first_tile, chunk * CHUNK_PAGES), chunk_end):
+                held = tl.load(pages + tile) * KV_HEADS + kv_head
+                chunk_top, chunk_totals, chunk_mixed = fold_tile(
+                    chunk_top, chunk_totals, chunk_mixed, block_queries,
+                    whole_keys.load([held * PAGE, 0]), whole_values.load([held * PAGE, 0]),
+                    None if WINDOW is None else visibility(positions, tile, WINDOW), DIM,
+                )  # fmt: skip
+
+    # Only the block's own tile has slots that are unwritten, or later than a query.
+    own = tl.load(pages + last_tile) * KV_HEADS + kv_head
+    chunk_top, chunk_totals, chunk_mixed = fold_tile(
+        chunk_top, chunk_totals, chunk_mixed, block_queries,
+        load_tile(keys, own, end - last_tile * PAGE, DIM, WIDTH),
+        load_tile(values, own, end - last_tile * PAGE, DIM, WIDTH),
+        visibility(positions, last_tile, WINDOW), DIM,
+    )  # fmt: skip
+    _, total, mixed = merge_states(
+        top, total, mixed, chunk_top, tl.max(chunk_totals, 1), chunk_mixed
+    )
     tl.store(out + at, mixed / total[:, None], cells)
 
 
@@ -94,8 +133,12 @@ def attend(
         min(_BLOCK_ROWS, layout.PAGE * stacked),
         max(16, triton.next_power_of_2(heads.dim)),
     )
+    tiles = (
+        TensorDescriptor.from_tensor(pool.view(-1, heads.dim), [layout.PAGE, width])
+        for pool in cache
+    )
     launch(
-        _prefill, (blocks * heads.query // stacked,), queries, *cache, work, out,
+        _prefill, (blocks * heads.query // stacked,), queries, *cache, *tiles, work, out,
         heads.kv, heads.group, heads.dim, window, stacked, rows, width,
         **fold_options(queries.dtype, rows),
     )  # fmt: skip

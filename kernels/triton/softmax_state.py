@@ -17,7 +17,7 @@ _LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 def fold_options(dtype: torch.dtype, rows: int) -> dict[str, int]:
-    """How to launch a kernel that calls `chunk_state` on this many rows."""
+    """How to launch a kernel that calls `fold_tile` on this many rows."""
     if dtype == torch.float32:  # No tensor cores, so the operands need many threads' registers.
         return {"num_warps": 16, "num_stages": 1}
     return {"num_warps": max(4, rows // 16), "num_stages": 3}
@@ -35,40 +35,46 @@ def first_visible_tile(position: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def chunk_state(
-    queries: tl.tensor, positions: tl.tensor, keys: tl.tensor, values: tl.tensor, pages: tl.tensor,
-    first_tile: tl.tensor, end: tl.tensor,
-    KV_HEADS: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """Folds the keys from `first_tile` up to position `end`. `pages[t]` holds tile `t`."""
-    ROWS: tl.constexpr = queries.shape[0]
-    WIDTH: tl.constexpr = queries.shape[1]
-    SCALE: tl.constexpr = DIM**-0.5 * _LOG2_E
+def open_chunk(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """An empty state to fold tiles into. Its totals are 16 equal columns: see `fold_tile`."""
     top, _, mixed = empty_state(ROWS, WIDTH)
-    # The row sum is a product with ones. `tl.sum` would add in an order that depends on ROWS.
-    totals = tl.zeros((ROWS, 16), tl.float32)
-    ones = tl.full((PAGE, 16), 1.0, queries.dtype)
-    place, column = tl.arange(0, PAGE), tl.arange(0, WIDTH)
-    for tile in range(first_tile, tl.cdiv(end, PAGE)):
-        key_positions = tile * PAGE + place
-        page = tl.load(pages + tile).to(tl.int64)
-        at = page * (KV_HEADS * PAGE * DIM) + (place[:, None] * DIM + column[None, :])
-        written = (key_positions < end)[:, None]  # Other slots may hold NaN, and 0 * NaN is NaN.
-        if WIDTH != DIM:
-            written &= (column < DIM)[None, :]
-        scores = tl.dot(queries, tl.load(keys + at, written, 0.0).T, input_precision="ieee")
-        visible = key_positions[None, :] <= positions[:, None]
-        if WINDOW is not None:
-            visible &= key_positions[None, :] > positions[:, None] - WINDOW
+    return top, tl.zeros((ROWS, 16), tl.float32), mixed
+
+
+@triton.jit
+def load_tile(
+    pool: tl.tensor, tile: tl.tensor, written: tl.tensor, DIM: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """Reads the first `written` slots. The others may hold NaN, and 0 * NaN is NaN."""
+    place, column = tl.arange(0, PAGE)[:, None], tl.arange(0, WIDTH)[None, :]
+    live = place < written
+    if WIDTH != DIM:
+        live &= column < DIM
+    return tl.load(pool + tile.to(tl.int64) * (PAGE * DIM) + (place * DIM + column), live, 0.0)
+
+
+@triton.jit
+def visibility(positions: tl.tensor, tile: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
+    distance = positions[:, None] - (tile * PAGE + tl.arange(0, PAGE))[None, :]
+    return distance >= 0 if WINDOW is None else (distance >= 0) & (distance < WINDOW)
+
+
+@triton.jit
+def fold_tile(
+    top: tl.tensor, totals: tl.tensor, mixed: tl.tensor,
+    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, visible: tl.tensor, DIM: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    SCALE: tl.constexpr = DIM**-0.5 * _LOG2_E
+    scores = tl.dot(queries, keys.T, input_precision="ieee")
+    if visible is not None:
         scores = tl.where(visible, scores, float("-inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1) * SCALE)
-        decay = tl.exp2(top - new_top)[:, None]
-        weights = tl.exp2(tl.fma(scores, SCALE, -new_top[:, None])).to(queries.dtype)
-        tile_values = tl.load(values + at, written, 0.0)
-        mixed = tl.dot(weights, tile_values, mixed * decay, input_precision="ieee")
-        totals = tl.dot(weights, ones, totals * decay, input_precision="ieee")
-        top = new_top
-    return top, tl.max(totals, 1), mixed
+    new_top = tl.maximum(top, tl.max(scores, 1) * SCALE)
+    decay = tl.exp2(top - new_top)[:, None]
+    weights = tl.exp2(tl.fma(scores, SCALE, -new_top[:, None])).to(queries.dtype)
+    # The row sum is a product with ones. `tl.sum` would add in an order that depends on the layout.
+    ones = tl.full((PAGE, 16), 1.0, queries.dtype)
+    totals = tl.dot(weights, ones, totals * decay, input_precision="ieee")
+    return new_top, totals, tl.dot(weights, values, mixed * decay, input_precision="ieee")
 
 
 @triton.jit

@@ -29,7 +29,9 @@ class Case:
         self.kv = self.target.randn(2, self.length, heads.kv, heads.dim, seed=1)
         self.pages = np.random.default_rng(0).permutation(tiles + 2)[:tiles].astype(np.int32)
         self.cache, at = self.target.cache(tiles + 2, heads.kv, heads.dim), np.arange(self.length)
-        for pool, part in zip((self.target.keys_of(self.cache), self.cache.values), self.kv, strict=True):
+        for pool, part in zip(
+            (self.target.keys_of(self.cache), self.cache.values), self.kv, strict=True
+        ):
             pool[self.pages[at // PAGE], :, at % PAGE] = part.to(pool.dtype)
 
     def run(self, rows):

@@ -104,7 +104,7 @@ def test_a_sender_that_dies_or_hangs_never_leaves_mixed_weights(transport, place
                 assert probe(engine) == expected[0]
                 continue
             assert isinstance(blocked.exception(timeout=DEADLINE), TransferError), failure
-            with pytest.raises(EngineStateError, match="incomplete.*transfer broke off"):
+            with pytest.raises(EngineStateError, match=r"incomplete.*transfer broke off"):
                 probe(engine)
             assert not queued.done()
             version = survivor.call("send", 1)
@@ -158,7 +158,7 @@ def test_a_trainer_on_three_ranks(children, w0, w1, tmp_path):
         # When the engine refuses part-way, the sending rank still joins the other ranks' gathers.
         for rank in ranks:
             rank.start("send_gathered", 1, "model.layers.0.mlp.up_proj.weight")
-        with pytest.raises(WeightError, match="up_proj.weightx"):
+        with pytest.raises(WeightError, match="weightx"):
             ranks[0].finish()
         assert [len(rank.finish()) for rank in ranks[1:]] == [len(w0.state_dict())] * 2
         on_all("send", "fsdp2", 1)

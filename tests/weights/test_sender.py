@@ -131,8 +131,9 @@ def test_only_the_right_secret_is_let_in(w0, w1):
 
 def test_an_address_where_no_engine_answers_has_a_deadline():
     with socket.create_server(("127.0.0.1", 0)) as silent:
+        address = f"tcp://127.0.0.1:{silent.getsockname()[1]}"
         with pytest.raises(TransferError, match="did not answer"):
-            connect(f"tcp://127.0.0.1:{silent.getsockname()[1]}", timeout=0.2)
+            connect(address, timeout=0.2)
 
 
 def test_malformed_messages_are_refused_and_the_engine_goes_on(w0, w1):

@@ -1,0 +1,65 @@
+"""SmolLM2-135M-Instruct against transformers."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from rollout import SamplingParams
+from tests.tiny import SMOL, exact_logprobs, open_engine, picked, trace
+
+pytestmark = pytest.mark.hub
+
+QUESTIONS = ["What is the capital of France?", "Explain photosynthesis. " * 30, "Write a haiku."]
+CHATS = [[{"role": "user", "content": question}] for question in QUESTIONS]
+
+
+@pytest.fixture(scope="module")
+def oracle():
+    return AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+
+
+def logprobs_under(model, rollouts):
+    each = (picked(exact_logprobs(model, r.prompt_ids, r.token_ids), r.token_ids) for r in rollouts)
+    return torch.cat(list(each))
+
+
+def reported(rollouts):
+    return torch.tensor([logprob for each in rollouts for logprob in each.logprobs])
+
+
+def test_float32_logprobs_match(oracle, device):
+    with open_engine(SMOL, device, dtype="float32", cuda_graphs=False) as engine:
+        rollouts = engine.generate(CHATS, SamplingParams(n=2, seed=0, max_tokens=24))
+    error = (reported(rollouts) - logprobs_under(oracle, rollouts)).abs().max()
+    print(f"largest error in float32: {error:.1e}")
+    assert error < 1e-3
+
+
+def test_it_answers_and_keeps_the_promise(device):
+    params = SamplingParams(n=3, seed=0, max_tokens=16, top_p=0.95)
+    with open_engine(SMOL, device) as engine:
+        (answer,) = engine.generate(CHATS[0], SamplingParams(temperature=0, max_tokens=40))
+        assert (answer.text, answer.stop_reason) == ("The capital of France is Paris.", 2)
+        rollouts = engine.generate(CHATS, params)
+        scores = engine.logprob([r.prompt_ids for r in rollouts], [r.token_ids for r in rollouts])
+    assert [each.logprobs for each in scores] == [each.logprobs for each in rollouts]
+    with open_engine(SMOL, device, max_step_tokens=50, cuda_graphs=False) as engine:
+        assert trace(engine.generate(CHATS[1], params)) == trace(rollouts[3:6])
+
+
+@pytest.mark.gpu
+def test_bfloat16_is_as_accurate_as_transformers(oracle):
+    with open_engine(SMOL, "cuda") as engine:
+        rollouts = engine.generate(CHATS, SamplingParams(n=4, seed=0, max_tokens=200))
+    half = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.bfloat16).cuda()
+    exact = logprobs_under(oracle, rollouts)
+    ours, theirs = (
+        (reported(rollouts) - exact).abs(),
+        (logprobs_under(half, rollouts) - exact).abs(),
+    )
+    print(
+        f"mean error over {len(exact)} tokens: {ours.mean():.4f}, transformers {theirs.mean():.4f}"
+    )
+    print(*(repr(each.text[:200]) for each in rollouts[::4]), sep="\n")
+    assert ours.mean() <= 1.5 * theirs.mean()
+    assert ours.max() <= 1.5 * theirs.max()

@@ -1,0 +1,62 @@
+"""Each recipe and the benchmark, as a user runs them, on a tiny model."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.tiny import VOCAB, scripted_model, tiny_config, tiny_tokenizer
+
+ROOT = Path(__file__).parent.parent.parent
+
+
+def run(device, *arguments):
+    hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
+    command = [sys.executable, "-m", *map(str, arguments)]
+    done = subprocess.run(
+        command, cwd=ROOT, env=os.environ | hidden, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def guesser(tmp_path_factory):
+    """Says a random digit and ends its turn, so some rollouts are rewarded and some are not."""
+    folder, tokenizer = tmp_path_factory.mktemp("guesser"), tiny_tokenizer()
+    digits = tokenizer.convert_tokens_to_ids(list("0123456789"))
+    model = scripted_model(dict.fromkeys(digits, tokenizer.eos_token_id))
+    others = [token for token in range(VOCAB) if token not in digits]
+    for digit in digits:
+        model.lm_head.weight.data[digit, others] = 1
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize(
+    "recipe", ["grpo", pytest.param("colocated", marks=pytest.mark.whole_gpu), "asynchronous"]
+)
+def test_a_recipe_trains(recipe, guesser, device):
+    output = run(device, f"recipes.{recipe}", "--model", guesser, "--steps", 3)
+    steps = re.findall(r"step +\d+  reward (\S+) +\d+ tokens/s  logprob gap (\S+)", output)
+    assert len(steps) == 3
+    assert 0 < max(float(reward) for reward, _ in steps) < 1
+    # The engine has the trainer's weights, unless the recipe lets them lag.
+    fresh = steps[:1] if recipe == "asynchronous" else steps
+    assert max(float(gap) for _, gap in fresh) < (1e-5 if device == "cpu" else 0.1)
+    assert re.search(r"held-out reward \S+ -> \S+", output)
+
+
+def test_the_benchmark_writes_its_report(tmp_path):
+    tiny_config().save_pretrained(tmp_path)
+    output = tmp_path / "report.json"
+    run("cpu", "benchmarks", tmp_path, "--peers", "transformers", "--output", output)
+    report = json.loads(output.read_text())
+    assert report["rollout"]["group"]["tokens"] == report["transformers"]["group"]["tokens"] == 2048
+    assert report["versions"]["torch"]
+    assert report["hardware"]["cpu_cores"]
