@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -13,9 +14,11 @@ from rollout.engine.loop import Loop
 from rollout.engine.state import State
 from rollout.errors import EngineStateError, RequestError
 from rollout.weights.checksums import checksums
-from rollout.weights.remote.receiver import Receiver
 from rollout.weights.sources import Entries
 from rollout.weights.update import Update, UpdateOptions
+
+if TYPE_CHECKING:
+    from rollout.weights.remote.receiver import Receiver
 
 
 class Control:
@@ -75,6 +78,8 @@ class Control:
                 raise
 
     def listen(self, address: str, secret: str | None) -> str:
+        from rollout.weights.remote.receiver import Receiver  # Loads ZeroMQ.
+
         with self._my_turn():
             self._loop.require_open()
             self._receivers.append(Receiver(self, address, secret))

@@ -61,7 +61,9 @@ def _chunk_states(
         top, totals, mixed = open_chunk(ROWS, WIDTH)
         for tile in range(first_tile, tl.cdiv(end, PAGE)):
             if INREG:
-                page = tl.sum(tl.where(tl.arange(0, CHUNK_PAGES) == tile - chunk * CHUNK_PAGES, pages, 0))
+                page = tl.sum(
+                    tl.where(tl.arange(0, CHUNK_PAGES) == tile - chunk * CHUNK_PAGES, pages, 0)
+                )
             else:
                 page = tl.load(item + 4 + (tile - chunk * CHUNK_PAGES))
             held = page * KV_HEADS + kv_head

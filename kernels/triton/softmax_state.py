@@ -55,7 +55,7 @@ def load_tile(
 
 @triton.jit
 def visibility(positions: tl.tensor, tile: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
-    distance = positions[:, None] - (tile * PAGE + tl.arange(0, PAGE))[None, :]
+    distance = positions[:, None] - (tl.arange(0, PAGE) + tile * PAGE)[None, :]
     return distance >= 0 if WINDOW is None else (distance >= 0) & (distance < WINDOW)
 
 

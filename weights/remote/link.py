@@ -1,16 +1,18 @@
 """A sender's live connection to its engines: the control sockets and the data transport."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 
 import torch
 
 from rollout.errors import RolloutError, TransferError
 from rollout.weights.entry import Entry
 from rollout.weights.remote import buckets, channel
+from rollout.weights.remote.address import host_of
 from rollout.weights.remote.channel import Message
+from rollout.weights.remote.options import LinkOptions
 from rollout.weights.remote.peers import Peers
 from rollout.weights.sources import Entries
 from rollout.weights.transports.base import SLOTS, Setup
@@ -19,16 +21,6 @@ from rollout.weights.transports.registry import TRANSPORTS
 from rollout.weights.update import UpdateOptions, check_ties
 
 _FAREWELL_SECONDS = 2.0
-
-
-@dataclass(frozen=True)
-class LinkOptions:
-    addresses: Sequence[str]
-    transport: str
-    device: torch.device
-    bucket_bytes: int
-    timeout: float
-    secret: str | None
 
 
 class Link:
@@ -54,7 +46,7 @@ class Link:
             self._dtype: torch.dtype = getattr(torch, dtypes.pop())
             self._ties: dict[str, str] = engines[0]["ties"]
 
-            host = channel.host_of(options.addresses[0], options.secret)
+            host = host_of(options.addresses[0], options.secret)
             setup = Setup(
                 0, world, options.bucket_bytes, options.timeout, options.device, host, peers.check
             )

@@ -11,6 +11,7 @@ import zmq
 
 from rollout.errors import RequestError, TransferError
 from rollout.weights.remote import channel
+from rollout.weights.remote.address import host_of
 from rollout.weights.remote.channel import Endpoint, Message
 
 _POLL_SECONDS = 0.05
@@ -34,7 +35,7 @@ class Mailbox:
     """Only `stopping` may be used from another thread than the one that reads."""
 
     def __init__(self, address: str, secret: str | None) -> None:
-        host = channel.host_of(address, secret)
+        host = host_of(address, secret)
         self.stopping = threading.Event()
         self._callers: dict[bytes, Caller] = {}
         self._letters: deque[Letter] = deque()

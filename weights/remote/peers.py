@@ -9,6 +9,7 @@ import zmq
 
 from rollout.errors import RequestError, RolloutError, TransferError
 from rollout.weights.remote import channel
+from rollout.weights.remote.address import host_of
 from rollout.weights.remote.channel import Endpoint, Message
 
 
@@ -21,7 +22,7 @@ class Peers:
         with ExitStack() as stack:
             context: zmq.Context[Any] = stack.enter_context(zmq.Context())
             for address in addresses:
-                endpoint = Endpoint(context, channel.host_of(address, secret), secret, server=False)
+                endpoint = Endpoint(context, host_of(address, secret), secret, server=False)
                 self._endpoints[address] = stack.enter_context(closing(endpoint))
                 try:
                     endpoint.socket.connect(address)

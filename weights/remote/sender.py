@@ -3,18 +3,19 @@
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Literal, Self
+from typing import TYPE_CHECKING, Literal, Self
 
 import torch
 
 from rollout import checks
-from rollout.errors import RequestError, TransferError
+from rollout.errors import TransferError
 from rollout.weights.entry import Entry
-from rollout.weights.remote import channel
-from rollout.weights.remote.link import Link, LinkOptions
+from rollout.weights.remote.options import link_options
 from rollout.weights.sources import Source, read_source
-from rollout.weights.transports.registry import TRANSPORTS
 from rollout.weights.update import UpdateOptions
+
+if TYPE_CHECKING:
+    from rollout.weights.remote.link import Link
 
 
 class WeightSender:
@@ -43,23 +44,12 @@ class WeightSender:
         secret: str | None = None,
     ) -> None:
         addresses = [addresses] if isinstance(addresses, str) else list(addresses)
-        for address in addresses:
-            channel.host_of(address, secret)
-        if len(set(addresses)) < len(addresses):
-            raise RequestError(f"an address is given twice in {addresses}")
-        checks.choice("transport", transport, tuple(TRANSPORTS))
-        self._options = LinkOptions(
-            addresses=addresses,
-            transport=transport,
-            device=_bucket_device(transport, device),
-            bucket_bytes=checks.integer("bucket_bytes", bucket_bytes, 256) // 256 * 256,
-            timeout=checks.number("timeout", timeout, 0.001, 86_400),
-            secret=secret,
-        )
+        self._options = link_options(addresses, transport, device, bucket_bytes, timeout, secret)
         self._turn = threading.RLock()
         self._version = 0
         self._closed = False
-        self._link = Link(self._options) if addresses else None
+        self._link: Link | None = None
+        self._connect()
 
     def send(
         self,
@@ -121,19 +111,24 @@ class WeightSender:
                 link.peers.ask({"op": "call", "method": method, "arguments": arguments})
 
     @contextmanager
-    def _connected(self) -> Iterator[Link | None]:
+    def _connected(self) -> Iterator["Link | None"]:
         """Gives None if there are no addresses. Drops a link that may be out of step."""
         with self._turn:
             if self._closed:
                 raise TransferError("the sender is closed: create a new WeightSender")
-            if self._link is None and self._options.addresses:
-                self._link = Link(self._options)
+            self._connect()
             try:
                 yield self._link
             except BaseException as error:
                 if self._link and (isinstance(error, TransferError) or self._link.in_transfer):
                     self._disconnect()
                 raise
+
+    def _connect(self) -> None:
+        from rollout.weights.remote.link import Link  # So that `import rollout` loads no ZeroMQ.
+
+        if self._link is None and self._options.addresses:
+            self._link = Link(self._options)
 
     def _disconnect(self) -> None:
         link, self._link = self._link, None
@@ -146,17 +141,3 @@ def _join_gathers(entries: Iterator[Entry]) -> None:
         for entry in entries:
             if entry.collective:
                 entry.load()
-
-
-def _bucket_device(transport: str, device: torch.device | str | int | None) -> torch.device:
-    if not TRANSPORTS[transport].needs_gpu:
-        if device is not None and str(device) != "cpu":
-            raise RequestError(f"{transport!r} goes through host memory, so it takes no device")
-        return torch.device("cpu")
-    if not torch.cuda.is_available():
-        raise RequestError(f'transport={transport!r} needs a GPU, and there is none; use "gloo"')
-    try:
-        with torch.cuda.device(device):
-            return torch.device("cuda", torch.cuda.current_device())
-    except (RuntimeError, ValueError) as error:
-        raise RequestError(f"device={device!r} is not a GPU of this process: {error}") from error
