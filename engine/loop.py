@@ -13,6 +13,7 @@ from rollout.errors import EngineStateError
 
 T = TypeVar("T")
 _Command = tuple[Callable[[Core], Any], "Future[Any]"]
+_CLOSED = "the engine is closed: create a new Engine"
 
 
 class Loop:
@@ -62,7 +63,7 @@ class Loop:
 
     def require_open(self) -> None:
         if self._closed:
-            raise EngineStateError("the engine is closed: create a new Engine")
+            raise EngineStateError(_CLOSED)
 
     def close(self) -> None:
         with self._closing:
@@ -83,7 +84,16 @@ class Loop:
                 while self._apply_commands(core):
                     core.step()
             finally:
+                self._refuse_the_rest()
                 core.close()
+
+    def _refuse_the_rest(self) -> None:
+        """However the loop ended, nobody may be left waiting for it."""
+        with self._closing:
+            self._closed = True
+        while not self._commands.empty():
+            if (item := self._commands.get()) is not None:
+                item[1].set_exception(EngineStateError(_CLOSED))
 
     def _apply_commands(self, core: Core) -> bool:
         """Applies those queued now, or if idle waits for one. Returns False at the end."""

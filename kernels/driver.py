@@ -30,6 +30,7 @@ def call(name: str, *arguments: object) -> Any:
 @contextmanager
 def context_of(device: torch.device) -> Iterator[None]:
     """Makes torch's context for the device current, whichever thread this is."""
+    torch.cuda.mem_get_info(device)  # Has torch create the context, so that it outlives this.
     handle = call("cuDeviceGet", device.index)
     call("cuCtxPushCurrent", call("cuDevicePrimaryCtxRetain", handle))
     try:

@@ -15,6 +15,7 @@ from rollout import (
     RolloutError,
     SamplingParams,
 )
+from rollout.engine.batcher import Batcher
 from rollout.engine.execution.runner import Runner
 from tests.tiny import VOCAB, open_engine, probe
 
@@ -136,6 +137,17 @@ def test_a_failed_step_fails_its_requests_with_the_cause(engine, expected, monke
             probe(engine)
         assert isinstance(engine.submit([1]).exception().__cause__, torch.OutOfMemoryError)
     assert probe(engine) == expected[0]
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_nobody_is_left_waiting_if_the_loop_itself_ends(engine, monkeypatch):
+    engine.pause()
+    request = engine.submit([1])
+    monkeypatch.setattr(Batcher, "step", lambda *_: 1 / 0)
+    engine.resume()
+    assert request.result(timeout=60)[0].finish_reason == "abort"
+    with pytest.raises(EngineStateError, match="closed"):
+        probe(engine)
 
 
 def test_a_closed_engine_says_so(engine):

@@ -4,7 +4,7 @@ import socket
 import threading
 import time
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import zmq
@@ -23,12 +23,13 @@ class Caller:
     descriptor: int
     host: str
     is_gone: bool = False
+    last_failure: str | None = None  # For its next message, if there was none left to answer.
 
 
 @dataclass(frozen=True)
 class Letter:
     caller: Caller
-    message: Message = field(default_factory=dict)
+    message: Message
 
 
 class Mailbox:
@@ -98,4 +99,4 @@ class Mailbox:
             try:
                 self._letters.append(Letter(caller, channel.decode(body.bytes)))
             except TransferError as error:
-                self.answer(Letter(caller), channel.error_message(error))
+                self.answer(Letter(caller, {}), channel.error_message(error))
