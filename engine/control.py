@@ -63,18 +63,21 @@ class Control:
         return update.version
 
     @contextmanager
-    def updating(self, options: UpdateOptions) -> Iterator[Update]:
+    def updating(self, options: UpdateOptions, *, by_sender: bool = False) -> Iterator[Update]:
         """The engine stands still while the body writes. After an error no mix can serve."""
         with self._holding_weights() as state:
             update = Update(self.layout, options, state.version)
             try:
                 yield update
                 update.check_complete()
+                missing = state.missing - update.complete_targets
                 keep_kv = options.in_flight == "keep_kv"
-                self._changed(update.version, state.missing - update.complete_targets, keep_kv)
-            except BaseException:
-                if update.has_written:
-                    self._changed(state.version, update.missing_after_failure(), False)
+                self._loop.post(lambda core: core.updated(update.version, missing, keep_kv=keep_kv))
+                self.version = update.version
+            except BaseException as error:
+                lost = update.missing_after_failure() if update.has_written else frozenset[str]()
+                blame = str(error) if by_sender else None
+                self._loop.post(lambda core: core.update_failed(lost, blame))
                 raise
 
     def listen(self, address: str, secret: str | None) -> str:
@@ -84,9 +87,6 @@ class Control:
             self._loop.require_open()
             self._receivers.append(Receiver(self, address, secret))
             return self._receivers[-1].address
-
-    def transfer_failed(self, cause: str) -> None:
-        self._loop.post(lambda core: core.transfer_failed(cause))
 
     def checksums(self) -> dict[str, str]:
         with self._holding_weights() as state:
@@ -125,7 +125,3 @@ class Control:
                     self.layout.wait_for_copies()
                 finally:
                     self._loop.post(Core.release_weights)
-
-    def _changed(self, version: int, missing: frozenset[str], keep_kv: bool) -> None:
-        self._loop.post(lambda core: core.weights_changed(version, missing, keep_kv=keep_kv))
-        self.version = version

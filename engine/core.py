@@ -114,18 +114,20 @@ class Core:
     def release_weights(self) -> None:
         self.state = replace(self.state, updating=False)
 
-    def weights_changed(self, version: int, missing: frozenset[str], *, keep_kv: bool) -> None:
+    def updated(self, version: int, missing: frozenset[str], *, keep_kv: bool) -> None:
         self.batcher.scheduler.invalidate_kv(keep_drawing=keep_kv)
-        broken_transfer = self.state.broken_transfer if missing else None
-        self.state = replace(
-            self.state, version=version, missing=missing, broken_transfer=broken_transfer
-        )
+        self.state = replace(self.state, version=version, missing=missing, broken_transfer=None)
 
-    def transfer_failed(self, cause: str) -> None:
-        """A caller that is blocked on tokens must not wait for a sender that may be gone."""
+    def update_failed(self, missing: frozenset[str], broken_transfer: str | None) -> None:
+        """`missing` is empty if nothing was written. `broken_transfer` blames a sender."""
+        if missing:
+            self.updated(self.state.version, missing, keep_kv=False)
+        if broken_transfer is None:
+            return
         self.batcher.scheduler.counters["failed_transfers"] += 1
         if self.state.missing:
-            self.state = replace(self.state, broken_transfer=cause)
+            # A caller that is blocked on tokens must not wait for a sender that may be gone.
+            self.state = replace(self.state, broken_transfer=broken_transfer)
             refusal = self.state.refusal()
             assert refusal is not None
             self.batcher.fail([job for job in self._unfinished() if job.task.blocks], refusal)

@@ -23,7 +23,7 @@ class Caller:
     descriptor: int
     host: str
     is_gone: bool = False
-    last_failure: str | None = None  # For its next message, if there was none left to answer.
+    last_failure: Message | None = None  # Answers its next message, if none was open then.
 
 
 @dataclass(frozen=True)

@@ -29,8 +29,9 @@ class Host(Protocol):
 
     layout: Layout
 
-    def updating(self, options: UpdateOptions) -> AbstractContextManager[Update]: ...
-    def transfer_failed(self, cause: str) -> None: ...
+    def updating(
+        self, options: UpdateOptions, *, by_sender: bool
+    ) -> AbstractContextManager[Update]: ...
     def pause(self, mode: str) -> None: ...
     def resume(self) -> None: ...
     def sleep(self, level: int) -> None: ...
@@ -88,7 +89,9 @@ class Receiver:
             case "cancel":
                 pass
             case "bucket" | "check" | "commit":
-                raise TransferError(letter.caller.last_failure or "no update is in progress")
+                answer = letter.caller.last_failure or channel.error_message(
+                    TransferError("no update is in progress")
+                )
             case other:
                 raise TransferError(f"{other!r} is not an operation of the control channel")
         self._mailbox.answer(letter, answer)
@@ -123,7 +126,7 @@ class Receiver:
             Update(self._host.layout, options).check(entries, whole=True)
         transfer = None
         try:
-            with self._host.updating(options) as update:
+            with self._host.updating(options, by_sender=True) as update:
                 transfer = Transfer(self._mailbox, session, update, self._host.layout, begin)
                 transfer.run()
         except Exception as error:
@@ -131,8 +134,7 @@ class Receiver:
                 raise
             failure = channel.error_message(error)
             _log.warning("a weight transfer failed: %s", failure["cause"])
-            self._host.transfer_failed(failure["cause"])
-            begin.caller.last_failure = failure["cause"]
+            begin.caller.last_failure = failure
             if transfer.has_moved_data:  # A collective may be left waiting, and hold up the GPU.
                 self._end_session(begin.caller)
             transfer.answer(failure)
