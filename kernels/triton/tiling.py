@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+_HOPPER_SHARED_BYTES = 232_448
+
 
 @dataclass(frozen=True)
 class Card:
@@ -28,6 +30,10 @@ class Tiling(NamedTuple):
 
 
 def choose_tiling(rows: int, columns: int, item_bytes: int, card: Card) -> Tiling:
+    return _fitted(_preferred(rows, columns, item_bytes), item_bytes, card)
+
+
+def _preferred(rows: int, columns: int, item_bytes: int) -> Tiling:
     if item_bytes == 4:
         return Tiling(32, 64, 32, 4, 2)
     if rows <= 16:
@@ -37,3 +43,12 @@ def choose_tiling(rows: int, columns: int, item_bytes: int, card: Card) -> Tilin
     if rows <= 256:
         return Tiling(128, 64, 64, 4, 6) if columns <= 6144 else Tiling(128, 128, 64, 8, 5)
     return Tiling(128, 256, 64, 8, 3, True)
+
+
+def _fitted(tiling: Tiling, item_bytes: int, card: Card) -> Tiling:
+    """On a card with less shared memory than an H100: narrower tiles, and fewer in flight."""
+    if card.shared_bytes >= _HOPPER_SHARED_BYTES:
+        return tiling
+    columns = min(tiling.columns, 128)
+    stages = card.shared_bytes // ((tiling.rows + columns) * tiling.depth * item_bytes)
+    return tiling._replace(columns=columns, stages=min(tiling.stages, stages), persistent=False)

@@ -75,7 +75,9 @@ def launch_everything(card, dtype):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "processors", "shared_bytes"), [(90, 132, 232_448)], ids=["H100"]
+    ("architecture", "processors", "shared_bytes"),
+    [(90, 132, 232_448), (80, 108, 166_912), (89, 58, 101_376)],
+    ids=["H100", "A100", "L4"],
 )
 def test_every_kernel_compiles_and_fits(compiled, architecture, processors, shared_bytes):
     from rollout.kernels.triton import launch
