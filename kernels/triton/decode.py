@@ -37,7 +37,7 @@ def _chunk_states(
     queries: tl.tensor, keys: tl.tensor, values: tl.tensor, work: tl.tensor, states: tl.tensor,
     tokens: tl.tensor, max_chunks: tl.tensor,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr,
-    ROWS: tl.constexpr, WIDTH: tl.constexpr, INREG: tl.constexpr = False,
+    ROWS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs()
     kv_head = tl.program_id(0)
@@ -57,16 +57,9 @@ def _chunk_states(
             first_tile = tl.maximum(first_tile, first_visible_tile(tl.min(positions), WINDOW))
         query_at = (token * (KV_HEADS * GROUP) + head)[:, None] * DIM + column[None, :]
         item_queries = tl.load(queries + query_at, cells, 0.0)
-        pages = tl.load(item + 4 + tl.arange(0, CHUNK_PAGES))
         top, totals, mixed = open_chunk(ROWS, WIDTH)
         for tile in range(first_tile, tl.cdiv(end, PAGE)):
-            if INREG:
-                page = tl.sum(
-                    tl.where(tl.arange(0, CHUNK_PAGES) == tile - chunk * CHUNK_PAGES, pages, 0)
-                )
-            else:
-                page = tl.load(item + 4 + (tile - chunk * CHUNK_PAGES))
-            held = page * KV_HEADS + kv_head
+            held = tl.load(item + 4 + (tile - chunk * CHUNK_PAGES)) * KV_HEADS + kv_head
             top, totals, mixed = fold_tile(
                 top, totals, mixed, item_queries,
                 load_tile(keys, held, end - tile * PAGE, DIM, WIDTH),

@@ -1,6 +1,5 @@
 """What every kernel launch has in common."""
 
-import os
 from typing import Any
 
 import triton
@@ -16,9 +15,6 @@ CHUNK_PAGES = tl.constexpr(layout.CHUNK_PAGES)
 UNIT_MASS = tl.constexpr(layout.UNIT_MASS)
 
 
-PDL = tl.constexpr(int(os.environ.get("PDL", "1")))
-
-
 @triton.jit
 def await_inputs() -> None:
     """The first statement of every kernel: waits until the kernel before it has finished.
@@ -26,9 +22,8 @@ def await_inputs() -> None:
     From Hopper on, a kernel is launched while the one before still runs, which hides the launch.
     """
     if cuda_capability_geq(9):
-        if PDL:
-            gdc_wait()
-            gdc_launch_dependents()
+        gdc_wait()
+        gdc_launch_dependents()
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: object, **options: object) -> None:
@@ -37,5 +32,4 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: object, **options: ob
     The compiler would fuse differently in different kernels and tilings, and a fused operation
     rounds once where the plain pair rounds twice. Kernels write `tl.fma` where they mean it.
     """
-    early = cuda_capability_geq(9) and bool(PDL.value)
-    kernel[grid](*arguments, enable_fp_fusion=False, launch_pdl=early, **options)
+    kernel[grid](*arguments, enable_fp_fusion=False, launch_pdl=cuda_capability_geq(9), **options)

@@ -13,7 +13,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from rollout.kernels.triton.activation import swiglu
 from rollout.kernels.triton.launch import await_inputs, launch
-from rollout.kernels.triton.tiling import Card, Tiling, choose_tiling
+from rollout.kernels.triton.tiling import Card, choose_tiling
 
 _BAND = tl.constexpr(16)  # Row tiles that run side by side, so that a weight tile stays in L2.
 
@@ -22,7 +22,7 @@ _BAND = tl.constexpr(16)  # Row tiles that run side by side, so that a weight ti
 def _tile(
     x: tl.tensor_descriptor, weight: tl.tensor_descriptor, bias: tl.tensor, out: tl.tensor,
     rows: tl.tensor, columns: tl.tensor, depth: tl.tensor, tile: tl.tensor,
-    GATED: tl.constexpr, SWAP: tl.constexpr, TMAOUT: tl.constexpr,
+    GATED: tl.constexpr,
 ) -> None:  # fmt: skip
     ROWS: tl.constexpr = x.block_shape[0]
     COLUMNS: tl.constexpr = weight.block_shape[0]
@@ -32,16 +32,11 @@ def _tile(
     first_row = (band_start + tile % band_tiles % band_height) * ROWS
     first_column = tile % band_tiles // band_height * COLUMNS
 
-    total = tl.zeros((COLUMNS, ROWS) if SWAP else (ROWS, COLUMNS), tl.float32)
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for step in range(tl.cdiv(depth, x.block_shape[1])):
         left = x.load([first_row, step * x.block_shape[1]])
         right = weight.load([first_column, step * x.block_shape[1]])
-        if SWAP:
-            total = tl.dot(right, left.T, total, input_precision="ieee")
-        else:
-            total = tl.dot(left, right.T, total, input_precision="ieee")
-    if SWAP:
-        total = total.T
+        total = tl.dot(left, right.T, total, input_precision="ieee")
 
     row = first_row + tl.arange(0, ROWS)
     column = first_column + tl.arange(0, COLUMNS)
@@ -51,33 +46,25 @@ def _tile(
     if GATED:
         gate, up = total.to(x.dtype).reshape(ROWS, COLUMNS // 2, 2).split()
         total = swiglu(gate, up)
-        first_column = first_column // 2
-        column = first_column + tl.arange(0, COLUMNS // 2)
+        column = first_column // 2 + tl.arange(0, COLUMNS // 2)
         width = columns // 2
-    if TMAOUT == 1:
-        out.store([first_row, first_column], total.to(out.dtype))
-    elif TMAOUT == 2:
-        a, b = total.to(out.dtype).reshape(ROWS, 2, total.shape[1] // 2).permute(0, 2, 1).split()
-        out.store([first_row, first_column], a)
-        out.store([first_row, first_column + total.shape[1] // 2], b)
-    else:
-        at = out + row.to(tl.int64)[:, None] * width + column[None, :]
-        tl.store(at, total, (row < rows)[:, None] & (column < width)[None, :])
+    at = out + row.to(tl.int64)[:, None] * width + column[None, :]
+    tl.store(at, total, (row < rows)[:, None] & (column < width)[None, :])
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _matmul(
     x: tl.tensor_descriptor, weight: tl.tensor_descriptor, bias: tl.tensor, out: tl.tensor,
     rows: tl.tensor, columns: tl.tensor, depth: tl.tensor,
-    GATED: tl.constexpr, SWAP: tl.constexpr, PERSISTENT: tl.constexpr, TMAOUT: tl.constexpr,
+    GATED: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs()
     if PERSISTENT:
         tiles = tl.cdiv(rows, x.block_shape[0]) * tl.cdiv(columns, weight.block_shape[0])
         for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
-            _tile(x, weight, bias, out, rows, columns, depth, tile, GATED, SWAP, TMAOUT)
+            _tile(x, weight, bias, out, rows, columns, depth, tile, GATED)
     else:
-        _tile(x, weight, bias, out, rows, columns, depth, tl.program_id(0), GATED, SWAP, TMAOUT)
+        _tile(x, weight, bias, out, rows, columns, depth, tl.program_id(0), GATED)
 
 
 @dataclass(frozen=True)
@@ -85,34 +72,25 @@ class Matmul:
     card: Card
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return self.into(x.new_empty(len(x), len(weight)), x, weight, bias)
+        return self._into(x.new_empty(len(x), len(weight)), x, weight, bias)
 
     def gated_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return self.into(x.new_empty(len(x), len(weight) // 2), x, weight, bias)
+        return self._into(x.new_empty(len(x), len(weight) // 2), x, weight, bias)
 
     def logits(self, x: Tensor, weight: Tensor) -> Tensor:
-        return self.into(x.new_empty(len(x), len(weight), dtype=torch.float32), x, weight, None)
+        return self._into(x.new_empty(len(x), len(weight), dtype=torch.float32), x, weight, None)
 
-    def into(
-        self,
-        out: Tensor,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        tiling: Tiling | None = None,
-        tma_out: int = 0,
-    ) -> Tensor:
+    def _into(self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """Fills `out`, through the gate if it is half as wide as the product."""
         rows, (columns, depth) = len(x), weight.shape
-        tiling = tiling or choose_tiling(rows, columns, x.element_size(), self.card)
+        tiling = choose_tiling(rows, columns, x.element_size(), self.card)
         tiles = -(-rows // tiling.rows) * -(-columns // tiling.columns)
         gated = out.shape[1] != columns
         launch(
             _matmul, (min(tiles, self.card.processors) if tiling.persistent else tiles,),
             TensorDescriptor.from_tensor(x, [tiling.rows, tiling.depth]),
             TensorDescriptor.from_tensor(weight, [tiling.columns, tiling.depth]),
-            bias, TensorDescriptor.from_tensor(out, [tiling.rows, tiling.columns // (1 + gated) // tma_out]) if tma_out else out,
-            rows, columns, depth, gated, tiling.swap, tiling.persistent, tma_out,
+            bias, out, rows, columns, depth, gated, tiling.persistent,
             num_warps=tiling.warps, num_stages=tiling.stages,
         )  # fmt: skip
         return out

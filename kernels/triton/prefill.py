@@ -38,7 +38,7 @@ def _prefill(
     whole_keys: tl.tensor_descriptor, whole_values: tl.tensor_descriptor,
     work: tl.tensor, out: tl.tensor,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr,
-    STACKED: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr, FLAT: tl.constexpr = False,
+    STACKED: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs()
     STACKS: tl.constexpr = KV_HEADS * GROUP // STACKED
@@ -58,33 +58,18 @@ def _prefill(
     first_tile, last_tile = first_visible_tile(start, WINDOW), start // PAGE
     top, total, mixed = empty_state(ROWS, WIDTH)
     chunk_top, chunk_totals, chunk_mixed = open_chunk(ROWS, WIDTH)
-    if FLAT:
-        for tile in range(first_tile, last_tile):
-            held = tl.load(pages + tile) * KV_HEADS + kv_head
-            chunk_top, chunk_totals, chunk_mixed = fold_tile(
-                chunk_top, chunk_totals, chunk_mixed, block_queries,
-                whole_keys.load([held * PAGE, 0]), whole_values.load([held * PAGE, 0]),
-                None if WINDOW is None else visibility(positions, tile, WINDOW), DIM,
-            )  # fmt: skip
-            if (tile + 1) // CHUNK_PAGES > tile // CHUNK_PAGES:
-                top, total, mixed = merge_states(
-                    top, total, mixed, chunk_top, tl.max(chunk_totals, 1), chunk_mixed
-                )
-                chunk_top, chunk_totals, chunk_mixed = open_chunk(ROWS, WIDTH)
-    else:
-        for chunk in range(first_tile // CHUNK_PAGES, last_tile // CHUNK_PAGES + 1):
+    for tile in range(first_tile, last_tile):
+        held = tl.load(pages + tile) * KV_HEADS + kv_head
+        chunk_top, chunk_totals, chunk_mixed = fold_tile(
+            chunk_top, chunk_totals, chunk_mixed, block_queries,
+            whole_keys.load([held * PAGE, 0]), whole_values.load([held * PAGE, 0]),
+            None if WINDOW is None else visibility(positions, tile, WINDOW), DIM,
+        )  # fmt: skip
+        if (tile + 1) // CHUNK_PAGES > tile // CHUNK_PAGES:
             top, total, mixed = merge_states(
                 top, total, mixed, chunk_top, tl.max(chunk_totals, 1), chunk_mixed
             )
             chunk_top, chunk_totals, chunk_mixed = open_chunk(ROWS, WIDTH)
-            chunk_end = tl.minimum(last_tile, (chunk + 1) * CHUNK_PAGES)
-            for tile in range(tl.maximum(first_tile, chunk * CHUNK_PAGES), chunk_end):
-                held = tl.load(pages + tile) * KV_HEADS + kv_head
-                chunk_top, chunk_totals, chunk_mixed = fold_tile(
-                    chunk_top, chunk_totals, chunk_mixed, block_queries,
-                    whole_keys.load([held * PAGE, 0]), whole_values.load([held * PAGE, 0]),
-                    None if WINDOW is None else visibility(positions, tile, WINDOW), DIM,
-                )  # fmt: skip
 
     # Only the block's own tile has slots that are unwritten, or later than a query.
     own = tl.load(pages + last_tile) * KV_HEADS + kv_head

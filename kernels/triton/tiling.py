@@ -26,7 +26,6 @@ class Tiling(NamedTuple):
     warps: int
     stages: int
     persistent: bool = False
-    swap: bool = False
 
 
 def choose_tiling(rows: int, columns: int, item_bytes: int, card: Card) -> Tiling:

@@ -89,7 +89,11 @@ def test_every_kernel_compiles_and_fits(compiled, architecture, processors, shar
     assert {each.name for each in kernels} == set(re.findall(r"\blaunch\(\s*(_\w+)", sources))
     for kernel in kernels:
         assert kernel.metadata.shared <= shared_bytes, kernel.name
-        assert ("griddepcontrol.wait" in kernel.asm["ptx"]) == kernel.metadata.launch_pdl
+        if kernel.metadata.launch_pdl:  # It starts early, so it must wait before it touches memory.
+            first = re.search(
+                r"griddepcontrol\.wait|\b(ld|st)\.global|cp\.async", kernel.asm["ptx"]
+            )
+            assert first.group() == "griddepcontrol.wait", kernel.name
         assert not re.search(r"\b(atom|red)\.", kernel.asm["ptx"]), kernel.name
 
 
