@@ -32,14 +32,16 @@ class FoundModel:
 def find_model(model: object, tokenizer: object, *, needs_weights: bool) -> FoundModel:
     weights: nn.Module | Path
     if isinstance(model, nn.Module):
-        inner = next((each for each in model.modules() if hasattr(each, "config")), None)
-        if inner is None or not hasattr(inner.config, "model_type"):
+        inner = next((each for each in model.modules() if _is_transformers_model(each)), None)
+        if inner is None:
             raise ModelError(f"a {type(model).__name__} is not a transformers model")
         config, generation = copy.deepcopy(inner.config), getattr(inner, "generation_config", None)
         weights = model
     elif isinstance(model, str | os.PathLike):
-        weights = _folder(model, _SMALL_FILES + _WEIGHT_FILES * needs_weights)
+        weights = _folder(model, _SMALL_FILES)
         config, generation = _read_configs(weights)
+        if needs_weights:  # Only now, so that an unsupported model is refused before its download.
+            weights = _folder(model, _SMALL_FILES + _WEIGHT_FILES)
         if tokenizer is None and any((weights / name).exists() for name in _TOKENIZER_FILES):
             tokenizer = weights
     else:
@@ -48,6 +50,11 @@ def find_model(model: object, tokenizer: object, *, needs_weights: bool) -> Foun
         )
     tokenizer = _own_tokenizer(tokenizer)
     return FoundModel(config, tokenizer, end_ids(config, generation, tokenizer), weights)
+
+
+def _is_transformers_model(module: nn.Module) -> bool:
+    """A wrapper around one may have a `config` of its own."""
+    return hasattr(getattr(module, "config", None), "model_type")
 
 
 def _folder(name: str | os.PathLike[str], patterns: list[str]) -> Path:

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from rollout import Engine, SamplingParams
-from tests.tiny import PROBE, open_engine, probe, random_ids, tiny_config, trace
+from tests.tiny import PROBE, fresh_probe, open_engine, probe, random_ids, tiny_config, trace
 
 
 def global_state():
@@ -58,6 +58,17 @@ def test_the_callers_modes_change_no_bit(w0, w1, device, expected):
     with engine:
         engine.update_weights(w1)
         assert probe(engine) == expected[1]
+
+
+def test_the_trainers_process_wide_flags_change_no_bit(w0, device, expected):
+    with ExitStack() as flags:
+        flags.callback(torch.set_num_threads, torch.get_num_threads())
+        flags.callback(torch.use_deterministic_algorithms, False)
+        flags.callback(torch.set_float32_matmul_precision, "highest")
+        torch.set_num_threads(3)
+        torch.use_deterministic_algorithms(True)
+        torch.set_float32_matmul_precision("high")
+        assert fresh_probe(w0, device, cuda_graphs=True) == expected[0]
 
 
 def test_two_engines_run_at_once(w1, device, engine, expected):

@@ -166,6 +166,20 @@ def test_one_request_among_1_to_1025_rows(wide_model, device):
             assert engine.stats()["steps"] == steps + 3
 
 
+def test_the_number_of_threads(wide_model, device):
+    if device != "cpu":
+        pytest.skip("only a CPU computes on the host's threads")
+    before, results = torch.get_num_threads(), []
+    try:
+        for threads in (1, 2, 5):
+            torch.set_num_threads(threads)
+            with open_engine(wide_model) as engine:
+                results.append(engine.generate(PROMPTS[:11], PARAMS[:11]))
+    finally:
+        torch.set_num_threads(before)
+    assert results[0] == results[1] == results[2]
+
+
 def test_control_transformers_does_differ_between_batch_sizes(wide_model, device):
     """The same comparison can fail."""
     ids = torch.tensor([random_ids(2, seed) for seed in range(1025)], device=device)
