@@ -84,7 +84,7 @@ class Matmul:
         """Fills `out`, through the gate if it is half as wide as the product."""
         rows, (columns, depth) = len(x), weight.shape
         tiling = choose_tiling(rows, columns, x.element_size(), self.card)
-        tiles = -(-rows // tiling.rows) * -(-columns // tiling.columns)
+        tiles = tiling.tiles(rows, columns)
         gated = out.shape[1] != columns
         launch(
             _matmul, (min(tiles, self.card.processors) if tiling.persistent else tiles,),

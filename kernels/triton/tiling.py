@@ -27,21 +27,26 @@ class Tiling(NamedTuple):
     stages: int
     persistent: bool = False
 
+    def tiles(self, rows: int, columns: int) -> int:
+        return -(-rows // self.rows) * -(-columns // self.columns)
+
 
 def choose_tiling(rows: int, columns: int, item_bytes: int, card: Card) -> Tiling:
-    return _fitted(_preferred(rows, columns, item_bytes), item_bytes, card)
+    return _fitted(_preferred(rows, columns, item_bytes, card), item_bytes, card)
 
 
-def _preferred(rows: int, columns: int, item_bytes: int) -> Tiling:
+def _preferred(rows: int, columns: int, item_bytes: int, card: Card) -> Tiling:
     if item_bytes == 4:
         return Tiling(32, 64, 32, 4, 2)
     if rows <= 16:
         return Tiling(16, 32, 256, 4, 5)
     if rows <= 64:
         return Tiling(64, 32 if columns <= 4096 else 64, 128, 4, 6)
-    if rows <= 256:
-        return Tiling(128, 64, 64, 4, 6) if columns <= 6144 else Tiling(128, 128, 64, 8, 5)
-    return Tiling(128, 256, 64, 8, 3, True)
+    # The widest tile that still gives most processors work.
+    for tiling in (Tiling(128, 256, 64, 8, 3, persistent=True), Tiling(128, 128, 64, 8, 5)):
+        if tiling.tiles(rows, columns) >= 0.7 * card.processors:
+            return tiling
+    return Tiling(128, 64, 64, 4, 6)
 
 
 def _fitted(tiling: Tiling, item_bytes: int, card: Card) -> Tiling:
