@@ -83,7 +83,7 @@ class Matmul:
     def _into(self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """Fills `out`, through the gate if it is half as wide as the product."""
         rows, (columns, depth) = len(x), weight.shape
-        tiling = choose_tiling(rows, columns, x.element_size(), self.card)
+        tiling = choose_tiling(rows, columns, x.itemsize, out.itemsize, self.card)
         tiles = tiling.tiles(rows, columns)
         gated = out.shape[1] != columns
         launch(

@@ -31,8 +31,12 @@ class Tiling(NamedTuple):
         return -(-rows // self.rows) * -(-columns // self.columns)
 
 
-def choose_tiling(rows: int, columns: int, item_bytes: int, card: Card) -> Tiling:
-    return _fitted(_preferred(rows, columns, item_bytes, card), item_bytes, card)
+def choose_tiling(rows: int, columns: int, item_bytes: int, out_bytes: int, card: Card) -> Tiling:
+    tiling = _preferred(rows, columns, item_bytes, card)
+    if tiling.persistent and out_bytes == 4:
+        # A persistent program holds its output tile in shared memory beside the next operands.
+        tiling = tiling._replace(stages=4, persistent=False)
+    return _fitted(tiling, item_bytes, card)
 
 
 def _preferred(rows: int, columns: int, item_bytes: int, card: Card) -> Tiling:

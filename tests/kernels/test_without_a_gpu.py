@@ -1,5 +1,6 @@
 """What can be known of the Triton kernels on any machine: they compile, and they interpret."""
 
+import itertools
 import os
 import re
 import subprocess
@@ -51,12 +52,11 @@ def launch_everything(card, dtype):
     def empty(*shape, dtype=dtype):
         return torch.empty(shape, dtype=dtype)
 
-    for rows in (1, 32, 64, 128, 256, 8192):
-        x = empty(rows, 64)
-        for columns in (2048, 4096, 24576):
-            ops.linear(x, empty(columns, 64), None)
-        ops.gated_linear(x, empty(24576, 64), None)
-        ops.logits(x[:256], empty(vocab, 64))
+    for rows, columns in itertools.product((1, 32, 64, 128, 256, 1024), (2048, 4096, 12288, vocab)):
+        x, weight = empty(rows, 64), empty(columns, 64)
+        ops.linear(x, weight, empty(columns))
+        ops.gated_linear(x, weight, None)
+        ops.logits(x, weight)
     ops.add_norm(empty(2, 4096), empty(2, 4096), empty(4096), 1e-6)
 
     ints, cache = empty(3, dtype=torch.int32), LayerCache(*empty(2, 2, 8, PAGE, 128))
