@@ -19,12 +19,10 @@ from rollout.kernels.triton.launch import CHUNK_PAGES, PAGE, await_inputs, launc
 from rollout.kernels.triton.softmax_state import (
     empty_state,
     first_visible_tile,
+    fold_masked_tile,
     fold_options,
-    fold_tile,
-    load_tile,
     merge_states,
     open_chunk,
-    visibility,
 )
 
 _CHUNK = layout.CHUNK_PAGES * layout.PAGE
@@ -60,11 +58,9 @@ def _chunk_states(
         top, totals, mixed = open_chunk(ROWS, WIDTH)
         for tile in range(first_tile, tl.cdiv(end, PAGE)):
             held = tl.load(item + 4 + (tile - chunk * CHUNK_PAGES)) * KV_HEADS + kv_head
-            top, totals, mixed = fold_tile(
-                top, totals, mixed, item_queries,
-                load_tile(keys, held, end - tile * PAGE, DIM, WIDTH),
-                load_tile(values, held, end - tile * PAGE, DIM, WIDTH),
-                visibility(positions, tile, WINDOW), DIM,
+            top, totals, mixed = fold_masked_tile(
+                top, totals, mixed, item_queries, positions,
+                keys, values, held, tile, end, DIM, WINDOW,
             )  # fmt: skip
         at = ((token * max_chunks + chunk) * (KV_HEADS * GROUP) + head) * (_STATE_HEAD + DIM)
         tl.store(states + at, top, live)

@@ -21,15 +21,15 @@ from rollout.kernels.triton.launch import CHUNK_PAGES, PAGE, await_inputs, launc
 from rollout.kernels.triton.softmax_state import (
     empty_state,
     first_visible_tile,
+    fold_masked_tile,
     fold_options,
     fold_tile,
-    load_tile,
     merge_states,
     open_chunk,
     visibility,
 )
 
-_BLOCK_ROWS = 64
+_BLOCK_ROWS = layout.PAGE  # Any more, and a block of one head would cross a page.
 
 
 @triton.jit
@@ -73,11 +73,9 @@ def _prefill(
 
     # Only the block's own tile has slots that are unwritten, or later than a query.
     own = tl.load(pages + last_tile) * KV_HEADS + kv_head
-    chunk_top, chunk_totals, chunk_mixed = fold_tile(
-        chunk_top, chunk_totals, chunk_mixed, block_queries,
-        load_tile(keys, own, end - last_tile * PAGE, DIM, WIDTH),
-        load_tile(values, own, end - last_tile * PAGE, DIM, WIDTH),
-        visibility(positions, last_tile, WINDOW), DIM,
+    chunk_top, chunk_totals, chunk_mixed = fold_masked_tile(
+        chunk_top, chunk_totals, chunk_mixed, block_queries, positions,
+        keys, values, own, last_tile, end, DIM, WINDOW,
     )  # fmt: skip
     _, total, mixed = merge_states(
         top, total, mixed, chunk_top, tl.max(chunk_totals, 1), chunk_mixed
@@ -92,7 +90,7 @@ def _stacked(heads: Heads) -> int:
 
 def work_list(spans: Spans, first_token: int, heads: Heads) -> tuple[NDArray[np.int32], int]:
     """Returns the work list and its number of blocks."""
-    size, ends = min(layout.PAGE, _BLOCK_ROWS // _stacked(heads)), spans.starts + spans.counts
+    size, ends = _BLOCK_ROWS // _stacked(heads), spans.starts + spans.counts
     last = (ends - 1) // size
     row, nth = unroll(last + 1 - spans.starts // size)
     origin = (last[row] - nth) * size  # Within a row, the longest first.
@@ -113,17 +111,13 @@ def attend(
     heads: Heads,
 ) -> None:
     """Fills the rows of `out` that the work list names."""
-    stacked = _stacked(heads)
-    rows, width = (
-        min(_BLOCK_ROWS, layout.PAGE * stacked),
-        max(16, triton.next_power_of_2(heads.dim)),
-    )
+    stacked, width = _stacked(heads), max(16, triton.next_power_of_2(heads.dim))
     tiles = (
         TensorDescriptor.from_tensor(pool.view(-1, heads.dim), [layout.PAGE, width])
         for pool in cache
     )
     launch(
         _prefill, (blocks * heads.query // stacked,), queries, *cache, *tiles, work, out,
-        heads.kv, heads.group, heads.dim, window, stacked, rows, width,
-        **fold_options(queries.dtype, rows),
+        heads.kv, heads.group, heads.dim, window, stacked, _BLOCK_ROWS, width,
+        **fold_options(queries.dtype, _BLOCK_ROWS),
     )  # fmt: skip

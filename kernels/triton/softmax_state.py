@@ -42,7 +42,7 @@ def open_chunk(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.t
 
 
 @triton.jit
-def load_tile(
+def _load_tile(
     pool: tl.tensor, tile: tl.tensor, written: tl.tensor, DIM: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
     """Reads the first `written` slots. The others may hold NaN, and 0 * NaN is NaN."""
@@ -75,6 +75,23 @@ def fold_tile(
     ones = tl.full((PAGE, 16), 1.0, queries.dtype)
     totals = tl.dot(weights, ones, totals * decay, input_precision="ieee")
     return new_top, totals, tl.dot(weights, values, mixed * decay, input_precision="ieee")
+
+
+@triton.jit
+def fold_masked_tile(
+    top: tl.tensor, totals: tl.tensor, mixed: tl.tensor, queries: tl.tensor, positions: tl.tensor,
+    keys: tl.tensor, values: tl.tensor, held: tl.tensor, tile: tl.tensor, end: tl.tensor,
+    DIM: tl.constexpr, WINDOW: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """Folds a tile that lies at index `held` of the pools, and is written up to position `end`."""
+    WIDTH: tl.constexpr = queries.shape[1]
+    top, totals, mixed = fold_tile(
+        top, totals, mixed, queries,
+        _load_tile(keys, held, end - tile * PAGE, DIM, WIDTH),
+        _load_tile(values, held, end - tile * PAGE, DIM, WIDTH),
+        visibility(positions, tile, WINDOW), DIM,
+    )  # fmt: skip
+    return top, totals, mixed
 
 
 @triton.jit
