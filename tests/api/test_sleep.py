@@ -142,7 +142,8 @@ def test_graphs_outlive_updates_and_sleeps(w0, w1, monkeypatch):
         with open_engine(w1, "cuda", cuda_graphs=False, **options) as eager:
             for rows in engine._loop.call(lambda core: core.runner._graphs.sizes):
                 params = SamplingParams(n=rows, seed=rows, max_tokens=4)
-                assert engine.generate([[1, 2]], params) == eager.generate([[1, 2]], params)
+                replayed, launched = (each.generate([[1, 2]], params) for each in (engine, eager))
+                assert trace(replayed) == trace(launched)
     assert all(each.isnan().all() for each in others)
 
 

@@ -70,11 +70,13 @@ def test_logprobs_match_transformers(variant, device):
 @pytest.mark.parametrize("variant", ["llama", "mistral-window", "qwen2", "qwen3"])
 def test_half_precision_is_as_accurate_as_transformers(variant, dtype):
     family, settings = VARIANTS[variant]
-    model, ids = tiny_model(0, family, **settings).to(dtype).float(), random_ids(1500)
+    model, ids = tiny_model(0, family, **settings), random_ids(1500)
+    for parameter in model.parameters():  # `model.to` would round the rotary frequencies too.
+        parameter.data = parameter.data.to(dtype).float()
     exact = picked(exact_logprobs(model, ids[:1], ids[1:]), ids[1:])
     with open_engine(model, "cuda", dtype=dtype, cuda_graphs=False) as engine:
         ours = torch.tensor(engine.logprob([ids[:1]], [ids[1:]])[0].logprobs)
-    for parameter in model.cuda().parameters():  # The rotary frequencies stay float32.
+    for parameter in model.cuda().parameters():
         parameter.data = parameter.data.to(dtype)
     theirs = picked(exact_logprobs(model, ids[:1], ids[1:]), ids[1:])
     assert (ours - exact).abs().mean() <= 1.5 * (theirs - exact).abs().mean()
