@@ -5,7 +5,6 @@ import json
 import os
 import platform
 import time
-from collections.abc import Callable
 from contextlib import closing
 from importlib import metadata
 from pathlib import Path
@@ -15,15 +14,9 @@ import numpy as np
 import torch
 from transformers import AutoConfig
 
-from benchmarks import lifecycle, systems, workloads
+from benchmarks import lifecycle, scaling, systems, workloads
+from benchmarks.systems import MODELS, SYSTEMS
 from rollout import Engine, SamplingParams
-
-MODELS = Path(__file__).parent / "models"
-SYSTEMS: dict[str, Callable[[str, str], systems.System]] = {
-    "rollout": systems.Rollout,
-    "transformers": systems.Transformers,
-    "vllm": systems.Vllm,
-}
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -32,17 +25,17 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("model", help=f"{names}, a hub id or a folder; only its config is read")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument(
-        "--workloads", nargs="+", choices=[*workloads.SPECS, "lifecycle"],
+        "--workloads", nargs="+", choices=[*workloads.SPECS, "scaling", "lifecycle"],
         help="default: all on a GPU, and group on a CPU",
     )  # fmt: skip
-    parser.add_argument("--peers", nargs="+", default=[], choices=["transformers", "vllm"])
+    parser.add_argument("--systems", nargs="+", default=["rollout"], choices=list(SYSTEMS))
     parser.add_argument("--repeats", type=int, default=1, help="the median is reported")
     parser.add_argument("--output", type=Path, default=Path("benchmark.json"))
     arguments = parser.parse_args()
     if arguments.device == "cpu" and "lifecycle" in (arguments.workloads or ()):
         parser.error("the lifecycle workload needs a GPU")
     if arguments.workloads is None:
-        on_gpu = [*workloads.SPECS, "lifecycle"]
+        on_gpu = [*workloads.SPECS, "scaling", "lifecycle"]
         arguments.workloads = ["group"] if arguments.device == "cpu" else on_gpu
     return arguments
 
@@ -88,7 +81,9 @@ def measure(name: str, model: str, arguments: argparse.Namespace) -> dict[str, A
     with closing(SYSTEMS[name](model, arguments.device)) as system:
         note("start_s", time.perf_counter() - start)
         for workload in arguments.workloads:
-            if workload != "lifecycle":
+            if workload == "scaling":
+                note(workload, scaling.measure(system, vocab))
+            elif workload != "lifecycle":
                 note(workload, time_workload(system, workload, vocab, arguments.repeats))
         if isinstance(system, systems.Rollout):
             note("fingerprint", system.engine.fingerprint)
@@ -101,9 +96,7 @@ def measure(name: str, model: str, arguments: argparse.Namespace) -> dict[str, A
 
 def main() -> None:
     arguments = parse_arguments()
-    model = (
-        str(MODELS / arguments.model) if (MODELS / arguments.model).is_dir() else arguments.model
-    )
+    model = systems.model_path(arguments.model)
     installed = {each.name.lower(): each.version for each in metadata.distributions()}
     report = {
         "model": arguments.model,
@@ -115,7 +108,7 @@ def main() -> None:
         "versions": {"python": platform.python_version(), "cuda": torch.version.cuda}
         | {name: installed.get(name) for name in ("torch", "triton", "transformers", "vllm")},
     }
-    for name in ("rollout", *arguments.peers):
+    for name in arguments.systems:
         report[name] = measure(name, model, arguments)
         arguments.output.write_text(json.dumps(report, indent=2) + "\n")
 

@@ -1,11 +1,20 @@
-"""The systems that can be timed. All use random weights, temperature 1 and no filter."""
+"""The systems that can be timed. All use random weights and temperature 1."""
 
+import itertools
+import string
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
+from tokenizers import Tokenizer, decoders, models
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from benchmarks.workloads import Generation, Scoring
 from rollout import Engine, SamplingParams
+
+MODELS = Path(__file__).parent / "models"
 
 
 class System(Protocol):
@@ -17,11 +26,23 @@ class System(Protocol):
 
 
 class Rollout:
-    def __init__(self, model: str, device: str) -> None:
-        self.engine = Engine(model, device=device, load="random")
+    def __init__(
+        self,
+        model: str,
+        device: str,
+        *,
+        attention: Any = "invariant",
+        text: bool = False,
+        **sampling: Any,
+    ) -> None:
+        tokenizer = _made_up_tokenizer(model) if text else None
+        self.engine = Engine(
+            model, tokenizer=tokenizer, device=device, load="random", attention=attention
+        )
+        self._params = partial(SamplingParams, ignore_eos=True, **sampling)
 
     def generate(self, work: Generation) -> int:
-        params = [SamplingParams(max_tokens=each, ignore_eos=True) for each in work.lengths]
+        params = [self._params(max_tokens=each) for each in work.lengths]
         rollouts = self.engine.generate(work.prompts, params, progress=False)
         return sum(len(each.logprobs) for each in rollouts)
 
@@ -99,9 +120,31 @@ class Vllm:
         return self._llm.generate(requests, params, use_tqdm=False)
 
 
-def random_transformers_model(model: str, device: str) -> Any:
-    from transformers import AutoConfig, AutoModelForCausalLM
+SYSTEMS: Mapping[str, Callable[[str, str], System]] = {
+    "rollout": Rollout,
+    "rollout-filtered": partial(Rollout, top_p=0.95, top_k=50),
+    "rollout-top-logprobs": partial(Rollout, top_logprobs=8),
+    "rollout-text": partial(Rollout, text=True),
+    "rollout-flashinfer": partial(Rollout, attention="flashinfer"),
+    "transformers": Transformers,
+    "vllm": Vllm,
+}
 
+
+def model_path(name: str) -> str:
+    return str(MODELS / name) if (MODELS / name).is_dir() else name
+
+
+def _made_up_tokenizer(model: str) -> Any:
+    """Byte-level, with a space and four letters for each of the model's ids."""
+    size = AutoConfig.from_pretrained(model).vocab_size
+    words = map("".join, itertools.product("\u0120", *[string.ascii_lowercase] * 4))
+    inner = Tokenizer(models.BPE(dict(zip(words, range(size), strict=False)), []))
+    inner.decoder = decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=inner)
+
+
+def random_transformers_model(model: str, device: str) -> Any:
     dtype = torch.float32 if device == "cpu" else torch.bfloat16
     with torch.device(device):
         return AutoModelForCausalLM.from_config(

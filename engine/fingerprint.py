@@ -16,10 +16,13 @@ def fingerprint(options: Options) -> str:
     else:
         hardware, library = f"{_processor()} {torch.backends.cpu.get_cpu_capability()}", "numpy"
     dtype = str(options.dtype).removeprefix("torch.")
-    return (
+    named = (
         f"rollout-engine {__version__}; {options.device.type} {hardware}; {dtype}; "
         f"torch {torch.__version__}; {library} {version(library)}"
     )
+    if options.attention == "flashinfer":
+        return f"{named}; flashinfer {version('flashinfer-python')}; not bit-reproducible"
+    return named
 
 
 def _processor() -> str:

@@ -22,6 +22,7 @@ class Options:
     max_step_tokens: int
     prefix_cache: bool
     cuda_graphs: bool
+    attention: str
 
     def __post_init__(self) -> None:
         memory = self.memory
@@ -40,6 +41,14 @@ class Options:
         for name in ("prefix_cache", "cuda_graphs"):
             checked[name] = checks.flag(name, getattr(self, name), ModelError)
         self.__dict__.update(checked)
+        checks.choice("attention", self.attention, ("invariant", "flashinfer"), ModelError)
+        if self.attention == "flashinfer":
+            if self.device.type != "cuda" or self.dtype == torch.float32:
+                raise ModelError('attention="flashinfer" needs a GPU, and bfloat16 or float16')
+            if not find_spec("flashinfer"):
+                raise ModelError(
+                    'attention="flashinfer" needs: pip install "rollout-engine[flashinfer]"'
+                )
 
 
 def resolve_device(device: Any) -> torch.device:

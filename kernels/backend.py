@@ -6,6 +6,7 @@ the number of rows, their order or their neighbours. `kernels/cpu` documents eac
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import torch
@@ -17,6 +18,7 @@ from rollout.kernels.layout import Attend, HeadNorm, Heads, LayerCache, Spans
 @dataclass(frozen=True)
 class Backend:
     kv_dtype: torch.dtype | None  # Of the KV pool. None is the model's.
+    compile_only: Callable[[], AbstractContextManager[None]] | None
     linear: Callable[[Tensor, Tensor, Tensor | None], Tensor]
     gated_linear: Callable[[Tensor, Tensor, Tensor | None], Tensor]
     logits: Callable[[Tensor, Tensor], Tensor]
@@ -31,6 +33,7 @@ class Backend:
     advance: Callable[[Tensor, Tensor, Tensor, Tensor], None]
     logprobs: Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
     entropy: Callable[[Tensor, Tensor], Tensor]
+    likeliest: Callable[[Tensor, int], Tensor]
 
 
 def backend_for(device: torch.device) -> Backend:

@@ -64,6 +64,14 @@ class Spans:
     counts: NDArray[np.int64]
     pages: NDArray[np.int32]
 
+    @property
+    def leading_singles(self) -> int:
+        """How many rows come before the first that has several tokens."""
+        return int(np.argmax(np.append(self.counts, 0) != 1))
+
+    def rows(self, some: slice) -> "Spans":
+        return Spans(self.starts[some], self.counts[some], self.pages[some])
+
 
 class Attend(Protocol):
     """Causal attention for one step's tokens, planned once and called by every layer."""

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import warnings
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, Self
@@ -43,6 +44,7 @@ class Engine:
         kv_tokens: The size of the KV pool, overriding `memory`.
         max_model_len: By default, the smaller of the model's limit and the KV pool.
         max_running, max_step_tokens, prefix_cache, cuda_graphs: These affect speed only.
+        attention: "flashinfer" uses that library's attention, which gives up the fixed bits.
     """
 
     def __init__(
@@ -61,6 +63,7 @@ class Engine:
         max_step_tokens: int = 8192,
         prefix_cache: bool = True,
         cuda_graphs: bool = True,
+        attention: Literal["invariant", "flashinfer"] = "invariant",
     ) -> None:
         checks.choice("load", load, ("checkpoint", "random", "empty"), ModelError)
         seed = checks.integer("seed", seed, error=ModelError)
@@ -75,7 +78,14 @@ class Engine:
             max_step_tokens=max_step_tokens,
             prefix_cache=prefix_cache,
             cuda_graphs=cuda_graphs,
+            attention=attention,
         )
+        if attention == "flashinfer":
+            warnings.warn(
+                'with attention="flashinfer" results depend on the batch, and logprob() and the '
+                "trainer no longer give the sampler's bits",
+                stacklevel=2,
+            )
         found = find_model(model, tokenizer, needs_weights=load == "checkpoint")
         self._loop = Loop(functools.partial(Core, found.config, options))
         self._control = Control(self._loop)

@@ -3,12 +3,9 @@
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from rollout.kernels.backend import Backend
-
-_GROUP = 128
 
 
 @dataclass(frozen=True)
@@ -46,27 +43,6 @@ def report(
 ) -> Report:
     ids = tokens[:, None]
     if top:
-        ids = torch.cat((ids, likeliest(logits, top)), 1)
+        ids = torch.cat((ids, backend.likeliest(logits, top)), 1)
     logprobs = backend.logprobs(logits, scale, ids, cutoff)
     return Report(ids, logprobs, backend.entropy(logits, scale) if entropy else None)
-
-
-def likeliest(logits: Tensor, count: int) -> Tensor:
-    """Each row's ids by falling logit, the lowest id first among equals.
-
-    They lie within the `count` groups that have the largest maxima, so only those are ranked.
-    """
-    rows, vocab = logits.shape
-    if vocab % _GROUP:
-        logits = F.pad(logits, (0, -vocab % _GROUP), value=-torch.inf)
-    tops = logits.view(rows, -1, _GROUP).amax(-1)
-    groups = _largest(tops, torch.arange(tops.shape[1], device=logits.device), count)
-    ids = (groups[..., None] * _GROUP + torch.arange(_GROUP, device=logits.device)).flatten(1)
-    return _largest(logits.gather(1, ids), ids, count).clamp_max_(vocab - 1).int()
-
-
-def _largest(values: Tensor, ids: Tensor, count: int) -> Tensor:
-    """`topk` leaves ties unspecified, so it is given integers that hold both value and id."""
-    bits = (values + 0.0).view(torch.int32)  # The sum turns -0.0 into 0.0.
-    rank = (bits ^ (bits >> 31 & 0x7FFFFFFF)).long()
-    return -((rank << 32) - ids).topk(min(count, values.shape[1])).values & 0xFFFFFFFF

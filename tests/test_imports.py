@@ -16,8 +16,8 @@ MAY_IMPORT = {
 }
 
 
-def imports(folder):
-    for path in (ROOT / folder).rglob("*.py"):
+def imports(folder, but=None):
+    for path in set((ROOT / folder).rglob("*.py")) - {ROOT / folder / str(but)}:
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import):
                 yield from (alias.name for alias in node.names)
@@ -41,7 +41,6 @@ def test_scheduling_needs_no_torch():
 def test_programs_use_the_public_api_only(folder):
     import rollout
 
-    ours = {
-        name.removeprefix("rollout.") for name in imports(folder) if name.startswith("rollout.")
-    }
+    names = imports(folder, but="kernels.py")  # The kernel benchmark has to reach inside.
+    ours = {name.removeprefix("rollout.") for name in names if name.startswith("rollout.")}
     assert ours <= set(rollout.__all__)

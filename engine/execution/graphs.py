@@ -15,12 +15,16 @@ Stage = Callable[[Inputs], Callable[[], Tensor]]
 _MAX_ROWS = 1024  # Beyond this the device hides the launches anyway.
 
 
+def batch_sizes(max_rows: int) -> list[int]:
+    """Whole matmul tiles, as a tile that is partly outside its matrix loads slower."""
+    most = min(max_rows, _MAX_ROWS)
+    return [size for size in (1, 16, 32, 64, *range(128, most, 128)) if size < most] + [most]
+
+
 class Graphs:
     def __init__(self, stage: Stage, max_rows: int) -> None:
         self._stage = stage
-        most = min(max_rows, _MAX_ROWS)
-        sizes = (1, 2, 4, 8, *range(16, 256, 16), *range(256, most, 64))
-        self.sizes = [size for size in sizes if size < most] + [most]
+        self.sizes = batch_sizes(max_rows)
         # The graphs share one pool, largest first: only one runs at a time.
         pool = torch.cuda.graph_pool_handle()
         self._captured = {size: self._capture(size, pool) for size in reversed(self.sizes)}
@@ -38,7 +42,7 @@ class Graphs:
 
     def _capture(self, size: int, pool: Any) -> tuple[torch.cuda.CUDAGraph, Tensor]:
         forward = self._stage(Inputs.idle([1] * size))
-        forward()  # Compiles the kernels.
+        forward()  # Loads the kernels, which a capture may not.
         graph = torch.cuda.CUDAGraph()
         # Not `torch.cuda.graph`, which stops the whole device and would fail other threads' calls.
         graph.capture_begin(pool, capture_error_mode="thread_local")

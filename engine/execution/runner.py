@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from rollout.engine.execution import budget
-from rollout.engine.execution.graphs import Graphs
+from rollout.engine.execution.backends import choose_backend
+from rollout.engine.execution.graphs import Graphs, batch_sizes
 from rollout.engine.execution.handle import Handle, ScoredGroup
 from rollout.engine.execution.inputs import Inputs
 from rollout.engine.execution.memory import KV_CACHE, Memory
@@ -21,7 +22,6 @@ from rollout.engine.options import Options
 from rollout.engine.scheduling.plan import LAST_DRAWN, Plan, ScoredRun
 from rollout.engine.task import Task
 from rollout.errors import ModelError
-from rollout.kernels.backend import backend_for
 from rollout.kernels.transfer import upload, upload_into
 from rollout.sampling.logprobs import Report, logit_scale, report
 from rollout.sampling.params import ScoringParams
@@ -39,12 +39,10 @@ class Runner:
             torch.cuda.set_device(self._device)
             self._stream = torch.cuda.Stream()
             torch.cuda.set_stream(self._stream)
-        self._backend = backend = backend_for(self._device)
 
         sizer = Carver()
         outline, _ = _declare(config, sizer, options)
-        if self._stream is not None:
-            _check_widths(outline)
+        self._backend = backend = choose_backend(outline, options)
         self.limits = budget.choose_limits(outline, backend, sizer.size, options)
         kv_bytes = budget.scratch_bytes(outline, backend, self.limits)
         try:
@@ -64,6 +62,7 @@ class Runner:
             self._scratch.rotary_table.copy_(self._rotary_table)
             self._sampler = Sampler(backend, self._scratch.sampler_state, self._model.vocab_size)
             if self._stream is not None and options.cuda_graphs:
+                self._compile()
                 self._graphs = Graphs(self._stage, self.limits.rows)
             self.synchronize()
         except BaseException:
@@ -124,6 +123,20 @@ class Runner:
         self.memory.close()
         self._return_cached_blocks()
 
+    def _compile(self) -> None:
+        """Rehearses steps of many sizes, so that their kernels compile together and in advance."""
+        backend, limits = self._backend, self.limits
+        assert backend.compile_only is not None
+        prefills = [min(2**power, limits.step_tokens, limits.length) for power in range(9, 14)]
+        steps = [[1] * rows for rows in batch_sizes(limits.rows)] + [[each] for each in {*prefills}]
+        with backend.compile_only():
+            for counts in steps:
+                hidden = self._stage(Inputs.idle(counts))()
+                logits = backend.logits(hidden[: len(counts)], self._model.head)
+                zeros = np.zeros(len(counts), np.int64)
+                self._sampler.sample(logits, zeros, zeros)
+        self._return_cached_blocks()
+
     def _return_cached_blocks(self) -> None:
         """Torch keeps a step's freed tensors for this stream, where no other could use them."""
         if self._stream is not None:
@@ -174,15 +187,3 @@ class Runner:
 def _declare(config: Any, carver: Carver, options: Options) -> tuple[Decoder, Layout]:
     layout = Layout(lambda shape: carver.take(shape, options.dtype))
     return build_model(config, layout), layout
-
-
-def _check_widths(model: Decoder) -> None:
-    """The GPU's copy engine reads rows that start at multiples of 16 bytes."""
-    widths = {
-        "hidden_size": model.head.shape[1],
-        "intermediate_size": model.blocks[0].mlp.down.weight.shape[1],
-        "head_dim": model.heads.dim,
-    }
-    for name, width in widths.items():
-        if width % 8:
-            raise ModelError(f"on a GPU {name} must be a multiple of 8, not {width}")

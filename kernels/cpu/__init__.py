@@ -3,13 +3,14 @@
 import torch
 
 from rollout.kernels.backend import Backend
-from rollout.kernels.cpu import attention, filters, logprobs, matmul, norm, rotary, sample
+from rollout.kernels.cpu import attention, filters, logprobs, matmul, norm, ranking, rotary, sample
 
 
 def backend() -> Backend:
     products = matmul.Matmul()
     return Backend(
         kv_dtype=torch.float32,
+        compile_only=None,
         linear=products.linear,
         gated_linear=products.gated_linear,
         logits=products.logits,
@@ -22,4 +23,5 @@ def backend() -> Backend:
         advance=sample.advance,
         logprobs=logprobs.logprobs,
         entropy=logprobs.entropy,
+        likeliest=ranking.likeliest,
     )

@@ -1,24 +1,39 @@
 """Triton kernels for NVIDIA GPUs."""
 
+from functools import partial
+
 from rollout.kernels.backend import Backend
-from rollout.kernels.triton import attention, filters, logprobs, matmul, norm, rotary, sample
+from rollout.kernels.triton import (
+    attention,
+    filters,
+    logprobs,
+    matmul,
+    norm,
+    ranking,
+    rotary,
+    sample,
+)
+from rollout.kernels.triton.launch import compile_only
 from rollout.kernels.triton.tiling import Card
 
 
 def backend(card: Card | None = None) -> Backend:
-    products = matmul.Matmul(card or Card.current())
+    card = card or Card.current()
+    products = matmul.Matmul(card)
     return Backend(
         kv_dtype=None,
+        compile_only=compile_only,
         linear=products.linear,
         gated_linear=products.gated_linear,
         logits=products.logits,
         add_norm=norm.add_norm,
         rotate_and_store=rotary.rotate_and_store,
         workspace_words=attention.workspace_words,
-        plan_attention=attention.plan_attention,
+        plan_attention=partial(attention.plan_attention, card=card),
         cutoffs=filters.cutoffs,
         draw=sample.draw,
         advance=sample.advance,
         logprobs=logprobs.logprobs,
         entropy=logprobs.entropy,
+        likeliest=ranking.likeliest,
     )

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from rollout.kernels.layout import Attend, Heads, LayerCache, Spans
 from rollout.kernels.transfer import upload, upload_into
 from rollout.kernels.triton import decode, prefill
+from rollout.kernels.triton.tiling import Card
 
 
 @dataclass(frozen=True)
@@ -29,10 +29,12 @@ def workspace_words(heads: Heads, max_rows: int, max_length: int) -> int:
     return _work_words(max_rows, max_length) + decode.state_words(heads, max_rows, max_length)
 
 
-def plan_attention(spans: Spans, heads: Heads, workspace: Tensor, max_length: int) -> Attend:
+def plan_attention(
+    spans: Spans, heads: Heads, workspace: Tensor, max_length: int, *, card: Card
+) -> Attend:
     """If every row has one token, the launches depend on the number of rows alone, and read the
     rest from the workspace. A CUDA graph of them then serves every later plan of that size."""
-    singles = int(np.argmax(np.append(spans.counts, 0) != 1))
+    singles = spans.leading_singles
     attention = _Attention([])
     if singles:
         work = decode.work_list(spans.starts[:singles], spans.pages[:singles], heads)
@@ -44,11 +46,11 @@ def plan_attention(spans: Spans, heads: Heads, workspace: Tensor, max_length: in
                 states=workspace[_work_words(singles, max_length) :].view(torch.float32),
                 heads=heads,
                 max_length=max_length,
+                card=card,
             )
         )
     if singles < len(spans.counts):
-        rest = Spans(spans.starts[singles:], spans.counts[singles:], spans.pages[singles:])
-        work, blocks = prefill.work_list(rest, singles, heads)
+        work, blocks = prefill.work_list(spans.rows(slice(singles, None)), singles, heads)
         attention.parts.append(
             partial(prefill.attend, blocks=blocks, work=upload(work, workspace.device), heads=heads)
         )

@@ -24,6 +24,7 @@ from rollout.kernels.triton.softmax_state import (
     merge_states,
     open_chunk,
 )
+from rollout.kernels.triton.tiling import Card
 
 _CHUNK = layout.CHUNK_PAGES * layout.PAGE
 _ITEM = tl.constexpr(4 + layout.CHUNK_PAGES)  # First member, members, chunk, end; then the pages.
@@ -93,7 +94,9 @@ def _merge_chunks(
 
 
 def _item_rows(heads: Heads) -> int:
-    return max(64, int(triton.next_power_of_2(heads.group)))
+    """Room for eight tokens. More would slow the many items that hold just one."""
+    group = int(triton.next_power_of_2(heads.group))
+    return max(16, min(8 * group, 64), group)
 
 
 def _max_chunks(max_length: int) -> int:
@@ -142,6 +145,7 @@ def attend(
     states: Tensor,
     heads: Heads,
     max_length: int,
+    card: Card,
 ) -> None:
     """Fills the first `tokens` rows of `out`."""
     chunks, width = _max_chunks(max_length), max(16, triton.next_power_of_2(heads.dim))
@@ -150,7 +154,7 @@ def attend(
     launch(
         _chunk_states, (heads.kv, programs), queries, *cache, work, states, tokens, chunks,
         heads.kv, heads.group, heads.dim, window, _item_rows(heads), width,
-        **fold_options(queries.dtype, _item_rows(heads)),
+        **fold_options(queries.dtype, _item_rows(heads), stages=3 if card.is_small else 5),
     )  # fmt: skip
     launch(
         _merge_chunks, (tokens, triton.cdiv(heads.query, 4)), work, states, out, chunks,

@@ -1,7 +1,7 @@
 """Top-k, top-p and min-p, reduced to one cutoff per row, without a sort.
 
 A cheap lower bound on the cutoff picks the candidates, which are usually few. The cutoff is then
-found among them one bit at a time. Counts and masses are integers, so the search is exact.
+searched for among them. Counts and masses are integers, so the search is exact.
 """
 
 import torch
@@ -10,8 +10,10 @@ import triton.language as tl
 from torch import Tensor
 
 from rollout.kernels.triton.launch import UNIT_MASS, await_inputs, launch
+from rollout.kernels.triton.ranking import GROUP, group_maxima
 
 _BLOCK = tl.constexpr(4096)
+_FEW = tl.constexpr(128)
 _SIGN = tl.constexpr(1 << 31)
 
 
@@ -48,49 +50,68 @@ def _search(
     needed: tl.tensor, values: tl.tensor, count: tl.tensor, top: tl.tensor, scale: tl.tensor
 ) -> tl.tensor:
     """The largest value at and above which the weight is at least `needed`."""
-    rank = tl.zeros((), tl.int64)
-    step = rank + _SIGN
-    for _ in range(32):
-        weight = _weight_from(_ranked_float(rank + step), values, count, top, scale)
-        rank += tl.where(weight >= needed, step, 0)
-        step >>= 1
-    found = _ranked_float(rank)
+    if count <= _FEW:  # Try every value at once.
+        nth = tl.arange(0, _FEW)
+        few = tl.load(values + nth, nth < count, float("nan"))
+        each = tl.full((_FEW,), 1, tl.int64) if scale is None else _mass(few, top, scale)
+        weights = tl.sum(tl.where(few[None, :] >= few[:, None], each[None, :], 0), 1)
+        found = tl.max(tl.where(weights >= needed, few, float("-inf")))
+    else:
+        rank = tl.zeros((), tl.int64)
+        step = rank + _SIGN
+        for _ in range(32):
+            weight = _weight_from(_ranked_float(rank + step), values, count, top, scale)
+            rank += tl.where(weight >= needed, step, 0)
+            step >>= 1
+        found = _ranked_float(rank)
     return tl.where(found == found, found, float("-inf"))
+
+
+@triton.jit
+def _gather_from(
+    bound: tl.tensor, logits: tl.tensor, tops: tl.tensor, groups: tl.tensor, out: tl.tensor,
+    VOCAB: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Copies out the logits >= bound, and counts them. Reads only the groups that hold one."""
+    group = tl.arange(0, tops.shape[0])
+    wanted = ((tops >= bound) & (group * GROUP < VOCAB)).to(tl.int32)
+    tl.store(groups + tl.cumsum(wanted) - 1, group, wanted > 0)
+    tl.debug_barrier()
+    count, listed = 0, tl.sum(wanted)
+    for first in range(0, listed, _BLOCK // GROUP):
+        lane = tl.arange(0, _BLOCK)
+        nth = first + lane // GROUP
+        ids = tl.load(groups + nth, nth < listed, VOCAB // GROUP + 1) * GROUP + lane % GROUP
+        block = tl.load(logits + ids, ids < VOCAB, float("nan"))
+        kept = (block >= bound).to(tl.int32)
+        tl.store(out + count + tl.cumsum(kept) - 1, block, kept > 0)
+        count += tl.sum(kept)
+    tl.debug_barrier()
+    return count
 
 
 @triton.jit(do_not_specialize_on_alignment=["scales", "top_ks", "top_ps", "log_min_ps"])
 def _cutoffs(
-    logits: tl.tensor, scales: tl.tensor, top_ks: tl.tensor, top_ps: tl.tensor,
-    log_min_ps: tl.tensor, scratch: tl.tensor, out: tl.tensor, VOCAB: tl.constexpr,
+    logits: tl.tensor, group_tops: tl.tensor, scales: tl.tensor, top_ks: tl.tensor,
+    top_ps: tl.tensor, log_min_ps: tl.tensor, groups: tl.tensor, candidates: tl.tensor,
+    out: tl.tensor, VOCAB: tl.constexpr, GROUPS: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs()
-    row, lane = tl.program_id(0).to(tl.int64), tl.arange(0, _BLOCK)
+    row, group = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(GROUPS))
     logits += row * VOCAB
-    candidates = scratch + row * VOCAB
+    group_tops += row * GROUPS
+    candidates += row * VOCAB
     scale, top_k, top_p = tl.load(scales + row), tl.load(top_ks + row), tl.load(top_ps + row)
-
-    lane_tops = tl.full((_BLOCK,), float("-inf"), tl.float32)
-    for first in range(0, VOCAB, _BLOCK):
-        block = tl.load(logits + first + lane, first + lane < VOCAB, float("-inf"))
-        lane_tops = tl.maximum(lane_tops, block)
-    top = tl.max(lane_tops)
+    tops = tl.load(group_tops + group, group < GROUPS, float("-inf"))
+    top = tl.max(tops)
 
     cutoff = tl.full((), float("-inf"), tl.float32)
     if (top_k > 0) | (top_p < 1):
         if top_k > 0:  # The k-th largest of any subset is no larger than the row's.
-            tl.store(candidates + lane, lane_tops, lane < VOCAB)
-            tl.debug_barrier()
-            bound = _search(top_k, candidates, tl.minimum(_BLOCK, VOCAB), top, None)
-            tl.debug_barrier()
+            bound = _search(top_k, group_tops, GROUPS, top, None)
         else:  # All the tokens under this bound together hold less than 1 - top_p of the mass.
             bound = top + tl.log((1 - top_p) / (2 * VOCAB)) / scale
-        count = 0
-        for first in range(0, VOCAB, _BLOCK):
-            block = tl.load(logits + first + lane, first + lane < VOCAB, float("nan"))
-            kept = (block >= bound).to(tl.int32)
-            tl.store(candidates + count + tl.cumsum(kept) - 1, block, kept > 0)
-            count += tl.sum(kept)
-        tl.debug_barrier()
+        count = _gather_from(bound, logits, tops, groups + row * GROUPS, candidates, VOCAB)
 
         if top_k > 0:
             cutoff = _search(top_k, candidates, count, top, None)
@@ -107,7 +128,8 @@ def cutoffs(
     logits: Tensor, scale: Tensor, top_k: Tensor, top_p: Tensor, log_min_p: Tensor
 ) -> Tensor:
     rows, vocab = logits.shape
-    scratch, out = torch.empty_like(logits), logits.new_empty(rows)
-    arguments = (logits, scale, top_k, top_p, log_min_p, scratch, out, vocab)
+    tops, out = group_maxima(logits), logits.new_empty(rows)
+    scratch = torch.empty_like(tops, dtype=torch.int32), torch.empty_like(logits)
+    arguments = (logits, tops, scale, top_k, top_p, log_min_p, *scratch, out, vocab, tops.shape[1])
     launch(_cutoffs, (rows,), *arguments, num_warps=16)
     return out

@@ -1,7 +1,12 @@
 """What every kernel launch has in common."""
 
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
@@ -13,6 +18,8 @@ from rollout.kernels import layout
 PAGE = tl.constexpr(layout.PAGE)
 CHUNK_PAGES = tl.constexpr(layout.CHUNK_PAGES)
 UNIT_MASS = tl.constexpr(layout.UNIT_MASS)
+
+_COMPILING = ContextVar("compiling", default=False)
 
 
 @triton.jit
@@ -32,4 +39,23 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: object, **options: ob
     The compiler would fuse differently in different kernels and tilings, and a fused operation
     rounds once where the plain pair rounds twice. Kernels write `tl.fma` where they mean it.
     """
-    kernel[grid](*arguments, enable_fp_fusion=False, launch_pdl=cuda_capability_geq(9), **options)
+    options |= {"enable_fp_fusion": False, "launch_pdl": cuda_capability_geq(9)}
+    if _COMPILING.get():
+        kernel.warmup(*arguments, grid=grid, **options)
+    else:
+        kernel[grid](*arguments, **options)
+
+
+@contextmanager
+def compile_only() -> Iterator[None]:
+    """Inside, this thread's launches run nothing. Their kernels compile side by side instead."""
+    device = torch.cuda.current_device()
+    with (
+        ThreadPoolExecutor(initializer=torch.cuda.set_device, initargs=(device,)) as pool,
+        triton.AsyncCompileMode(pool),
+    ):
+        before = _COMPILING.set(True)
+        try:
+            yield
+        finally:
+            _COMPILING.reset(before)

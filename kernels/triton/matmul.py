@@ -1,6 +1,6 @@
 """Matrix products with one float32 accumulator, ascending depth and no split.
 
-Under that rule the tensor cores give the same bits for any tiling.
+Under that rule the tensor cores give the same bits for any tiling, and with the operands swapped.
 """
 
 from dataclasses import dataclass
@@ -15,56 +15,95 @@ from rollout.kernels.triton.activation import swiglu
 from rollout.kernels.triton.launch import await_inputs, launch
 from rollout.kernels.triton.tiling import Card, choose_tiling
 
-_BAND = tl.constexpr(16)  # Row tiles that run side by side, so that a weight tile stays in L2.
+_BAND = tl.constexpr(8)  # Row tiles that run side by side, so that a weight tile stays in L2.
 
 
 @triton.jit
-def _tile(
-    x: tl.tensor_descriptor, weight: tl.tensor_descriptor, bias: tl.tensor, out: tl.tensor,
-    rows: tl.tensor, columns: tl.tensor, depth: tl.tensor, tile: tl.tensor,
-    GATED: tl.constexpr,
-) -> None:  # fmt: skip
-    ROWS: tl.constexpr = x.block_shape[0]
-    COLUMNS: tl.constexpr = weight.block_shape[0]
+def _corner(
+    tile: tl.tensor, rows: tl.tensor, columns: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     band_tiles = _BAND * tl.cdiv(columns, COLUMNS)
     band_start = tile // band_tiles * _BAND
     band_height = tl.minimum(tl.cdiv(rows, ROWS) - band_start, _BAND)
-    first_row = (band_start + tile % band_tiles % band_height) * ROWS
-    first_column = tile % band_tiles // band_height * COLUMNS
+    within = tile % band_tiles
+    return (band_start + within % band_height) * ROWS, within // band_height * COLUMNS
 
-    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+
+@triton.jit
+def _product(
+    x: tl.tensor_descriptor, weight: tl.tensor_descriptor,
+    first_row: tl.tensor, first_column: tl.tensor, depth: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    ROWS: tl.constexpr = x.block_shape[0]
+    COLUMNS: tl.constexpr = weight.block_shape[0]
+    # Hopper's fast instruction needs 64 rows on the left, so a lower tile is computed transposed.
+    SWAPPED: tl.constexpr = ROWS < 64 and x.dtype != tl.float32
+    total = tl.zeros((COLUMNS, ROWS) if SWAPPED else (ROWS, COLUMNS), tl.float32)
     for step in range(tl.cdiv(depth, x.block_shape[1])):
         left = x.load([first_row, step * x.block_shape[1]])
         right = weight.load([first_column, step * x.block_shape[1]])
-        total = tl.dot(left, right.T, total, input_precision="ieee")
+        if SWAPPED:
+            total = tl.dot(right, left.T, total)
+        else:
+            total = tl.dot(left, right.T, total, input_precision="ieee")
+    return total.T if SWAPPED else total
 
-    row = first_row + tl.arange(0, ROWS)
-    column = first_column + tl.arange(0, COLUMNS)
-    width = columns
+
+@triton.jit
+def _finish(
+    total: tl.tensor, bias: tl.tensor, first_column: tl.tensor, columns: tl.tensor,
+    DTYPE: tl.constexpr, GATED: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     if bias is not None:
+        column = first_column + tl.arange(0, total.shape[1])
         total += tl.load(bias + column, column < columns, 0.0).to(tl.float32)[None, :]
     if GATED:
-        gate, up = total.to(x.dtype).reshape(ROWS, COLUMNS // 2, 2).split()
+        gate, up = total.to(DTYPE).reshape(total.shape[0], total.shape[1] // 2, 2).split()
         total = swiglu(gate, up)
-        column = first_column // 2 + tl.arange(0, COLUMNS // 2)
-        width = columns // 2
-    at = out + row.to(tl.int64)[:, None] * width + column[None, :]
-    tl.store(at, total, (row < rows)[:, None] & (column < width)[None, :])
+    return total
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _matmul(
     x: tl.tensor_descriptor, weight: tl.tensor_descriptor, bias: tl.tensor, out: tl.tensor,
-    rows: tl.tensor, columns: tl.tensor, depth: tl.tensor,
-    GATED: tl.constexpr, PERSISTENT: tl.constexpr,
+    rows: tl.tensor, columns: tl.tensor, depth: tl.tensor, GATED: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs()
-    if PERSISTENT:
-        tiles = tl.cdiv(rows, x.block_shape[0]) * tl.cdiv(columns, weight.block_shape[0])
-        for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
-            _tile(x, weight, bias, out, rows, columns, depth, tile, GATED)
-    else:
-        _tile(x, weight, bias, out, rows, columns, depth, tl.program_id(0), GATED)
+    first_row, first_column = _corner(
+        tl.program_id(0), rows, columns, x.block_shape[0], weight.block_shape[0]
+    )
+    total = _product(x, weight, first_row, first_column, depth)
+    total = _finish(total, bias, first_column, columns, x.dtype, GATED)
+    row = first_row + tl.arange(0, total.shape[0])
+    column = (first_column // 2 if GATED else first_column) + tl.arange(0, total.shape[1])
+    width = columns // 2 if GATED else columns
+    at = out + row.to(tl.int64)[:, None] * width + column[None, :]
+    tl.store(at, total, (row < rows)[:, None] & (column < width)[None, :])
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _persistent_matmul(
+    x: tl.tensor_descriptor, weight: tl.tensor_descriptor, bias: tl.tensor,
+    out: tl.tensor_descriptor, rows: tl.tensor, columns: tl.tensor, depth: tl.tensor,
+    GATED: tl.constexpr,
+) -> None:  # fmt: skip
+    await_inputs()
+    ROWS: tl.constexpr = x.block_shape[0]
+    COLUMNS: tl.constexpr = weight.block_shape[0]
+    HALF: tl.constexpr = out.block_shape[1]
+    tiles = tl.cdiv(rows, ROWS) * tl.cdiv(columns, COLUMNS)
+    # The store counts tiles for itself, which lets the compiler run the next tile's loads ahead.
+    stored = tl.program_id(0) - tl.num_programs(0)
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
+        first_row, first_column = _corner(tile, rows, columns, ROWS, COLUMNS)
+        total = _product(x, weight, first_row, first_column, depth)
+        stored += tl.num_programs(0)
+        first_row, first_column = _corner(stored, rows, columns, ROWS, COLUMNS)
+        result = _finish(total, bias, first_column, columns, x.dtype, GATED).to(out.dtype)
+        left, right = result.reshape(ROWS, 2, HALF).permute(0, 2, 1).split()
+        column = first_column // 2 if GATED else first_column
+        out.store([first_row, column], left)
+        out.store([first_row, column + HALF], right)
 
 
 @dataclass(frozen=True)
@@ -83,14 +122,20 @@ class Matmul:
     def _into(self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """Fills `out`, through the gate if it is half as wide as the product."""
         rows, (columns, depth) = len(x), weight.shape
-        tiling = choose_tiling(rows, columns, x.itemsize, out.itemsize, self.card)
-        tiles = tiling.tiles(rows, columns)
-        gated = out.shape[1] != columns
-        launch(
-            _matmul, (min(tiles, self.card.processors) if tiling.persistent else tiles,),
+        tiling = choose_tiling(rows, columns, x.itemsize, out, self.card)
+        tiles, gated = tiling.tiles(rows, columns), out.shape[1] != columns
+        inputs = (
             TensorDescriptor.from_tensor(x, [tiling.rows, tiling.depth]),
             TensorDescriptor.from_tensor(weight, [tiling.columns, tiling.depth]),
-            bias, out, rows, columns, depth, gated, tiling.persistent,
-            num_warps=tiling.warps, num_stages=tiling.stages,
-        )  # fmt: skip
+            bias,
+        )
+        sizes = (rows, columns, depth, gated)
+        options = {"num_warps": tiling.warps, "num_stages": tiling.stages}
+        if tiling.persistent:  # It stores by halves, which leaves shared memory for one more stage.
+            half = tiling.columns // (4 if gated else 2)
+            halves = TensorDescriptor.from_tensor(out, [tiling.rows, half])
+            programs = min(tiles, self.card.processors)
+            launch(_persistent_matmul, (programs,), *inputs, halves, *sizes, **options)
+        else:
+            launch(_matmul, (tiles,), *inputs, out, *sizes, **options)
         return out

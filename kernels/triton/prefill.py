@@ -119,5 +119,5 @@ def attend(
     launch(
         _prefill, (blocks * heads.query // stacked,), queries, *cache, *tiles, work, out,
         heads.kv, heads.group, heads.dim, window, stacked, _BLOCK_ROWS, width,
-        **fold_options(queries.dtype, _BLOCK_ROWS),
+        **fold_options(queries.dtype, _BLOCK_ROWS, stages=3),
     )  # fmt: skip

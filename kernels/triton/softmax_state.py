@@ -16,11 +16,11 @@ _NO_SCORE = tl.constexpr(-1e30)  # Finite, so that two empty states merge withou
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
 
-def fold_options(dtype: torch.dtype, rows: int) -> dict[str, int]:
+def fold_options(dtype: torch.dtype, rows: int, stages: int) -> dict[str, int]:
     """How to launch a kernel that calls `fold_tile` on this many rows."""
     if dtype == torch.float32:  # No tensor cores, so the operands need many threads' registers.
         return {"num_warps": 16, "num_stages": 1}
-    return {"num_warps": max(4, rows // 16), "num_stages": 3}
+    return {"num_warps": max(4, rows // 16), "num_stages": stages}
 
 
 @triton.jit

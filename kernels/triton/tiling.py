@@ -1,9 +1,14 @@
-"""Chooses the matmul's tiles. The choice affects speed only: every tiling gives the same bits."""
+"""Chooses the matmul's tiles. The choice affects speed only: every tiling gives the same bits.
+
+With few rows, a product takes as long as its busiest processor needs to read its operands. So the
+rule takes the smallest tile that still leaves no processor more than one.
+"""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 _HOPPER_SHARED_BYTES = 232_448
 
@@ -18,6 +23,11 @@ class Card:
         properties: Any = torch.cuda.get_device_properties()
         return cls(properties.multi_processor_count, properties.shared_memory_per_block_optin)
 
+    @property
+    def is_small(self) -> bool:
+        """Whether it has less shared memory than the H100 that the tiles were chosen on."""
+        return self.shared_bytes < _HOPPER_SHARED_BYTES
+
 
 class Tiling(NamedTuple):
     rows: int
@@ -25,38 +35,49 @@ class Tiling(NamedTuple):
     depth: int
     warps: int
     stages: int
-    persistent: bool = False
+    persistent: bool = False  # One program per processor, which stores a tile as it loads the next.
 
     def tiles(self, rows: int, columns: int) -> int:
         return -(-rows // self.rows) * -(-columns // self.columns)
 
 
-def choose_tiling(rows: int, columns: int, item_bytes: int, out_bytes: int, card: Card) -> Tiling:
-    tiling = _preferred(rows, columns, item_bytes, card)
-    if tiling.persistent and out_bytes == 4:
-        # A persistent program holds its output tile in shared memory beside the next operands.
-        tiling = tiling._replace(stages=4, persistent=False)
-    return _fitted(tiling, item_bytes, card)
+_FLOAT32 = Tiling(32, 64, 32, 4, 2)
+_SQUARE = Tiling(128, 128, 64, 4, 5, persistent=True)
+_WIDE = Tiling(128, 256, 64, 8, 4, persistent=True)
+
+# For at most so many rows, from the smallest tile up. The last serves whatever the others cannot.
+_LADDERS = (
+    (16, [Tiling(16, 64, 256, 4, 5)]),
+    (32, [Tiling(32, 64, 256, 4, 4)]),
+    (64, [Tiling(64, 16, 256, 4, 5), Tiling(64, 32, 256, 4, 4), Tiling(64, 64, 128, 4, 6)]),
+    (128, [Tiling(64, 64, 128, 4, 6), Tiling(64, 128, 128, 4, 4), Tiling(128, 128, 128, 8, 3)]),
+)
+_TALL = [Tiling(64, 64, 128, 4, 6), Tiling(64, 128, 128, 4, 4), Tiling(128, 128, 64, 4, 6)]
 
 
-def _preferred(rows: int, columns: int, item_bytes: int, card: Card) -> Tiling:
-    if item_bytes == 4:
-        return Tiling(32, 64, 32, 4, 2)
-    if rows <= 16:
-        return Tiling(16, 32, 256, 4, 5)
-    if rows <= 64:
-        return Tiling(64, 32 if columns <= 4096 else 64, 128, 4, 6)
-    # The widest tile that still gives most processors work.
-    for tiling in (Tiling(128, 256, 64, 8, 3, persistent=True), Tiling(128, 128, 64, 8, 5)):
-        if tiling.tiles(rows, columns) >= 0.7 * card.processors:
-            return tiling
-    return Tiling(128, 64, 64, 4, 6)
+def choose_tiling(rows: int, columns: int, item_bytes: int, out: Tensor, card: Card) -> Tiling:
+    tiling = _FLOAT32 if item_bytes == 4 else _preferred(rows, columns, card)
+    if card.is_small:
+        return _shrunk(tiling, item_bytes, card)
+    if tiling.persistent and out.shape[1] * out.itemsize % 16:  # The copy engine cannot store it.
+        return tiling._replace(persistent=False)
+    if tiling == _WIDE and out.itemsize == 4:  # The output tile takes one stage's shared memory.
+        return tiling._replace(stages=3)
+    return tiling
 
 
-def _fitted(tiling: Tiling, item_bytes: int, card: Card) -> Tiling:
-    """On a card with less shared memory than an H100: narrower tiles, and fewer in flight."""
-    if card.shared_bytes >= _HOPPER_SHARED_BYTES:
-        return tiling
-    columns = min(tiling.columns, 128)
-    stages = card.shared_bytes // ((tiling.rows + columns) * tiling.depth * item_bytes)
-    return tiling._replace(columns=columns, stages=min(tiling.stages, stages), persistent=False)
+def _preferred(rows: int, columns: int, card: Card) -> Tiling:
+    def waves(tiling: Tiling) -> int:
+        return -(-tiling.tiles(rows, columns) // card.processors)
+
+    # A wide tile is two square ones, and a little quicker than both.
+    tall = [*_TALL, _WIDE if 1.9 * waves(_WIDE) < waves(_SQUARE) else _SQUARE]
+    ladder = next((tilings for most, tilings in _LADDERS if rows <= most), tall)
+    return next((tiling for tiling in ladder if waves(tiling) == 1), ladder[-1])
+
+
+def _shrunk(tiling: Tiling, item_bytes: int, card: Card) -> Tiling:
+    """Narrower and shallower tiles, and as many in flight as fit."""
+    columns, depth = min(tiling.columns, 128), min(tiling.depth, 64)
+    stages = card.shared_bytes // ((tiling.rows + columns) * depth * item_bytes)
+    return Tiling(tiling.rows, columns, depth, tiling.warps, min(tiling.stages, stages))

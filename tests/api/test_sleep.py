@@ -8,7 +8,7 @@ import torch
 
 from rollout import EngineStateError, SamplingParams, WeightError
 from rollout.engine.execution.regions import GpuRegion, HostRegion
-from tests.tiny import advance, open_engine, probe, random_ids, tiny_config
+from tests.tiny import advance, open_engine, probe, random_ids, tiny_config, trace
 
 K_PROJ = "model.layers.1.self_attn.k_proj.weight"
 

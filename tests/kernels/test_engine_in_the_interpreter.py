@@ -30,7 +30,7 @@ def test_generating_and_scoring_match_transformers(monkeypatch):
     def add_graphs(core):
         core.runner._graphs = Graphs(core.runner._stage, 4)
 
-    monkeypatch.setattr(runner, "backend_for", lambda device: _target("interpreter-float32").ops)
+    monkeypatch.setattr(runner, "choose_backend", lambda *_: _target("interpreter-float32").ops)
     monkeypatch.setattr(Graphs, "_capture", capture)
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
     model = tiny_model(num_hidden_layers=1, attention_bias=True)

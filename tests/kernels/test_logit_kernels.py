@@ -57,6 +57,7 @@ def test_broken_rows_give_nan_and_leave_the_others_alone(logits_target):
     logits = target.randn(4, 5000)
     logits[0, 4500], logits[1, 3], logits[2] = torch.nan, torch.inf, -torch.inf
     scale, keys = target.tensor([1.0] * 4), keys_for(target, 4)
+    assert set(target.ops.likeliest(logits, 3).flatten().tolist()) <= set(range(5000))
     for cutoff in (None, cutoffs(target, logits, [(1, 5, 0.9, 0.01)] * 4)):
         tokens = target.ops.draw(logits, scale, cutoff, keys)
         assert ((tokens >= -1) & (tokens < 5000)).all()
@@ -64,7 +65,7 @@ def test_broken_rows_give_nan_and_leave_the_others_alone(logits_target):
         assert logprobs.isnan().flatten().tolist() == [True, True, True, False]
 
 
-@pytest.mark.parametrize("vocab", [300, 9001])
+@pytest.mark.parametrize("vocab", [100, 300, 9001])
 def test_cutoffs_keep_what_sorting_keeps(logits_target, vocab):
     settings = [(1, 0, 1, 0), (1, 1, 1, 0), (0.7, 50, 1, 0), (1, 0, 0.8, 0), (2, 0, 0.999, 0)]
     settings += [(1.3, 50, 0.95, 0), (0.5, 0, 1, 0.05), (1, vocab - 1, 1e-9, 0), (3, 20, 0.9, 0.5)]
@@ -80,6 +81,16 @@ def test_ties_are_kept_together_and_greedy_takes_the_lowest_id(logits_target):
     logits[0, [4999, 2100, 2101]] = 9
     assert (logits >= cutoffs(target, logits, [(1, 2, 1, 0)])).sum() == 3
     assert target.ops.draw(logits, target.tensor([0]), None, keys_for(target, 1)).item() == 2100
+
+
+@pytest.mark.parametrize(("vocab", "count"), [(5, 5), (300, 140), (9001, 8)])
+def test_the_likeliest_ids_are_those_of_a_stable_sort(logits_target, vocab, count):
+    logits = logits_target.randn(4, vocab, scale=2)
+    logits[1] = logits[1].round()  # Ties, and zeros of both signs.
+    logits[2, 3:] = -torch.inf
+    logits[3, -count:] += 20  # All from neighbouring groups, the last one among them.
+    exact = (logits + 0.0).sort(descending=True, stable=True).indices[:, :count]
+    assert logits_target.ops.likeliest(logits, count).tolist() == exact.tolist()
 
 
 def test_a_draw_depends_on_its_key_alone(logits_target):

@@ -6,10 +6,11 @@ from rollout import EngineStateError
 from rollout.kernels.cpu import matmul as cpu_matmul
 
 ROW_COUNTS = sorted({max(1, 2**power + step) for power in range(11) for step in (-1, 0, 1)})
+SHAPES = [(1, 16, 8), (20, 96, 264), (37, 208, 136), (300, 82, 72), (300, 400, 72), (200, 880, 72)]
 
 
 @pytest.mark.parametrize("with_bias", [False, True])
-@pytest.mark.parametrize(("rows", "columns", "depth"), [(1, 16, 8), (37, 208, 136), (300, 82, 72)])
+@pytest.mark.parametrize(("rows", "columns", "depth"), SHAPES)
 def test_products_match_float64(target, rows, columns, depth, with_bias):
     x, weight = target.randn(rows, depth), target.randn(columns, depth, seed=1, scale=0.1)
     bias = target.randn(columns, seed=2) if with_bias else None
@@ -23,7 +24,9 @@ def test_products_match_float64(target, rows, columns, depth, with_bias):
     target.assert_close(target.ops.gated_linear(x, weight, bias), gated)
 
 
-@pytest.mark.parametrize(("columns", "depth"), [(960, 576), (2048, 6144), (12288, 2048)])
+@pytest.mark.parametrize(
+    ("columns", "depth"), [(960, 576), (2048, 6144), (12288, 2048), (9002, 640)]
+)
 def test_a_row_has_the_same_bits_in_any_batch(target, columns, depth):
     if target.small or (target.device == "cpu" and depth > 576):
         pytest.skip("too slow here")

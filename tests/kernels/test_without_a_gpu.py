@@ -52,7 +52,7 @@ def launch_everything(card, dtype):
     def empty(*shape, dtype=dtype):
         return torch.empty(shape, dtype=dtype)
 
-    for rows, columns in itertools.product((1, 32, 64, 128, 256, 1024), (2048, 4096, 12288, vocab)):
+    for rows, columns in itertools.product((1, 32, 64, 128, 256, 4096), (2048, 4096, 12288, vocab)):
         x, weight = empty(rows, 64), empty(columns, 64)
         ops.linear(x, weight, empty(columns))
         ops.gated_linear(x, weight, None)
@@ -72,6 +72,7 @@ def launch_everything(card, dtype):
     ops.advance(state, ints, ints, ops.draw(logits, floats, cutoff, state[:, :2]))
     ops.logprobs(logits, floats, ints[:, None], cutoff)
     ops.entropy(logits, floats)
+    ops.likeliest(logits, 8)
 
 
 @pytest.mark.parametrize(
@@ -86,7 +87,8 @@ def test_every_kernel_compiles_and_fits(compiled, architecture, processors, shar
     kernels = compiled(architecture)
     launch_everything(Card(processors, shared_bytes), torch.bfloat16)
     sources = "".join(path.read_text() for path in Path(launch.__file__).parent.glob("*.py"))
-    assert {each.name for each in kernels} == set(re.findall(r"\blaunch\(\s*(_\w+)", sources))
+    unused = set(re.findall(r"\blaunch\(\s*(_\w+)", sources)) - {each.name for each in kernels}
+    assert unused == (set() if architecture == 90 else {"_persistent_matmul"})
     for kernel in kernels:
         assert kernel.metadata.shared <= shared_bytes, kernel.name
         if kernel.metadata.launch_pdl:  # It starts early, so it must wait before it touches memory.

@@ -55,7 +55,7 @@ def test_a_recipe_trains(recipe, guesser, device):
 def test_the_benchmark_writes_its_report(tmp_path):
     tiny_config().save_pretrained(tmp_path)
     output = tmp_path / "report.json"
-    run("cpu", "benchmarks", tmp_path, "--peers", "transformers", "--output", output)
+    run("cpu", "benchmarks", tmp_path, "--systems", "rollout", "transformers", "--output", output)
     report = json.loads(output.read_text())
     assert report["rollout"]["group"]["tokens"] == report["transformers"]["group"]["tokens"] == 2048
     assert report["versions"]["torch"]

@@ -1,0 +1,33 @@
+"""Picks the back end for a model, and refuses a model that it cannot run."""
+
+from rollout.engine.models.layers import Decoder
+from rollout.engine.options import Options
+from rollout.errors import ModelError
+from rollout.kernels.backend import Backend, backend_for
+
+
+def choose_backend(model: Decoder, options: Options) -> Backend:
+    if options.device.type == "cuda":
+        check_widths(model)
+    backend = backend_for(options.device)
+    if options.attention != "flashinfer":
+        return backend
+    if model.heads.dim not in (64, 128, 256):
+        raise ModelError(
+            f'attention="flashinfer" needs a head_dim of 64, 128 or 256, not {model.heads.dim}'
+        )
+    from rollout.kernels.flashinfer import with_flashinfer
+
+    return with_flashinfer(backend, options.dtype, {each.attention.window for each in model.blocks})
+
+
+def check_widths(model: Decoder) -> None:
+    """The GPU's copy engine reads rows that start at multiples of 16 bytes."""
+    widths = {
+        "hidden_size": model.head.shape[1],
+        "intermediate_size": model.blocks[0].mlp.down.weight.shape[1],
+        "head_dim": model.heads.dim,
+    }
+    for name, width in widths.items():
+        if width % 8:
+            raise ModelError(f"on a GPU {name} must be a multiple of 8, not {width}")
