@@ -21,6 +21,8 @@ class Backend:
     compile_only: Callable[[], AbstractContextManager[None]] | None
     linear: Callable[[Tensor, Tensor, Tensor | None], Tensor]
     gated_linear: Callable[[Tensor, Tensor, Tensor | None], Tensor]
+    gate: Callable[[Tensor], Tensor]
+    gate_gradient: Callable[[Tensor, Tensor], Tensor]
     logits: Callable[[Tensor, Tensor], Tensor]
     add_norm: Callable[[Tensor, Tensor | None, Tensor, float], tuple[Tensor, Tensor]]
     rotate_and_store: Callable[

@@ -1,8 +1,8 @@
 """GRPO with the engine in a process of its own, sampling the next batch while this one trains.
 
 Weights are pushed as soon as they exist, over NCCL or on a CPU over gloo, and take effect between
-two tokens of whatever is being sampled. So the rollouts are a step stale: the logprob gap includes
-that, and the clipped ratio corrects for it.
+two tokens of whatever is being sampled. So the rollouts are a step stale: the logprob gap is that
+alone, and the clipped ratio corrects for it.
 """
 
 import multiprocessing

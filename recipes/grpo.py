@@ -1,17 +1,18 @@
 """GRPO: teaches a small chat model to answer a sum within a few tokens, instead of rambling."""
 
 import argparse
+import hashlib
 import random
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
-from rollout import Engine, Rollout, SamplingParams, to_batch
+from rollout import Engine, Rollout, SamplingParams, to_batch, train
 
 PROMPT = "<|im_start|>user\nWhat is {} + {}?<|im_end|>\n<|im_start|>assistant\n"
 SUMS = random.Random(0).sample([(a, b) for a in range(10) for b in range(10)], 100)
@@ -49,42 +50,69 @@ def train_step(
     rollouts: list[Rollout],
     rewards: Tensor,
     backward: Callable[[Tensor], object] = Tensor.backward,
+    masks: list[list[bool]] | None = None,
+    version: int | None = None,
 ) -> float:
-    """One clipped policy-gradient step. Returns the largest sampler-trainer logprob gap."""
+    """One clipped policy-gradient step. Returns the largest sampler-trainer logprob gap.
+
+    Only the tokens that `masks` marks are trained on. If a `version` is given, only the tokens
+    that it drew count for the gap.
+    """
     advantages = (rewards - rewards.mean(1, True)) / (rewards.std(1, keepdim=True) + 1e-6)
     # A group whose rewards are all equal teaches nothing, so it is left out if others remain.
     kept = advantages.flatten().nonzero().flatten().tolist() or [0]
-    device = next(model.parameters()).device
-    batch = to_batch([rollouts[index] for index in kept], pad_id=0).to(device)
-    advantages = advantages.flatten()[kept, None].to(device)
+    batch = [rollouts[index] for index in kept]
+    logprobs = torch.cat(
+        train.logprob(model, [r.prompt_ids for r in batch], [r.token_ids for r in batch])
+    )
 
-    first = min(len(rollouts[index].prompt_ids) for index in kept)
-    targets, mask = batch.input_ids[:, first:], batch.completion_mask[:, first:]
-    logits = model(batch.input_ids[:, :-1], logits_to_keep=targets.shape[1], use_cache=False).logits
-    logprobs = logits.float().log_softmax(-1).gather(2, targets[..., None])[..., 0]
+    def per_token(rows: Iterable[Sequence[float]]) -> Tensor:
+        return torch.tensor([value for row in rows for value in row], device=logprobs.device)
 
-    log_ratio = (logprobs - batch.logprobs[:, first:]) * mask
+    masks = masks or [[True] * len(each.token_ids) for each in rollouts]
+    mask = per_token(masks[index] for index in kept)
+    advantage = per_token(
+        [float(advantages.flatten()[index])] * len(masks[index]) for index in kept
+    )
+    log_ratio = (logprobs - per_token(each.logprobs for each in batch)) * mask
     ratio = log_ratio.exp()
-    gain = torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages)
-    backward(-gain[mask].mean())
+    backward(-torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)[mask].mean())
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()
     optimizer.zero_grad()
-    return float(log_ratio.detach().abs().max())
+    counted = per_token([version in (None, drew) for drew in each.versions] for each in batch)
+    return float((log_ratio.detach() * counted).abs().max())
+
+
+def plain_gap(model: Any, rollouts: list[Rollout]) -> float:
+    """The largest gap that transformers' own forward pass would have."""
+    batch = to_batch(rollouts, pad_id=0).to(model.device)
+    first = min(len(each.prompt_ids) for each in rollouts)
+    targets = batch.input_ids[:, first:, None]
+    train.unalign(model)
+    with (
+        torch.no_grad(),
+        torch.autocast(model.device.type, torch.bfloat16, model.device.type == "cuda"),
+    ):
+        logits = model(batch.input_ids[:, :-1], logits_to_keep=targets.shape[1]).logits
+    train.align(model)
+    gaps = logits.float().log_softmax(-1).gather(2, targets)[..., 0] - batch.logprobs[:, first:]
+    return float(gaps[batch.completion_mask[:, first:]].abs().max())
 
 
 def load_policy(name: str, device: torch.device | str) -> tuple[Any, torch.optim.Optimizer]:
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
+    train.align(model)
     return model, torch.optim.AdamW(model.parameters(), lr=2e-5, weight_decay=0, fused=True)
 
 
 def log_step(
-    step: int, rollouts: list[Rollout], rewards: Tensor, seconds: float, gap: float
+    step: int, rollouts: list[Rollout], rewards: Tensor, seconds: float, gap: float, note: str = ""
 ) -> None:
     speed = sum(len(each.token_ids) for each in rollouts) / seconds
     print(
         f"step {step:2}  reward {rewards.mean():.2f}  {speed:5.0f} tokens/s  "
-        f"logprob gap {gap:.1e}  {rollouts[0].text!r}",
+        f"logprob gap {gap:.2g}{note}  {rollouts[0].text!r}",
         flush=True,
     )
 
@@ -105,10 +133,12 @@ def main() -> None:
             start = time.perf_counter()
             rollouts, rewards = sample_step(engine, step)
             seconds = time.perf_counter() - start
+            note = f" (plain transformers {plain_gap(model, rollouts):.1e})"
             gap = train_step(model, optimizer, rollouts, rewards)
             engine.update_weights(model)
-            log_step(step, rollouts, rewards, seconds, gap)
+            log_step(step, rollouts, rewards, seconds, gap, note)
         print(f"held-out reward {before:.2f} -> {held_out_reward(engine):.2f}")
+        print("weights", hashlib.sha256(repr(engine.checksums()).encode()).hexdigest()[:16])
 
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
 """A rollout engine for reinforcement learning, in which every bit of every result is fixed.
 
-The names listed here are the public API. The submodules are private.
+The names listed here are the public API, with `rollout.integrations.trl`. The rest is private.
 """
 
+from rollout import train
 from rollout.api import Engine
 from rollout.errors import (
     EngineStateError,
@@ -37,4 +38,5 @@ __all__ = [
     "__version__",
     "checksums",
     "to_batch",
+    "train",
 ]

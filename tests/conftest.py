@@ -1,7 +1,11 @@
+import os
+
 import pytest
 import torch
 
 from tests.tiny import fresh_probe, open_engine, tiny_model
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # For the child processes, where TRL runs.
 
 
 def pytest_runtest_setup(item):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,6 +11,8 @@ from rollout.errors import WeightError
 
 _WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "base_layer"}
 _PREFIXES = ("module.", "base_model.model.")
+
+Reader = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,7 @@ class Entry:
     collective: bool = False  # Every rank must call `load`, in the same order.
 
 
-def tensor_entry(name: object, tensor: object) -> Entry:
+def tensor_entry(name: object, tensor: object, read: Reader | None = None) -> Entry:
     if not isinstance(name, str) or not isinstance(tensor, Tensor):
         kinds = f"({type(name).__name__}, {type(tensor).__name__})"
         raise WeightError(f"weights are (name, tensor) pairs, but {name!r} came as {kinds}")
@@ -28,7 +31,9 @@ def tensor_entry(name: object, tensor: object) -> Entry:
         raise WeightError(f"{name} is {tensor.dtype}, {tensor.layout}; weights are dense floats")
     if tensor.is_meta:
         raise WeightError(f"{name} is on the meta device, so it has no values to copy")
-    return Entry(plain_name(name), tuple(tensor.shape), lambda: whole(tensor), is_sharded(tensor))
+    return Entry(
+        plain_name(name), tuple(tensor.shape), partial(read or whole, tensor), is_sharded(tensor)
+    )
 
 
 def is_sharded(tensor: Tensor) -> bool:

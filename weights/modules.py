@@ -12,33 +12,33 @@ import torch
 from torch import Tensor, nn
 
 from rollout.errors import WeightError
-from rollout.weights.entry import Entry, tensor_entry, whole
+from rollout.weights.entry import Entry, Reader, tensor_entry, whole
 
 
-def module_entries(module: nn.Module) -> list[Entry]:
+def module_entries(module: nn.Module, read: Reader = whole) -> list[Entry]:
     """A parameter that two layers share is listed once, under its first name."""
-    return list(_walk(module, "", set()))
+    return list(_walk(module, "", set(), read))
 
 
-def _walk(module: Any, prefix: str, seen: set[int]) -> Iterator[Entry]:
+def _walk(module: Any, prefix: str, seen: set[int], read: Reader) -> Iterator[Entry]:
     children = dict(module.named_children())  # Wrappers forward attributes, but not children.
     if {"lora_A", "base_layer"} <= children.keys():
         adapters = _unmerged_adapters(module, prefix)
         if adapters:
-            yield from _merged_entries(module, prefix, adapters)
+            yield from _merged_entries(module, prefix, adapters, read)
         else:
-            yield from _walk(module.base_layer, prefix, seen)
+            yield from _walk(module.base_layer, prefix, seen, read)
     elif {"modules_to_save", "original_module"} <= children.keys():
         active = [] if module.disable_adapters else module.active_adapters
         copies = [module.modules_to_save[name] for name in active if name in module.modules_to_save]
-        yield from _walk(copies[0] if copies else module.original_module, prefix, seen)
+        yield from _walk(copies[0] if copies else module.original_module, prefix, seen, read)
     else:
         for name, parameter in module.named_parameters(recurse=False):
             if id(parameter) not in seen:
                 seen.add(id(parameter))
-                yield tensor_entry(prefix + name, parameter)
+                yield tensor_entry(prefix + name, parameter, read)
         for name, child in children.items():
-            yield from _walk(child, f"{prefix}{name}.", seen)
+            yield from _walk(child, f"{prefix}{name}.", seen, read)
 
 
 def _unmerged_adapters(layer: Any, prefix: str) -> list[str]:
@@ -57,14 +57,17 @@ def _unmerged_adapters(layer: Any, prefix: str) -> list[str]:
     return adapters
 
 
-def _merged_entries(layer: Any, prefix: str, adapters: list[str]) -> Iterator[Entry]:
+def _merged_entries(layer: Any, prefix: str, adapters: list[str], read: Reader) -> Iterator[Entry]:
+    def wide(tensor: Tensor) -> Tensor:
+        return read(tensor).float()
+
     def weight_change(name: str) -> Tensor:
         if name in layer.lora_embedding_A:
-            return (_wide(layer.lora_embedding_B[name]) @ _wide(layer.lora_embedding_A[name])).T
-        return _wide(layer.lora_B[name].weight) @ _wide(layer.lora_A[name].weight)
+            return (wide(layer.lora_embedding_B[name]) @ wide(layer.lora_embedding_A[name])).T
+        return wide(layer.lora_B[name].weight) @ wide(layer.lora_A[name].weight)
 
     def merged_weight() -> Tensor:
-        total = _wide(base.weight)
+        total = wide(base.weight)
         with torch.autocast(total.device.type, enabled=False):
             for name in adapters:
                 total = total + weight_change(name) * layer.scaling[name]
@@ -74,9 +77,5 @@ def _merged_entries(layer: Any, prefix: str, adapters: list[str]) -> Iterator[En
     if any(layer.lora_bias.get(name) for name in adapters):
         raise WeightError(f"{prefix[:-1]} has lora_bias; call merge_adapter() before the update")
     for name, parameter in base.named_parameters():
-        entry = tensor_entry(prefix + name, parameter)
+        entry = tensor_entry(prefix + name, parameter, read)
         yield replace(entry, load=merged_weight) if name == "weight" else entry
-
-
-def _wide(tensor: Tensor) -> Tensor:
-    return whole(tensor).float()

@@ -16,7 +16,8 @@ from rollout.engine.execution.inputs import Inputs
 from rollout.engine.execution.memory import KV_CACHE, Memory
 from rollout.engine.execution.regions import Carver
 from rollout.engine.execution.scratch import Scratch
-from rollout.engine.models.layers import Decoder, Step
+from rollout.engine.execution.step import PagedStep
+from rollout.engine.models.layers import Decoder
 from rollout.engine.models.registry import build_model
 from rollout.engine.options import Options
 from rollout.engine.scheduling.plan import LAST_DRAWN, Plan, ScoredRun
@@ -148,11 +149,13 @@ class Runner:
         attend = self._backend.plan_attention(
             inputs.spans, self._model.heads, scratch.attention_workspace, self.limits.length
         )
-        step = Step(self._backend, positions, slots, scratch.rotary_table, attend)
+        step = PagedStep(
+            self._backend, self._caches, positions, slots, scratch.rotary_table, attend
+        )
 
         def forward() -> Tensor:
             resolved = torch.where(tokens == LAST_DRAWN, self._sampler.last_tokens(rows), tokens)
-            return self._model(resolved, self._caches, step)
+            return self._model(resolved, step)
 
         return forward
 

@@ -38,11 +38,11 @@ def dense_decoder(config: Any, layout: Layout, traits: Traits) -> Decoder:
     blocks = [
         Block(
             norm(f"model.layers.{index}.input_layernorm"),
-            _attention(config, layout, f"model.layers.{index}.self_attn", heads, traits, window),
+            _attention(config, layout, index, heads, traits),
             norm(f"model.layers.{index}.post_attention_layernorm"),
             _mlp(config, layout, f"model.layers.{index}.mlp", traits.mlp_bias),
         )
-        for index, window in enumerate(traits.windows)
+        for index in range(len(traits.windows))
     ]
     if config.tie_word_embeddings:
         head = layout.tied("lm_head.weight", "model.embed_tokens.weight")
@@ -64,9 +64,9 @@ def windows_by_layer_type(config: Any) -> list[int | None]:
     return [windows[kind] for kind in config.layer_types[: config.num_hidden_layers]]
 
 
-def _attention(
-    config: Any, layout: Layout, name: str, heads: Heads, traits: Traits, window: int | None
-) -> Attention:
+def _attention(config: Any, layout: Layout, index: int, heads: Heads, traits: Traits) -> Attention:
+    name = f"model.layers.{index}.self_attn"
+
     def heights(kind: str) -> dict[str, int]:
         counts = {"q": heads.query, "k": heads.kv, "v": heads.kv}
         return {f"{name}.{part}_proj.{kind}": count * heads.dim for part, count in counts.items()}
@@ -81,7 +81,7 @@ def _attention(
     if traits.head_norm:
         query, key = (layout.single(f"{name}.{part}_norm.weight", heads.dim) for part in "qk")
         head_norm = HeadNorm(query, key, config.rms_norm_eps)
-    return Attention(heads, qkv, output, head_norm, window)
+    return Attention(index, heads, qkv, output, head_norm, traits.windows[index])
 
 
 def _mlp(config: Any, layout: Layout, name: str, bias: bool) -> GatedMLP:

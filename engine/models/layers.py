@@ -1,24 +1,24 @@
-"""The layers that model families are made of. They hold tensors and call the back end."""
+"""The layers that model families are made of. They hold tensors, and a step does the arithmetic."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from torch import Tensor
 
 from rollout.engine.models.rotary import Rotary
-from rollout.kernels.backend import Backend
-from rollout.kernels.layout import Attend, HeadNorm, Heads, LayerCache
+from rollout.kernels.layout import HeadNorm, Heads
 
 
-@dataclass(frozen=True)
-class Step:
-    """What the layers need to know about one forward pass."""
+class Step(Protocol):
+    """One forward pass: the engine's over its KV pool, or the trainer's with gradients."""
 
-    backend: Backend
-    positions: Tensor
-    slots: Tensor
-    rotary_table: Tensor
-    attend: Attend
+    def linear(self, x: Tensor, layer: "Linear") -> Tensor: ...
+    def gated_linear(self, x: Tensor, layer: "Linear") -> Tensor: ...
+    def attend(self, qkv: Tensor, layer: "Attention") -> Tensor: ...
+    def add_norm(
+        self, x: Tensor, residual: Tensor | None, layer: "Norm"
+    ) -> tuple[Tensor, Tensor]: ...
 
 
 @dataclass(frozen=True)
@@ -32,27 +32,18 @@ class Norm:
     weight: Tensor
     eps: float
 
-    def __call__(self, x: Tensor, residual: Tensor | None, step: Step) -> tuple[Tensor, Tensor]:
-        return step.backend.add_norm(x, residual, self.weight, self.eps)
-
 
 @dataclass(frozen=True)
 class Attention:
-    heads: Heads  # Also says what the layer needs of the KV pool.
+    index: int  # Which layer of the KV pool is its own.
+    heads: Heads
     qkv: Linear
     output: Linear
     head_norm: HeadNorm | None
     window: int | None
 
-    def __call__(self, x: Tensor, cache: LayerCache, step: Step) -> Tensor:
-        backend = step.backend
-        qkv = backend.linear(x, self.qkv.weight, self.qkv.bias)
-        queries = backend.rotate_and_store(
-            qkv, step.rotary_table, step.positions, step.slots, cache, self.head_norm
-        )
-        mixed = queries.new_empty(queries.shape)
-        step.attend(queries, cache, self.window, mixed)
-        return backend.linear(mixed.flatten(1), self.output.weight, self.output.bias)
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
+        return step.linear(step.attend(step.linear(x, self.qkv), self).flatten(1), self.output)
 
 
 @dataclass(frozen=True)
@@ -61,8 +52,7 @@ class GatedMLP:
     down: Linear
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
-        inner = step.backend.gated_linear(x, self.gate_up.weight, self.gate_up.bias)
-        return step.backend.linear(inner, self.down.weight, self.down.bias)
+        return step.linear(step.gated_linear(x, self.gate_up), self.down)
 
 
 @dataclass(frozen=True)
@@ -71,6 +61,12 @@ class Block:
     attention: Attention
     mlp_norm: Norm
     mlp: GatedMLP
+
+    def __call__(self, x: Tensor, residual: Tensor | None, step: Step) -> tuple[Tensor, Tensor]:
+        """The hidden state is `x + residual`, going in and coming out. The next norm adds them."""
+        x, residual = step.add_norm(x, residual, self.attention_norm)
+        x, residual = step.add_norm(self.attention(x, step), residual, self.mlp_norm)
+        return self.mlp(x, step), residual
 
 
 @dataclass(frozen=True)
@@ -90,12 +86,9 @@ class Decoder:
         (heads,) = {block.attention.heads for block in self.blocks}
         return heads
 
-    def __call__(self, tokens: Tensor, caches: Sequence[LayerCache], step: Step) -> Tensor:
+    def __call__(self, tokens: Tensor, step: Step) -> Tensor:
         """Returns the normed hidden states, which `head` turns into logits."""
         x, residual = self.embedding.index_select(0, tokens), None
-        for block, cache in zip(self.blocks, caches, strict=True):
-            x, residual = block.attention_norm(x, residual, step)
-            x = block.attention(x, cache, step)
-            x, residual = block.mlp_norm(x, residual, step)
-            x = block.mlp(x, step)
-        return self.norm(x, residual, step)[0]
+        for block in self.blocks:
+            x, residual = block(x, residual, step)
+        return step.add_norm(x, residual, self.norm)[0]

@@ -3,7 +3,17 @@
 import torch
 
 from rollout.kernels.backend import Backend
-from rollout.kernels.cpu import attention, filters, logprobs, matmul, norm, ranking, rotary, sample
+from rollout.kernels.cpu import (
+    activation,
+    attention,
+    filters,
+    logprobs,
+    matmul,
+    norm,
+    ranking,
+    rotary,
+    sample,
+)
 
 
 def backend() -> Backend:
@@ -13,6 +23,8 @@ def backend() -> Backend:
         compile_only=None,
         linear=products.linear,
         gated_linear=products.gated_linear,
+        gate=activation.gate,
+        gate_gradient=activation.gate_gradient,
         logits=products.logits,
         add_norm=norm.add_norm,
         rotate_and_store=rotary.rotate_and_store,

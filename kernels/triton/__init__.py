@@ -4,6 +4,7 @@ from functools import partial
 
 from rollout.kernels.backend import Backend
 from rollout.kernels.triton import (
+    activation,
     attention,
     filters,
     logprobs,
@@ -25,6 +26,8 @@ def backend(card: Card | None = None) -> Backend:
         compile_only=compile_only,
         linear=products.linear,
         gated_linear=products.gated_linear,
+        gate=activation.gate,
+        gate_gradient=activation.gate_gradient,
         logits=products.logits,
         add_norm=norm.add_norm,
         rotate_and_store=rotary.rotate_and_store,

@@ -1,10 +1,57 @@
-"""The gated activation, which runs in the matmul's epilogue."""
+"""The gated activation: in the matmul's epilogue, and by itself for training."""
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
+
+from rollout.kernels.triton.launch import await_inputs, launch
+
+_PAIRS = tl.constexpr(1024)
 
 
 @triton.jit
 def swiglu(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
     gate = gate.to(tl.float32)
     return gate / (tl.exp(-gate) + 1) * up.to(tl.float32)
+
+
+@triton.jit
+def _places(pairs: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Where a program's pairs lie among the results and among the operands, with their masks."""
+    row, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    one, two = block * _PAIRS + tl.arange(0, _PAIRS), block * 2 * _PAIRS + tl.arange(0, 2 * _PAIRS)
+    return row * pairs + one, one < pairs, row * pairs * 2 + two, two < pairs * 2
+
+
+@triton.jit
+def _gate(both: tl.tensor, out: tl.tensor, pairs: tl.tensor) -> None:
+    await_inputs()
+    at, live, both_at, both_live = _places(pairs)
+    gates, ups = tl.load(both + both_at, both_live).reshape(_PAIRS, 2).split()
+    tl.store(out + at, swiglu(gates, ups), live)
+
+
+@triton.jit
+def _gate_gradient(both: tl.tensor, gradient: tl.tensor, out: tl.tensor, pairs: tl.tensor) -> None:
+    await_inputs()
+    at, live, both_at, both_live = _places(pairs)
+    gates, ups = tl.load(both + both_at, both_live).to(tl.float32).reshape(_PAIRS, 2).split()
+    share = 1 / (tl.exp(-gates) + 1)
+    scaled = tl.load(gradient + at, live).to(tl.float32) * share
+    result = tl.interleave(scaled * ups * (1 + gates * (1 - share)), scaled * gates)
+    tl.store(out + both_at, result, both_live)
+
+
+def gate(both: Tensor) -> Tensor:
+    rows, pairs = len(both), both.shape[1] // 2
+    out = both.new_empty(rows, pairs)
+    launch(_gate, (rows, triton.cdiv(pairs, _PAIRS.value)), both, out, pairs, num_warps=4)
+    return out
+
+
+def gate_gradient(both: Tensor, gradient: Tensor) -> Tensor:
+    (rows, pairs), out = gradient.shape, torch.empty_like(both)
+    grid = (rows, triton.cdiv(pairs, _PAIRS.value))
+    launch(_gate_gradient, grid, both, gradient, out, pairs, num_warps=4)
+    return out

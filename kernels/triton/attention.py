@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rollout.kernels.layout import Attend, Heads, LayerCache, Spans
 from rollout.kernels.transfer import upload, upload_into
-from rollout.kernels.triton import decode, prefill
+from rollout.kernels.triton import decode, decode_plan, prefill
 from rollout.kernels.triton.tiling import Card
 
 
@@ -22,7 +22,7 @@ class _Attention:
 
 
 def _work_words(rows: int, max_length: int) -> int:
-    return -(-decode.work_words(rows, max_length) // 4) * 4  # Keeps the states 16-byte aligned.
+    return -(-decode_plan.work_words(rows, max_length) // 4) * 4  # Aligns the states to 16 bytes.
 
 
 def workspace_words(heads: Heads, max_rows: int, max_length: int) -> int:
@@ -37,7 +37,9 @@ def plan_attention(
     singles = spans.leading_singles
     attention = _Attention([])
     if singles:
-        work = decode.work_list(spans.starts[:singles], spans.pages[:singles], heads)
+        work = decode_plan.work_list(
+            spans.starts[:singles], spans.pages[:singles], heads, card.processors
+        )
         attention.parts.append(
             partial(
                 decode.attend,
@@ -46,7 +48,6 @@ def plan_attention(
                 states=workspace[_work_words(singles, max_length) :].view(torch.float32),
                 heads=heads,
                 max_length=max_length,
-                card=card,
             )
         )
     if singles < len(spans.counts):

@@ -63,6 +63,20 @@ def _finish(
     return total
 
 
+@triton.jit
+def _store(
+    total: tl.tensor, bias: tl.tensor, out: tl.tensor, first_row: tl.tensor,
+    first_column: tl.tensor, rows: tl.tensor, columns: tl.tensor,
+    DTYPE: tl.constexpr, GATED: tl.constexpr,
+) -> None:  # fmt: skip
+    result = _finish(total, bias, first_column, columns, DTYPE, GATED)
+    row = first_row + tl.arange(0, result.shape[0])
+    column = (first_column // 2 if GATED else first_column) + tl.arange(0, result.shape[1])
+    width = columns // 2 if GATED else columns
+    at = out + row.to(tl.int64)[:, None] * width + column[None, :]
+    tl.store(at, result, (row < rows)[:, None] & (column < width)[None, :])
+
+
 @triton.jit(do_not_specialize=["rows"])
 def _matmul(
     x: tl.tensor_descriptor, weight: tl.tensor_descriptor, bias: tl.tensor, out: tl.tensor,
@@ -73,12 +87,30 @@ def _matmul(
         tl.program_id(0), rows, columns, x.block_shape[0], weight.block_shape[0]
     )
     total = _product(x, weight, first_row, first_column, depth)
-    total = _finish(total, bias, first_column, columns, x.dtype, GATED)
-    row = first_row + tl.arange(0, total.shape[0])
-    column = (first_column // 2 if GATED else first_column) + tl.arange(0, total.shape[1])
-    width = columns // 2 if GATED else columns
-    at = out + row.to(tl.int64)[:, None] * width + column[None, :]
-    tl.store(at, total, (row < rows)[:, None] & (column < width)[None, :])
+    _store(total, bias, out, first_row, first_column, rows, columns, x.dtype, GATED)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _two_part_matmul(
+    x: tl.tensor_descriptor, weight: tl.tensor_descriptor, bias: tl.tensor,
+    narrow_weight: tl.tensor_descriptor, out: tl.tensor,
+    rows: tl.tensor, columns: tl.tensor, depth: tl.tensor, GATED: tl.constexpr,
+) -> None:  # fmt: skip
+    """For a tile whose width is the sum of two powers of two."""
+    await_inputs()
+    ROWS: tl.constexpr = x.block_shape[0]
+    WIDE: tl.constexpr = weight.block_shape[0]
+    NARROW: tl.constexpr = narrow_weight.block_shape[0]
+    first_row, first_column = _corner(tl.program_id(0), rows, columns, ROWS, WIDE + NARROW)
+    wide, narrow = tl.zeros((ROWS, WIDE), tl.float32), tl.zeros((ROWS, NARROW), tl.float32)
+    for step in range(tl.cdiv(depth, x.block_shape[1])):
+        at = step * x.block_shape[1]
+        left = x.load([first_row, at])
+        right = weight.load([first_column, at])
+        beyond = narrow_weight.load([first_column + WIDE, at])
+        wide, narrow = tl.dot(left, right.T, wide), tl.dot(left, beyond.T, narrow)
+    _store(wide, bias, out, first_row, first_column, rows, columns, x.dtype, GATED)
+    _store(narrow, bias, out, first_row, first_column + WIDE, rows, columns, x.dtype, GATED)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -124,9 +156,10 @@ class Matmul:
         rows, (columns, depth) = len(x), weight.shape
         tiling = choose_tiling(rows, columns, x.itemsize, out, self.card)
         tiles, gated = tiling.tiles(rows, columns), out.shape[1] != columns
+        wide = 1 << tiling.columns.bit_length() - 1
         inputs = (
             TensorDescriptor.from_tensor(x, [tiling.rows, tiling.depth]),
-            TensorDescriptor.from_tensor(weight, [tiling.columns, tiling.depth]),
+            TensorDescriptor.from_tensor(weight, [wide, tiling.depth]),
             bias,
         )
         sizes = (rows, columns, depth, gated)
@@ -136,6 +169,9 @@ class Matmul:
             halves = TensorDescriptor.from_tensor(out, [tiling.rows, half])
             programs = min(tiles, self.card.processors)
             launch(_persistent_matmul, (programs,), *inputs, halves, *sizes, **options)
+        elif wide < tiling.columns:
+            narrow = TensorDescriptor.from_tensor(weight, [tiling.columns - wide, tiling.depth])
+            launch(_two_part_matmul, (tiles,), *inputs, narrow, out, *sizes, **options)
         else:
             launch(_matmul, (tiles,), *inputs, out, *sizes, **options)
         return out

@@ -13,20 +13,18 @@ import triton
 import triton.language as tl
 from numpy.typing import NDArray
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from rollout.kernels import layout
 from rollout.kernels.layout import Heads, LayerCache, Spans, unroll
-from rollout.kernels.triton.launch import CHUNK_PAGES, PAGE, await_inputs, launch
+from rollout.kernels.triton.launch import PAGE, await_inputs, launch
 from rollout.kernels.triton.softmax_state import (
-    empty_state,
     first_visible_tile,
     fold_masked_tile,
     fold_options,
-    fold_tile,
+    fold_whole_tiles,
     merge_states,
-    open_chunk,
-    visibility,
+    whole_tiles,
+    whole_total,
 )
 
 _BLOCK_ROWS = layout.PAGE  # Any more, and a block of one head would cross a page.
@@ -55,22 +53,11 @@ def _prefill(
     at = head_at[:, None] * DIM + column[None, :]
     block_queries = tl.load(queries + at, cells, 0.0)
 
-    first_tile, last_tile = first_visible_tile(start, WINDOW), start // PAGE
-    top, total, mixed = empty_state(ROWS, WIDTH)
-    chunk_top, chunk_totals, chunk_mixed = open_chunk(ROWS, WIDTH)
-    for tile in range(first_tile, last_tile):
-        held = tl.load(pages + tile) * KV_HEADS + kv_head
-        chunk_top, chunk_totals, chunk_mixed = fold_tile(
-            chunk_top, chunk_totals, chunk_mixed, block_queries,
-            whole_keys.load([held * PAGE, 0]), whole_values.load([held * PAGE, 0]),
-            None if WINDOW is None else visibility(positions, tile, WINDOW), DIM,
-        )  # fmt: skip
-        if (tile + 1) // CHUNK_PAGES > tile // CHUNK_PAGES:
-            top, total, mixed = merge_states(
-                top, total, mixed, chunk_top, tl.max(chunk_totals, 1), chunk_mixed
-            )
-            chunk_top, chunk_totals, chunk_mixed = open_chunk(ROWS, WIDTH)
-
+    last_tile = start // PAGE
+    top, total, mixed, chunk_top, chunk_totals, chunk_mixed = fold_whole_tiles(
+        block_queries, positions, whole_keys, whole_values,
+        pages, first_visible_tile(start, WINDOW), last_tile, kv_head, KV_HEADS, DIM, WINDOW,
+    )  # fmt: skip
     # Only the block's own tile has slots that are unwritten, or later than a query.
     own = tl.load(pages + last_tile) * KV_HEADS + kv_head
     chunk_top, chunk_totals, chunk_mixed = fold_masked_tile(
@@ -78,7 +65,7 @@ def _prefill(
         keys, values, own, last_tile, end, DIM, WINDOW,
     )  # fmt: skip
     _, total, mixed = merge_states(
-        top, total, mixed, chunk_top, tl.max(chunk_totals, 1), chunk_mixed
+        top, total, mixed, chunk_top, whole_total(chunk_totals), chunk_mixed
     )
     tl.store(out + at, mixed / total[:, None], cells)
 
@@ -112,12 +99,9 @@ def attend(
 ) -> None:
     """Fills the rows of `out` that the work list names."""
     stacked, width = _stacked(heads), max(16, triton.next_power_of_2(heads.dim))
-    tiles = (
-        TensorDescriptor.from_tensor(pool.view(-1, heads.dim), [layout.PAGE, width])
-        for pool in cache
-    )
+    tiles = whole_tiles(cache, width)
     launch(
         _prefill, (blocks * heads.query // stacked,), queries, *cache, *tiles, work, out,
         heads.kv, heads.group, heads.dim, window, stacked, _BLOCK_ROWS, width,
-        **fold_options(queries.dtype, _BLOCK_ROWS, stages=3),
+        **fold_options(queries.dtype, _BLOCK_ROWS),
     )  # fmt: skip

@@ -9,18 +9,26 @@ at absolute positions. A tile or chunk that a query may not see leaves its state
 import torch
 import triton
 import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
 
-from rollout.kernels.triton.launch import PAGE
+from rollout.kernels.layout import LayerCache
+from rollout.kernels.triton.launch import CHUNK_PAGES, PAGE
 
 _NO_SCORE = tl.constexpr(-1e30)  # Finite, so that two empty states merge without inf - inf.
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
 
-def fold_options(dtype: torch.dtype, rows: int, stages: int) -> dict[str, int]:
-    """How to launch a kernel that calls `fold_tile` on this many rows."""
+def fold_options(dtype: torch.dtype, rows: int) -> dict[str, int]:
+    """How to launch a kernel that folds tiles for this many rows."""
     if dtype == torch.float32:  # No tensor cores, so the operands need many threads' registers.
         return {"num_warps": 16, "num_stages": 1}
-    return {"num_warps": max(4, rows // 16), "num_stages": stages}
+    return {"num_warps": max(4, rows // 16), "num_stages": 3}
+
+
+def whole_tiles(cache: LayerCache, width: int) -> list[TensorDescriptor]:
+    """The keys and the values, as `fold_whole_tiles` reads them."""
+    block = [PAGE.value, width]
+    return [TensorDescriptor.from_tensor(pool.flatten(0, 2), block) for pool in cache]
 
 
 @triton.jit
@@ -36,9 +44,26 @@ def first_visible_tile(position: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def open_chunk(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """An empty state to fold tiles into. Its totals are 16 equal columns: see `fold_tile`."""
+    """An empty state to fold tiles into. Its total is in 16 parts, which `whole_total` adds."""
     top, _, mixed = empty_state(ROWS, WIDTH)
     return top, tl.zeros((ROWS, 16), tl.float32), mixed
+
+
+@triton.jit
+def _halved(terms: tl.tensor) -> tl.tensor:
+    """A sum of two has no order. A longer `tl.sum` adds in an order that depends on the layout."""
+    return tl.sum(terms.reshape(terms.shape[0], 2, terms.shape[1] // 2), 1)
+
+
+@triton.jit
+def _parts(weights: tl.tensor) -> tl.tensor:
+    """Adds a tile's columns four by four: those that one thread holds in any tensor-core layout."""
+    return tl.sum(_halved(weights).reshape(weights.shape[0], 16, 2), 2)
+
+
+@triton.jit
+def whole_total(parts: tl.tensor) -> tl.tensor:
+    return tl.sum(_halved(_halved(_halved(parts))), 1)
 
 
 @triton.jit
@@ -54,27 +79,31 @@ def _load_tile(
 
 
 @triton.jit
-def visibility(positions: tl.tensor, tile: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
+def _visibility(positions: tl.tensor, tile: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
     distance = positions[:, None] - (tl.arange(0, PAGE) + tile * PAGE)[None, :]
     return distance >= 0 if WINDOW is None else (distance >= 0) & (distance < WINDOW)
 
 
 @triton.jit
-def fold_tile(
+def _scores(queries: tl.tensor, keys: tl.tensor) -> tl.tensor:
+    return tl.dot(queries, keys.T, input_precision="ieee")
+
+
+@triton.jit
+def _fold_tile(
     top: tl.tensor, totals: tl.tensor, mixed: tl.tensor,
-    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, visible: tl.tensor, DIM: tl.constexpr,
+    scores: tl.tensor, values: tl.tensor, visible: tl.tensor, DIM: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """A row whose top is _NO_SCORE starts afresh, whatever its totals and mixed hold."""
     SCALE: tl.constexpr = DIM**-0.5 * _LOG2_E
-    scores = tl.dot(queries, keys.T, input_precision="ieee")
     if visible is not None:
         scores = tl.where(visible, scores, float("-inf"))
     new_top = tl.maximum(top, tl.max(scores, 1) * SCALE)
-    decay = tl.exp2(top - new_top)[:, None]
-    weights = tl.exp2(tl.fma(scores, SCALE, -new_top[:, None])).to(queries.dtype)
-    # The row sum is a product with ones. `tl.sum` would add in an order that depends on the layout.
-    ones = tl.full((PAGE, 16), 1.0, queries.dtype)
-    totals = tl.dot(weights, ones, totals * decay, input_precision="ieee")
-    return new_top, totals, tl.dot(weights, values, mixed * decay, input_precision="ieee")
+    decay = tl.where(top == _NO_SCORE, 0.0, tl.exp2(top - new_top))[:, None]
+    weights = tl.exp2(tl.fma(scores, SCALE, -new_top[:, None]))
+    totals = tl.fma(totals, decay, _parts(weights))
+    mixed = tl.dot(weights.to(values.dtype), values, mixed * decay, input_precision="ieee")
+    return new_top, totals, mixed
 
 
 @triton.jit
@@ -85,11 +114,11 @@ def fold_masked_tile(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """Folds a tile that lies at index `held` of the pools, and is written up to position `end`."""
     WIDTH: tl.constexpr = queries.shape[1]
-    top, totals, mixed = fold_tile(
-        top, totals, mixed, queries,
-        _load_tile(keys, held, end - tile * PAGE, DIM, WIDTH),
+    top, totals, mixed = _fold_tile(
+        top, totals, mixed,
+        _scores(queries, _load_tile(keys, held, end - tile * PAGE, DIM, WIDTH)),
         _load_tile(values, held, end - tile * PAGE, DIM, WIDTH),
-        visibility(positions, tile, WINDOW), DIM,
+        _visibility(positions, tile, WINDOW), DIM,
     )  # fmt: skip
     return top, totals, mixed
 
@@ -103,3 +132,41 @@ def merge_states(
     old, new = tl.exp2(top - new_top), tl.exp2(next_top - new_top)
     total = tl.fma(total, old, next_total * new)
     return new_top, total, tl.fma(mixed, old[:, None], next_mixed * new[:, None])
+
+
+@triton.jit
+def fold_whole_tiles(
+    queries: tl.tensor, positions: tl.tensor,
+    keys: tl.tensor_descriptor, values: tl.tensor_descriptor,
+    pages: tl.tensor, first: tl.tensor, stop: tl.tensor, kv_head: tl.tensor,
+    KV_HEADS: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """Folds fully written tiles that no query comes before.
+
+    Returns the merged state of the chunks before tile `stop`'s, and then that chunk's open state.
+    """
+    ROWS: tl.constexpr = queries.shape[0]
+    top, total, mixed = empty_state(ROWS, queries.shape[1])
+    chunk_top, chunk_totals, chunk_mixed = open_chunk(ROWS, queries.shape[1])
+    page = tl.load(pages + first, first < stop)  # A turn early, so that tiles can load ahead.
+    for tile in range(first, stop):
+        held = (page * KV_HEADS + kv_head) * PAGE
+        page = tl.load(pages + tile + 1, tile + 1 < stop)
+        # Merging at the end of a turn, or zeroing the chunk, would make the assembler wait after
+        # every tensor-core instruction.
+        if tile == tile // CHUNK_PAGES * CHUNK_PAGES:
+            top, total, mixed = merge_states(
+                top, total, mixed, chunk_top, whole_total(chunk_totals), chunk_mixed
+            )
+            chunk_top = tl.full((ROWS,), _NO_SCORE, tl.float32)
+        chunk_top, chunk_totals, chunk_mixed = _fold_tile(
+            chunk_top, chunk_totals, chunk_mixed,
+            _scores(queries, keys.load([held, 0])), values.load([held, 0]),
+            None if WINDOW is None else _visibility(positions, tile, WINDOW), DIM,
+        )  # fmt: skip
+    if stop % CHUNK_PAGES == 0:
+        top, total, mixed = merge_states(
+            top, total, mixed, chunk_top, whole_total(chunk_totals), chunk_mixed
+        )
+        chunk_top = tl.full((ROWS,), _NO_SCORE, tl.float32)
+    return top, total, mixed, chunk_top, chunk_totals, chunk_mixed

@@ -83,6 +83,19 @@ def test_any_split_into_rows_gives_the_same_bits(target, heads, window):
         assert torch.equal(out, whole[at]), rows[:3]
 
 
+@pytest.mark.parametrize("window", [None, 700])
+def test_rows_that_share_chunks_are_read_together_with_the_same_bits(target, window):
+    """The groups share one, two and three chunks, so some have a prefix merged early."""
+    case = Case(target, Heads(16, 2, 32), window, 1700)
+    ends = [1699 - 2 * k for k in range(8)] + [1100, 1101, 1030, 1023, 1023, 1023, 600, 511, 9]
+    at, out = case.run([(end, 1) for end in ends])
+    target.assert_close(out.to(target.dtype), case.exact(at))
+    if not target.small:
+        assert torch.equal(out, case.run([(0, 1700)])[1][at])
+        at, crowded = case.run([(end, 1) for end in ends * 40])
+        assert torch.equal(crowded, out.repeat(40, 1, 1))
+
+
 def test_a_nan_does_not_reach_an_earlier_page(target):
     case = Case(target, Heads(4, 2, 128), None, 100)
     case.cache.values[case.pages[1], :, 3] = torch.nan

@@ -24,6 +24,15 @@ def test_products_match_float64(target, rows, columns, depth, with_bias):
     target.assert_close(target.ops.gated_linear(x, weight, bias), gated)
 
 
+def test_the_gate_alone_has_the_fused_bits_and_the_right_gradient(target):
+    x, weight = target.randn(5, 72), target.randn(2 * 1100, 72, seed=1, scale=0.3)
+    both, gradient = target.ops.linear(x, weight, None), target.randn(5, 1100, seed=2)
+    assert torch.equal(target.ops.gate(both), target.ops.gated_linear(x, weight, None))
+    exact = both.double().requires_grad_()
+    (F.silu(exact[:, 0::2]) * exact[:, 1::2]).backward(gradient.double())
+    target.assert_close(target.ops.gate_gradient(both, gradient), exact.grad)
+
+
 @pytest.mark.parametrize(
     ("columns", "depth"), [(960, 576), (2048, 6144), (12288, 2048), (9002, 640)]
 )

@@ -57,6 +57,7 @@ def launch_everything(card, dtype):
         ops.linear(x, weight, empty(columns))
         ops.gated_linear(x, weight, None)
         ops.logits(x, weight)
+    ops.gate_gradient(empty(2, 64), ops.gate(empty(2, 64)))
     ops.add_norm(empty(2, 4096), empty(2, 4096), empty(4096), 1e-6)
 
     ints, cache = empty(3, dtype=torch.int32), LayerCache(*empty(2, 2, 8, PAGE, 128))
@@ -88,7 +89,7 @@ def test_every_kernel_compiles_and_fits(compiled, architecture, processors, shar
     launch_everything(Card(processors, shared_bytes), torch.bfloat16)
     sources = "".join(path.read_text() for path in Path(launch.__file__).parent.glob("*.py"))
     unused = set(re.findall(r"\blaunch\(\s*(_\w+)", sources)) - {each.name for each in kernels}
-    assert unused == (set() if architecture == 90 else {"_persistent_matmul"})
+    assert unused == (set() if architecture == 90 else {"_persistent_matmul", "_two_part_matmul"})
     for kernel in kernels:
         assert kernel.metadata.shared <= shared_bytes, kernel.name
         if kernel.metadata.launch_pdl:  # It starts early, so it must wait before it touches memory.

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -39,17 +40,45 @@ def guesser(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "recipe", ["grpo", pytest.param("colocated", marks=pytest.mark.whole_gpu), "asynchronous"]
+    "recipe",
+    ["grpo", pytest.param("colocated", marks=pytest.mark.whole_gpu), "asynchronous", "partial"],
 )
 def test_a_recipe_trains(recipe, guesser, device):
     output = run(device, f"recipes.{recipe}", "--model", guesser, "--steps", 3)
-    steps = re.findall(r"step +\d+  reward (\S+) +\d+ tokens/s  logprob gap (\S+)", output)
+    steps = re.findall(r"step +\d+  reward (\S+) +\d+ tokens/s  logprob gap ([^\s,]+)", output)
     assert len(steps) == 3
     assert 0 < max(float(reward) for reward, _ in steps) < 1
     # The engine has the trainer's weights, unless the recipe lets them lag.
     fresh = steps[:1] if recipe == "asynchronous" else steps
-    assert max(float(gap) for _, gap in fresh) < (1e-5 if device == "cpu" else 0.1)
+    assert {gap for _, gap in fresh} == {"0"}
     assert re.search(r"held-out reward \S+ -> \S+", output)
+    if (recipe, device) == ("grpo", "cpu"):
+        again, shorter = (
+            run(device, "recipes.grpo", "--model", guesser, "--steps", n) for n in (3, 1)
+        )
+        assert (
+            output.split("weights")[1] == again.split("weights")[1] != shorter.split("weights")[1]
+        )
+
+
+def test_the_tool_recipe_masks_what_the_tool_wrote_and_reuses_kv(tmp_path, device):
+    tokenizer = tiny_tokenizer()
+    script = [*tokenizer.encode("\n1+2=", add_special_tokens=False)]
+    three, end = tokenizer.convert_tokens_to_ids("3"), tokenizer.eos_token_id
+    scripted_model({**dict(pairwise(script)), three: end}).save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    output = run(device, "recipes.tool_use", "--model", tmp_path, "--steps", 1)
+    found = re.search(
+        r"logprob gap 0, (\d+) tool calls, (\d+)% of their KV reused  '1\+2= 3'", output
+    )
+    assert int(found[1]) == 24
+    assert int(found[2]) > 50
+
+
+def test_the_trl_recipe(guesser):
+    pytest.importorskip("trl")
+    output = run("cpu", "recipes.trl_grpo", "--model", guesser, "--steps", 2)
+    assert re.findall(r"step +\d+  reward \S+  logprob gap (\S+)", output) == ["0", "0"]
 
 
 def test_the_benchmark_writes_its_report(tmp_path):

@@ -1,0 +1,1 @@
+"""Other libraries' trainers, on the engine. Each module needs the extra of its name."""

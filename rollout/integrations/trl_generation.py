@@ -1,0 +1,88 @@
+"""The engine behind the interface that TRL's trainers expect of vLLM."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import fields, replace
+from types import SimpleNamespace
+from typing import Any
+
+from torch import nn
+
+from rollout.api import Engine
+from rollout.errors import EngineStateError, RequestError
+from rollout.sampling.params import SamplingParams
+
+_OURS_TO_SET = {"n", "seed", "first_sample", "logprob_mode"}
+
+
+def sampling_params(trainer: Any) -> SamplingParams:
+    """What the trainer's config asks for. A setting that the engine lacks is refused."""
+    args, extra = trainer.args, dict(trainer.args.generation_kwargs or {})
+    allowed = {each.name for each in fields(SamplingParams)} - _OURS_TO_SET
+    refused = {
+        "repetition_penalty": args.repetition_penalty != 1,
+        "vllm_structured_outputs_regex": args.vllm_structured_outputs_regex is not None,
+        **{f"generation_kwargs[{name!r}]": name not in allowed for name in extra},
+        # The trainer scores at its own temperature, so the two would differ.
+        "generation_kwargs['temperature']": "temperature" in extra,
+    }
+    if names := [name for name, is_set in refused.items() if is_set]:
+        raise RequestError(f"the engine does not support this config's {', '.join(names)}")
+    settings: Mapping[str, Any] = {
+        "max_tokens": args.max_completion_length,
+        "temperature": args.temperature,
+        "top_p": args.top_p,
+        "top_k": args.top_k,
+        "min_p": args.min_p or 0.0,
+        "stop_token_ids": trainer.eos_token_ids,
+        "ignore_eos": True,  # TRL takes any other ending for a truncation.
+    }
+    return SamplingParams(**{**settings, **extra})
+
+
+class Generation:
+    def __init__(self, engine: Engine, params: SamplingParams, *, sleeps: bool) -> None:
+        self._engine, self._params, self._sleeps = engine, params, sleeps
+        self._first_sample = 0
+        limits = SimpleNamespace(max_model_len=engine.max_model_len)
+        self.llm = SimpleNamespace(llm_engine=SimpleNamespace(model_config=limits))
+        if sleeps:
+            engine.sleep(level=2)
+
+    @contextmanager
+    def batch(self, model: nn.Module, key: object, first_sample: int) -> Iterator[None]:
+        """Spans all the turns of one batch, which so share their KV. `key` decides the seed."""
+        digest = hashlib.blake2b(repr(key).encode(), digest_size=7).digest()
+        self._params = replace(self._params, seed=int.from_bytes(digest))
+        self._first_sample = first_sample
+        self._engine.wake("weights")
+        try:
+            self._engine.update_weights(model)
+            self._engine.wake()
+            yield
+        finally:
+            if self._sleeps:
+                self._engine.sleep(level=2)
+
+    def sync_weights(self) -> None:
+        """`batch` has sent them by the time that TRL asks."""
+
+    def generate(
+        self,
+        prompts: list[list[int]],
+        images: object,
+        num_generations: int,
+        profiler: AbstractContextManager[object] | None = None,
+    ) -> tuple[Any, ...]:
+        """The prompts come already repeated, once for each generation."""
+        indexes = range(self._first_sample, self._first_sample + len(prompts))
+        params = [replace(self._params, first_sample=index) for index in indexes]
+        with profiler or nullcontext():
+            rollouts = self._engine.generate(prompts, params, progress=False)
+        for each in rollouts:
+            if each.finish_reason in ("error", "abort"):
+                raise EngineStateError(f"a rollout failed: {each.error or 'it was aborted'}")
+        completions = [each.token_ids for each in rollouts]
+        logprobs = [[[logprob] for logprob in each.logprobs] for each in rollouts]
+        return prompts, completions, logprobs, None, None

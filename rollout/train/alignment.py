@@ -1,0 +1,91 @@
+"""Gives one transformers model the engine's arithmetic, and takes it away again."""
+
+import warnings
+from collections.abc import Callable
+from types import MethodType
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from rollout.engine.models.registry import build_model
+from rollout.engine.options import resolve_dtype
+from rollout.errors import ModelError
+from rollout.train import forwards
+from rollout.train.arithmetic import Arithmetic
+from rollout.train.forwards import MARK, Aligned
+from rollout.train.fusion import Outline
+from rollout.weights.layout import Layout
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def align(model: Model, *, dtype: str | torch.dtype = "auto") -> Model:
+    """Makes this model's forward pass run on the engine's kernels, with gradients, and returns it.
+
+    Its parameters and their names stay as they are, and other instances are not affected.
+
+    Args:
+        model: A transformers causal language model, bare or inside DDP, FSDP2 or PEFT.
+        dtype: The engine's. "auto" is bfloat16 on a GPU and float32 on a CPU, as it is there.
+    """
+    resolve_dtype(dtype, torch.device("cpu"))
+    root = causal_lm_in(model)
+    layout = Layout(lambda shape: torch.empty(shape, device="meta"))
+    decoder = build_model(root.config, layout)
+    if len(root.model.layers) != len(decoder.blocks):
+        layers = len(root.model.layers)
+        raise ModelError(f"the model has {layers} layers, but its config {len(decoder.blocks)}")
+
+    head = Outline.of(decoder.head, layout, "lm_head.")
+    norm = Outline.of(decoder.norm, layout, "model.norm.")
+    head.check(root.lm_head)
+    norm.check(root.model.norm)
+    changes: list[tuple[Any, Callable[..., Any], Outline]] = [
+        (root, forwards.causal_lm, head),
+        (root.model, forwards.decoder, norm),
+    ]
+    for index, (module, block) in enumerate(zip(root.model.layers, decoder.blocks, strict=True)):
+        outline = Outline.of(block, layout, f"model.layers.{index}.")
+        outline.check(module)
+        changes.append((_unwrapped(module), forwards.block, outline))
+    _warn_of_dropout(root)
+
+    unalign(root)
+    arithmetic = Arithmetic(decoder, dtype)
+    for module, forward, outline in changes:
+        setattr(module, MARK, Aligned(arithmetic, outline, vars(module).get("forward")))
+        module.forward = MethodType(torch.compiler.disable(forward), module)
+    return model
+
+
+def unalign(model: Model) -> Model:
+    """Gives the model its own forward pass back, and returns it."""
+    for module in model.modules():
+        if (aligned := vars(module).pop(MARK, None)) is not None:
+            vars(module).pop("_original_forward", None)  # Where accelerate keeps what it wrapped.
+            vars(module).pop("forward", None)
+            if aligned.replaced is not None:
+                module.forward = aligned.replaced
+    return model
+
+
+def causal_lm_in(model: object) -> Any:
+    for module in model.modules() if isinstance(model, nn.Module) else ():
+        if {"model", "lm_head"} <= module._modules.keys() and hasattr(module, "config"):
+            return module
+    raise ModelError(f"a {type(model).__name__} is not a transformers causal language model")
+
+
+def _unwrapped(layer: nn.Module) -> nn.Module:
+    """The layer inside torch's checkpointing and compile wrappers."""
+    for name in ("_checkpoint_wrapped_module", "_orig_mod"):
+        if (inner := layer._modules.get(name)) is not None:
+            return _unwrapped(inner)
+    return layer
+
+
+def _warn_of_dropout(root: Any) -> None:
+    rates = [each.p for each in root.modules() if isinstance(each, nn.Dropout)]
+    if any(rates) or getattr(root.config, "attention_dropout", None):
+        warnings.warn("an aligned model applies no dropout, as the sampler has none", stacklevel=3)

@@ -1,0 +1,48 @@
+"""What an aligned model computes with, on whichever device it finds itself."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from rollout.engine.execution.backends import check_widths
+from rollout.engine.models.layers import Decoder
+from rollout.engine.options import resolve_device, resolve_dtype
+from rollout.errors import RequestError
+from rollout.kernels.backend import Backend, backend_for
+from rollout.train.attention import PackedAttention
+
+
+class Arithmetic:
+    def __init__(self, model: Decoder, dtype: object) -> None:
+        """`model` is on the meta device."""
+        self._model, self._dtype = model, dtype
+        self._backends: dict[torch.device, Backend] = {}
+        self._tables: dict[torch.device, Tensor] = {}
+
+    @property
+    def vocab_size(self) -> int:
+        return self._model.vocab_size
+
+    def dtype(self, device: torch.device) -> torch.dtype:
+        return resolve_dtype(self._dtype, device)
+
+    def backend(self, device: torch.device) -> Backend:
+        if device not in self._backends:
+            if resolve_device(device).type == "cuda":
+                check_widths(self._model)
+            self._backends[device] = backend_for(device)
+        return self._backends[device]
+
+    def attention(self, lengths: NDArray[np.int64], device: torch.device) -> PackedAttention:
+        longest, rotary = int(lengths.max()), self._model.rotary
+        if longest > rotary.max_positions:
+            raise RequestError(
+                f"a sequence has {longest} tokens, over the model's limit of {rotary.max_positions}"
+            )
+        if len(self._tables.get(device, ())) < longest:
+            with torch.inference_mode(False):  # It is kept, and a later call may need gradients.
+                self._tables[device] = rotary.table(2 ** longest.bit_length()).to(device)
+        return PackedAttention(
+            lengths, self._model.heads, self._tables[device], self.backend(device)
+        )

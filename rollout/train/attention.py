@@ -1,0 +1,84 @@
+"""Attention over packed sequences: the engine's kernels forward, and torch's backward."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+
+from rollout.kernels.backend import Backend
+from rollout.kernels.layout import PAGE, HeadNorm, Heads, LayerCache, Spans, unroll
+from rollout.kernels.transfer import upload
+
+
+class PackedAttention:
+    """Planned once for some sequences that lie end to end, and used by every layer."""
+
+    def __init__(
+        self, lengths: NDArray[np.int64], heads: Heads, rotary_table: Tensor, backend: Backend
+    ) -> None:
+        self._backend, self._heads, self._table = backend, heads, rotary_table
+        self._lengths = lengths.tolist()
+        device, tiles = rotary_table.device, -(-lengths // PAGE)
+        pages = ((np.cumsum(tiles) - tiles)[:, None] + np.arange(tiles.max())).astype(np.int32)
+        sequence, positions = unroll(lengths)
+        self._pages = int(tiles.sum())
+        self._positions = upload(positions.astype(np.int32), device)
+        self._slots = upload((pages[sequence, 0] * PAGE + positions).astype(np.int32), device)
+        self._offsets = upload(np.append(0, np.cumsum(lengths)).astype(np.int32), device)
+
+        spans = Spans(np.zeros_like(lengths), lengths, pages)
+        words = backend.workspace_words(heads, spans.leading_singles, 1)
+        workspace = torch.empty(words, dtype=torch.int32, device=device)
+        self._attend = backend.plan_attention(spans, heads, workspace, 1)
+
+    def kernel(self, window: int | None, eps: float, qkv: Tensor, *gains: Tensor) -> Tensor:
+        """Goes through a KV pool that lasts for this call. `gains` are the head norm's, if any."""
+        shape = (2, self._pages, self._heads.kv, PAGE, self._heads.dim)
+        cache = LayerCache(*qkv.new_empty(shape, dtype=self._backend.kv_dtype or qkv.dtype))
+        norm = HeadNorm(gains[0], gains[1], eps) if gains else None
+        queries = self._backend.rotate_and_store(
+            qkv, self._table, self._positions, self._slots, cache, norm
+        )
+        mixed = queries.new_empty(queries.shape)
+        self._attend(queries, cache, window, mixed)
+        return mixed
+
+    def formula(self, window: int | None, eps: float, qkv: Tensor, *gains: Tensor) -> Tensor:
+        heads = self._heads
+        counts = [heads.query, heads.kv, heads.kv]
+        queries, keys, values = qkv.view(len(qkv), -1, heads.dim).split(counts, 1)
+        if gains:
+            queries = F.rms_norm(queries, [heads.dim], gains[0], eps)
+            keys = F.rms_norm(keys, [heads.dim], gains[1], eps)
+        cos, sin = self._table[self._positions, None].to(qkv.dtype).chunk(2, -1)
+        cos, sin = torch.cat((cos, cos), -1), torch.cat((-sin, sin), -1)
+        queries, keys = (
+            torch.addcmul(each * cos, each.roll(heads.dim // 2, -1), sin)
+            for each in (queries, keys)
+        )
+        if qkv.is_cuda and qkv.dtype != torch.float32:
+            return self._flash(queries, keys, values, window)
+        split = (each.split(self._lengths) for each in (queries, keys, values))
+        return torch.cat([_one_sequence(q, k, v, window) for q, k, v in zip(*split, strict=True)])
+
+    def _flash(self, queries: Tensor, keys: Tensor, values: Tensor, window: int | None) -> Tensor:
+        """The operator behind torch's public attention functions takes lengths and a window."""
+        longest = max(self._lengths)
+        mixed: Tensor = torch.ops.aten._flash_attention_forward(
+            queries, keys, values, self._offsets, self._offsets, longest, longest,
+            dropout_p=0.0, is_causal=True, return_debug_mask=False,
+            window_size_left=window and window - 1, window_size_right=window and 0,
+        )[0]  # fmt: skip
+        return mixed
+
+
+def _one_sequence(queries: Tensor, keys: Tensor, values: Tensor, window: int | None) -> Tensor:
+    length, visible = len(queries), None
+    if window is not None and window < length:
+        visible = queries.new_ones(length, length, dtype=torch.bool).tril().triu(1 - window)
+    queries, keys, values = (each.transpose(0, 1)[None] for each in (queries, keys, values))
+    mixed = F.scaled_dot_product_attention(
+        queries, keys, values, visible, is_causal=visible is None, enable_gqa=True
+    )
+    return mixed[0].transpose(0, 1)

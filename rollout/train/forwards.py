@@ -1,0 +1,170 @@
+"""The `forward` methods of an aligned model's modules.
+
+Each module is still called as a module, so the hooks of DDP, FSDP and checkpointing all run.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from rollout.errors import ModelError, RequestError
+from rollout.kernels.transfer import upload
+from rollout.sampling.params import ScoringParams
+from rollout.train.arithmetic import Arithmetic
+from rollout.train.fusion import Outline
+from rollout.train.head import Head
+from rollout.train.packing import find_sequences
+from rollout.train.step import TrainingStep, as_on_the_engine
+
+MARK = "_rollout_aligned"
+
+
+@dataclass(frozen=True)
+class Aligned:
+    """What each aligned module holds under the name `MARK`."""
+
+    arithmetic: Arithmetic
+    outline: Outline  # Of the block; of the decoder's last norm; of the whole model's head.
+    replaced: Any  # The `forward` that the instance had of its own, if any.
+
+
+@dataclass(frozen=True)
+class Scored:
+    """Asks for logprobs in place of logits: of `targets`, each after the token at its `places`."""
+
+    places: NDArray[np.int64]
+    targets: NDArray[np.int32]
+    params: ScoringParams
+
+
+def causal_lm(
+    self: Any,
+    input_ids: Tensor | None = None,
+    attention_mask: Tensor | None = None,
+    position_ids: Tensor | None = None,
+    past_key_values: Any = None,
+    inputs_embeds: Tensor | None = None,
+    labels: Tensor | None = None,
+    *,
+    logits_to_keep: int | Tensor = 0,
+    scored: Scored | None = None,
+    **options: Any,
+) -> Any:
+    from transformers.modeling_outputs import CausalLMOutputWithPast
+
+    head = partial(_call_as, self.lm_head, _head, getattr(self, MARK))
+    as_tuple = options.pop("return_dict", True) is False
+    hidden = self.model(
+        input_ids, attention_mask, position_ids, past_key_values, inputs_embeds, **options
+    ).last_hidden_state
+    if scored is not None:
+        return head(hidden[0].index_select(0, upload(scored.places, hidden.device)), scored)
+    kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
+    logits, loss = head(hidden[:, kept], None), None
+    if labels is not None:
+        loss = self.loss_function(logits, labels, self.config.vocab_size, **options)
+    output = CausalLMOutputWithPast(loss=loss, logits=logits)
+    return output.to_tuple() if as_tuple else output
+
+
+def decoder(
+    self: Any,
+    input_ids: Tensor | None = None,
+    attention_mask: Tensor | None = None,
+    position_ids: Tensor | None = None,
+    past_key_values: Any = None,
+    inputs_embeds: Tensor | None = None,
+    **options: Any,
+) -> Any:
+    """The hidden state of a padding token is zero."""
+    from transformers.modeling_outputs import BaseModelOutputWithPast
+
+    if past_key_values is not None or options.get("cache") is not None or options.get("use_cache"):
+        raise RequestError(
+            "an aligned model keeps no KV cache: generate with the Engine, or call train.unalign"
+        )
+    for name in ("output_attentions", "output_hidden_states"):
+        if options.get(name):
+            raise RequestError(f"an aligned model has no {name}; call train.unalign first")
+    if (input_ids is None) == (inputs_embeds is None):
+        raise RequestError("pass exactly one of input_ids and inputs_embeds")
+    if hasattr(self.embed_tokens, "lora_embedding_A"):
+        raise ModelError("an aligned model cannot have a LoRA adapter on embed_tokens")
+
+    embedded = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
+    (rows, length, width), device = embedded.shape, embedded.device
+    places, lengths = find_sequences((rows, length), attention_mask, position_ids)
+    real = upload(places, device) if len(places) < rows * length else None
+    hidden = embedded.flatten(0, 1) if real is None else embedded.flatten(0, 1)[real]
+    arithmetic = getattr(self, MARK).arithmetic
+    with as_on_the_engine(device):
+        step = TrainingStep(arithmetic.backend(device), arithmetic.attention(lengths, device))
+    hidden = hidden.to(arithmetic.dtype(device))
+    for layer in self.layers:
+        hidden = layer(hidden, step=step)
+    hidden = _call_as(self.norm, _norm, getattr(self, MARK), hidden)
+    if real is not None:
+        hidden = hidden.new_zeros(rows * length, width).index_copy(0, real, hidden)
+    return BaseModelOutputWithPast(last_hidden_state=hidden.view(rows, length, width))
+
+
+def block(self: Any, hidden: Tensor, *, step: TrainingStep) -> Tensor:
+    def run(hidden: Tensor) -> Tensor:
+        with as_on_the_engine(hidden.device):
+            layer, rows = _inputs(self, getattr(self, MARK), hidden)
+            return torch.add(*layer(rows, None, step))
+
+    # Earlier releases of transformers checkpoint in `__call__`, and later ones in the `forward`
+    # that this one stands in for.
+    is_wanted = self.gradient_checkpointing and self.training and torch.is_grad_enabled()
+    if is_wanted and type(self).__call__ is torch.nn.Module.__call__:
+        checkpointed: Tensor = self._gradient_checkpointing_func(run, hidden)
+        return checkpointed
+    return run(hidden)
+
+
+def _call_as(module: Any, forward: Callable[..., Any], aligned: Aligned, *inputs: Any) -> Any:
+    """Calls the module with this `forward`, set for the call alone. A lasting one would not last:
+    transformers resets that of every norm whenever it looks for faster kernels."""
+    own = vars(module).get("forward")
+    vars(module)["forward"] = partial(forward, module, aligned)
+    try:
+        return module(*inputs)
+    finally:
+        del vars(module)["forward"]
+        if own is not None:
+            vars(module)["forward"] = own
+
+
+def _norm(module: Any, aligned: Aligned, hidden: Tensor) -> Tensor:
+    with as_on_the_engine(hidden.device):
+        layer, rows = _inputs(module, aligned, hidden)
+        return TrainingStep(aligned.arithmetic.backend(rows.device)).add_norm(rows, None, layer)[0]
+
+
+def _head(module: Any, aligned: Aligned, hidden: Tensor, scored: Scored | None) -> Any:
+    with as_on_the_engine(hidden.device):
+        backend = aligned.arithmetic.backend(hidden.device)
+        weight, rows = _inputs(module, aligned, hidden)
+        if scored is None:
+            return TrainingStep(backend).logits(rows, weight).unflatten(0, hidden.shape[:-1])
+        targets = upload(scored.targets, hidden.device)
+        return Head.apply(backend, scored.params, targets, rows, weight.fusion, *weight.parts)
+
+
+def _inputs(module: Any, aligned: Aligned, hidden: Tensor) -> tuple[Any, Tensor]:
+    """The module's layer, and `hidden` as rows that the kernels take."""
+    dtype = aligned.arithmetic.dtype(hidden.device)
+    if hidden.dtype not in (dtype, torch.float32):
+        raise ModelError(
+            f"the model is aligned for {dtype}, but {aligned.outline.prefix[:-1]} was given "
+            f"{hidden.dtype}; let mixed precision, train.align and the Engine have one dtype"
+        )
+    rows = hidden.flatten(0, -2).to(dtype).contiguous()
+    return aligned.outline.bind(module, rows.device), rows

@@ -1,0 +1,131 @@
+"""Builds the engine's fused tensors from a trainer's parameters, and splits their gradients."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields, is_dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from rollout.errors import ModelError
+from rollout.weights.entry import is_sharded, name_list
+from rollout.weights.layout import Layout
+from rollout.weights.modules import module_entries
+
+
+class Place(NamedTuple):
+    """Where a parameter lies in a fused tensor, as `as_strided` takes it."""
+
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+
+
+@dataclass(frozen=True)
+class Fusion:
+    shape: tuple[int, ...]
+    places: Mapping[str, Place]  # By the parameter's name within its module.
+
+    def join(self, parts: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+        """Rounds as `Engine.update_weights` does."""
+        first = parts[0]
+        is_laid_out = len(parts) == 1 and first.is_contiguous() and first.data_ptr() % 16 == 0
+        if is_laid_out and first.dtype == dtype:
+            return first
+        whole = first.new_empty(self.shape, dtype=dtype)
+        for view, part in zip(self.split(whole), parts, strict=True):
+            view.copy_(part)
+        return whole
+
+    def split(self, whole: Tensor) -> list[Tensor]:
+        start = int(whole.storage_offset())
+        return [
+            whole.as_strided(size, stride, start + at) for size, stride, at in self.places.values()
+        ]
+
+
+class Weight(NamedTuple):
+    """Stands where a layer expects a tensor. An operation joins the parts when it needs them, and
+    again in its backward pass, so no copy outlives the layer and FSDP can free what it gathered."""
+
+    fusion: Fusion
+    parts: tuple[Tensor, ...]
+
+
+@dataclass(frozen=True)
+class Outline:
+    """One of the engine's layers, with a `Fusion` in place of each tensor."""
+
+    prefix: str
+    layer: Any
+    shapes: Mapping[str, tuple[int, ...]]
+
+    @classmethod
+    def of(cls, layer: Any, layout: Layout, prefix: str) -> "Outline":
+        """`layer` holds `layout`'s tensors, and their names start with `prefix`."""
+        tied = {name: layout.targets[leader] for name, leader in layout.ties.items()}
+        views = {
+            name.removeprefix(prefix): view
+            for name, view in (layout.targets | tied).items()
+            if name.startswith(prefix)
+        }
+
+        def fusion(whole: Tensor) -> Fusion:
+            places = {
+                name: Place(tuple(view.shape), view.stride(), int(view.storage_offset()))
+                for name, view in views.items()
+                if view is whole or view._base is whole
+            }
+            return Fusion(tuple(whole.shape), places)
+
+        shapes = {name: tuple(view.shape) for name, view in views.items()}
+        return cls(prefix, _replaced(layer, Tensor, fusion), shapes)
+
+    def check(self, module: nn.Module) -> None:
+        """A module that is not yet materialised is checked when it first runs."""
+        if not any(each.is_meta for each in module.parameters()):
+            self._require_shapes({each.name: each.shape for each in module_entries(module)})
+
+    def bind(self, module: nn.Module, device: torch.device) -> Any:
+        """The layer with a `Weight` for each tensor, from the module's parameters as they are now.
+
+        A LoRA adapter is merged in as `Engine.update_weights` merges it.
+        """
+        tensors = {each.name: each.load() for each in module_entries(module, self._gathered)}
+        self._require_shapes({name: tuple(each.shape) for name, each in tensors.items()})
+        if elsewhere := {each.device for each in tensors.values()} - {device}:
+            raise ModelError(
+                f"{self.prefix[:-1]} is on {elsewhere.pop()} and its input on {device}; "
+                "an aligned model runs on one device"
+            )
+
+        def weight(fusion: Fusion) -> Weight:
+            return Weight(fusion, tuple(tensors[name] for name in fusion.places))
+
+        return _replaced(self.layer, Fusion, weight)
+
+    def _gathered(self, parameter: Tensor) -> Tensor:
+        if is_sharded(parameter):
+            raise ModelError(
+                f"{self.prefix[:-1]} holds sharded parameters while it runs; an aligned model "
+                "takes fully_shard on whole decoder layers, and no tensor parallelism"
+            )
+        return parameter
+
+    def _require_shapes(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        if odd := {self.prefix + name for name, _ in shapes.items() ^ self.shapes.items()}:
+            raise ModelError(
+                f"an aligned model needs the parameters that its config describes, but these are "
+                f"missing, unknown or of another shape: {name_list(odd)}"
+            )
+
+
+def _replaced(node: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+    if isinstance(node, kind):
+        return change(node)
+    if is_dataclass(node) and not isinstance(node, type):
+        values = {each.name: getattr(node, each.name) for each in fields(node)}
+        return replace(node, **{k: _replaced(v, kind, change) for k, v in values.items()})
+    if isinstance(node, tuple):  # A named one.
+        return type(node)(*(_replaced(each, kind, change) for each in node))
+    return node

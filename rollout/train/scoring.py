@@ -1,0 +1,93 @@
+"""Scores completions on an aligned model."""
+
+from collections.abc import Iterable
+from typing import Any, Literal, overload
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rollout.errors import ModelError, RequestError
+from rollout.kernels.layout import unroll
+from rollout.prompts import Prompt, Vocabulary, as_batch
+from rollout.sampling.params import ScoringParams
+from rollout.train.alignment import causal_lm_in
+from rollout.train.forwards import MARK, Scored
+
+Ids = Iterable[Prompt] | Prompt
+
+
+@overload
+def logprob(
+    model: nn.Module,
+    prompts: Ids,
+    completions: Ids,
+    *,
+    temperature: float = 1.0,
+    entropy: Literal[False] = False,
+) -> list[Tensor]: ...
+
+
+@overload
+def logprob(
+    model: nn.Module,
+    prompts: Ids,
+    completions: Ids,
+    *,
+    temperature: float = 1.0,
+    entropy: Literal[True],
+) -> tuple[list[Tensor], list[Tensor]]: ...
+
+
+def logprob(
+    model: nn.Module,
+    prompts: Ids,
+    completions: Ids,
+    *,
+    temperature: float = 1.0,
+    entropy: bool = False,
+) -> list[Tensor] | tuple[list[Tensor], list[Tensor]]:
+    """Returns one float32 tensor per completion: its tokens' logprobs, with the sampler's bits.
+
+    All the sequences go through one forward pass, packed without padding.
+
+    Args:
+        model: An aligned model, with any wrapper such as DDP still around it.
+        prompts, completions: Token ids.
+        entropy: Returns (logprobs, entropies) instead. Both have gradients.
+    """
+    params, root = ScoringParams(temperature, entropy=entropy), causal_lm_in(model)
+    if MARK not in vars(root):
+        raise ModelError("the model is not aligned: call train.align(model) first")
+    pairs = _checked_pairs(prompts, completions, getattr(root, MARK).arithmetic.vocab_size)
+    if not pairs:
+        return ([], []) if entropy else []
+
+    # No logit is wanted after a completion's last token, so that token is left out.
+    inputs = [np.concatenate((prompt, completion[:-1])) for prompt, completion in pairs]
+    lengths, counts = np.array([len(each) for each in inputs]), [len(each) for _, each in pairs]
+    sequence, nth = unroll(np.array(counts))
+    targets = np.concatenate([completion for _, completion in pairs])
+    scored = Scored((np.cumsum(lengths) - counts)[sequence] + nth, targets, params)
+    device = next(root.parameters()).device
+    logprobs, entropies = model(
+        input_ids=torch.from_numpy(np.concatenate(inputs)[None]).to(device, torch.int64),
+        position_ids=torch.from_numpy(unroll(lengths)[1][None]),
+        scored=scored,
+    )
+    logprobs = list(logprobs.split(counts))
+    return (logprobs, list(entropies.split(counts))) if entropy else logprobs
+
+
+def _checked_pairs(prompts: Ids, completions: Ids, vocab_size: int) -> list[tuple[Any, Any]]:
+    vocabulary = Vocabulary(vocab_size, None)
+    heads, tails = as_batch(prompts, "prompts"), as_batch(completions, "completions")
+    if len(heads) != len(tails):
+        raise RequestError(f"there are {len(heads)} prompts but {len(tails)} completions")
+    pairs = []
+    for index, (head, tail) in enumerate(zip(heads, tails, strict=True)):
+        prompt = vocabulary.checked_ids(head, f"prompt {index}")
+        if len(prompt) == 0:
+            raise RequestError(f"prompt {index} is empty; it needs at least one token")
+        pairs.append((prompt, vocabulary.checked_ids(tail, f"completion {index}")))
+    return pairs

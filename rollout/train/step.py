@@ -1,0 +1,78 @@
+"""The arithmetic of a trainer's forward pass, as the engine's layers ask for it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rollout.engine.models.layers import Attention, Linear, Norm
+from rollout.kernels.backend import Backend
+from rollout.train.attention import PackedAttention
+from rollout.train.gradients import Exact, Gate, Join, Product
+
+
+@contextmanager
+def as_on_the_engine(device: torch.device) -> Iterator[None]:
+    """The engine's thread has no autocast, and its GPU as the current one."""
+    gpu = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+    with gpu, torch.autocast(device.type, enabled=False):
+        yield
+
+
+class TrainingStep:
+    """Its layers hold a `Weight` for each tensor. It is no dataclass, or FSDP would look inside
+    and round the rotary table."""
+
+    def __init__(self, backend: Backend, attention: PackedAttention | None = None) -> None:
+        self._backend = backend
+        self._attention = attention
+
+    def linear(self, x: Tensor, layer: Linear) -> Tensor:
+        weight: Any = layer.weight
+        bias = None if layer.bias is None else _joined(layer.bias, x.dtype)
+        out: Tensor = Product.apply(self._backend.linear, x, bias, weight.fusion, *weight.parts)
+        return out
+
+    def gated_linear(self, x: Tensor, layer: Linear) -> Tensor:
+        out: Tensor = Gate.apply(self._backend, self.linear(x, layer))
+        return out
+
+    def logits(self, x: Tensor, weight: Any) -> Tensor:
+        def multiply(x: Tensor, whole: Tensor, _: None) -> Tensor:
+            return self._backend.logits(x, whole)
+
+        out: Tensor = Product.apply(multiply, x, None, weight.fusion, *weight.parts)
+        return out
+
+    def add_norm(self, x: Tensor, residual: Tensor | None, layer: Norm) -> tuple[Tensor, Tensor]:
+        eps = layer.eps
+
+        def kernel(total: Tensor, gain: Tensor) -> Tensor:
+            return self._backend.add_norm(total, None, gain, eps)[0]
+
+        def formula(total: Tensor, gain: Tensor) -> Tensor:
+            return F.rms_norm(total, gain.shape, gain, eps)
+
+        total = x if residual is None else x + residual
+        return Exact.apply(kernel, formula, total, _joined(layer.weight, x.dtype)), total
+
+    def attend(self, qkv: Tensor, layer: Attention) -> Tensor:
+        attention, norm = self._attention, layer.head_norm
+        assert attention is not None
+        gains = [_joined(each, qkv.dtype) for each in (norm.query, norm.key)] if norm else []
+        settings = (layer.window, norm.eps if norm else 0.0)
+        kernel, formula = (
+            partial(attention.kernel, *settings),
+            partial(attention.formula, *settings),
+        )
+        out: Tensor = Exact.apply(kernel, formula, qkv, *gains)
+        return out
+
+
+def _joined(weight: Any, dtype: torch.dtype) -> Tensor:
+    whole: Tensor = Join.apply(weight.fusion, dtype, *weight.parts)
+    return whole

@@ -1,0 +1,50 @@
+"""The decode work list, on page tables that share as the branches of a tree do."""
+
+import numpy as np
+import pytest
+
+from rollout.kernels.layout import CHUNK_PAGES, PAGE, Heads
+
+plan = pytest.importorskip("rollout.kernels.triton.decode_plan")
+
+
+def items_of(work, tokens):
+    """Each item as (is wide, its tokens, first tile, end, its pages)."""
+    table = work[plan.HEADER_WORDS + 2 * tokens :][: work[0] * plan.ITEM_WORDS]
+    for index, (at, count, pages, first, end) in enumerate(table.reshape(work[0], -1).tolist()):
+        held = work[pages + first : pages + -(-end // PAGE)]
+        yield index < work[1], work[at : at + count].tolist(), first, end, held
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_every_token_sees_each_of_its_keys_once_and_in_order(seed):
+    rng, rows, tiles = np.random.default_rng(seed), 60, 48
+    heads = Heads(8 * int(rng.choice([1, 3, 4, 16])), 8, 64)
+    pages = np.arange(rows * tiles, dtype=np.int32).reshape(rows, tiles)
+    for row in range(1, rows):
+        shared = rng.choice([0, 8, 19, 32, 40, 40, 40])
+        pages[row, :shared] = pages[rng.integers(min(row, 3)), :shared]
+    positions = rng.integers([0, 40 * PAGE][seed % 2], tiles * PAGE, rows)
+    work = plan.work_list(positions, pages, heads, processors=int(rng.choice([4, 132, 400])))
+    assert len(work) <= plan.work_words(rows, tiles * PAGE)
+
+    runs = [[] for _ in range(rows)]
+    for is_wide, tokens, first, end, held in items_of(work, rows):
+        assert len(tokens) * heads.group <= plan.item_rows(heads)[int(is_wide)]
+        assert end % plan.CHUNK == 0 or not is_wide
+        assert len(held) <= CHUNK_PAGES or (is_wide and first == 0)
+        for token in tokens:
+            assert np.array_equal(held, pages[token, first : first + len(held)])
+            runs[token].append((first * PAGE, end))
+    for token, each in enumerate(runs):
+        starts, ends = zip(*sorted(each), strict=True)
+        assert (*starts, positions[token] + 1) == (0, *ends)
+        assert work[plan.HEADER_WORDS + rows + token] == (ends[0] - 1) // plan.CHUNK
+
+
+def test_a_group_reads_its_prompt_in_one_item():
+    pages = np.arange(256 * 66, dtype=np.int32).reshape(256, 66)
+    pages[:, :64] = pages[::16, :64].repeat(16, 0)
+    work = plan.work_list(np.full(256, 4200), pages, Heads(32, 8, 128), processors=132)
+    wide = [(len(tokens), end) for is_wide, tokens, _, end, _ in items_of(work, 256) if is_wide]
+    assert wide == [(16, 4096)] * 16

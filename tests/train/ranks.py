@@ -1,0 +1,58 @@
+"""One rank of a data-parallel trainer."""
+
+import torch
+import torch.distributed as dist
+
+from rollout import train
+from rollout.weights.entry import plain_name, whole
+from tests.tiny import open_engine, random_ids, tiny_model
+
+
+def share(rank):
+    return [random_ids(3 + 70 * rank)], [random_ids(9 - rank, seed=1)]
+
+
+def policy():
+    return tiny_model(0, "qwen2", tie_word_embeddings=True).train()
+
+
+class Rank:
+    def __init__(self, store, rank, size, device):
+        torch.set_num_threads(1)
+        backend = "gloo" if device == "cpu" else "nccl"
+        dist.init_process_group(backend, init_method=f"file://{store}", rank=rank, world_size=size)
+        self._rank, self._device = rank, device
+
+    def step(self, wrapping, dtype):
+        """Returns the gradients, and both sides' logprobs before and after the step."""
+        model = self._wrapped(wrapping, dtype)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        with open_engine(model, self._device, dtype=dtype, cuda_graphs=False) as engine:
+            (before,) = train.logprob(model, *share(self._rank))
+            pairs = [(before.tolist(), engine.logprob(*share(self._rank))[0].logprobs)]
+            before.sum().backward()
+            gradients = {
+                plain_name(name): whole(each.grad).cpu().numpy()
+                for name, each in model.named_parameters()
+            }
+            optimizer.step()
+            engine.update_weights(model)
+            with torch.no_grad():
+                (after,) = train.logprob(model, *share(self._rank))
+            pairs.append((after.tolist(), engine.logprob(*share(self._rank))[0].logprobs))
+        return gradients, pairs
+
+    def _wrapped(self, wrapping, dtype):
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+        model = policy().to(self._device)
+        if wrapping == "ddp":
+            return torch.nn.parallel.DistributedDataParallel(train.align(model, dtype=dtype))
+        if wrapping == "fsdp2-checkpointed":
+            model.gradient_checkpointing_enable()
+        mesh = init_device_mesh(self._device, (dist.get_world_size(),))
+        precision = MixedPrecisionPolicy(getattr(torch, dtype), torch.float32)
+        for module in (*model.model.layers, model):
+            fully_shard(module, mesh=mesh, mp_policy=precision)
+        return train.align(model, dtype=dtype)

@@ -1,0 +1,121 @@
+"""TRL's GRPOTrainer on the engine, with no vLLM installed."""
+
+import socket
+from itertools import pairwise
+
+import pytest
+
+from rollout import ModelError, RequestError
+from tests.processes import Child
+from tests.tiny import EOS, VOCAB, scripted_model, tiny_model, tiny_tokenizer
+from tests.train.trl_runs import GAP, Runs
+
+pytest.importorskip("trl")
+
+
+def saved(folder, model, tokenizer):
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return saved(tmp_path_factory.mktemp("tiny"), tiny_model(), tiny_tokenizer())
+
+
+@pytest.fixture(scope="module")
+def runs():
+    with Child(Runs) as child:
+        yield child
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"beta": 0.1, "top_k": 30, "use_vllm": True, "vllm_enable_sleep_mode": True},
+        {"num_iterations": 2, "max_steps": 4, "gradient_checkpointing": False, "loss_type": "grpo"},
+    ],
+)
+def test_trl_trains_and_logs_no_gap(runs, folder, settings):
+    logs, batches, stats = runs.call("train", folder, settings)
+    assert [each[GAP] for each in logs] == [0] * settings.get("max_steps", 3)
+    assert all(each["grad_norm"] > 0 for each in logs)
+    assert stats["version"] == len(batches) > 1
+    assert stats["asleep"] == ("vllm_enable_sleep_mode" in settings)
+    if "beta" in settings:
+        assert logs[0]["kl"] == 0 < logs[-1]["kl"]
+    assert runs.call("evaluate_and_generate") == (0, 3)
+
+
+def test_with_lora(runs, folder):
+    logs, _, _ = runs.call("train_with_lora", folder)
+    assert [each[GAP] for each in logs] == [0] * 3
+    assert logs[0]["kl"] == 0 < logs[-1]["kl"]
+
+
+def test_samples_are_distinct_and_a_resumed_run_repeats_them(runs, folder):
+    settings = {"learning_rate": 0.0, "save_strategy": "steps", "save_steps": 2, "max_steps": 4}
+    _, batches, _ = runs.call("train", folder, settings, {"prompts": ["same"] * 4})
+    assert len({tuple(ids) for batch in batches for ids in batch}) == 16
+    assert runs.call("resume", 2) == batches[2:]
+
+
+def test_two_processes_draw_what_one_does(runs, folder):
+    _, alone, _ = runs.call("train", folder, {})
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    with Child(Runs, 0, 2, port) as first, Child(Runs, 1, 2, port) as second:
+        first.start("train", folder, {}), second.start("train", folder, {})
+        (logs, left, _), (_, right, _) = first.finish(), second.finish()
+    assert [each[GAP] for each in logs] == [0] * 3
+    assert left[0] + right[0] == alone[0]
+    assert len({tuple(ids) for ids in alone[0]}) == 4
+
+
+def test_every_end_id_stops_and_stays(runs, tmp_path):
+    model = scripted_model(dict.fromkeys(range(VOCAB), 7))
+    model.generation_config.eos_token_id = [EOS, 7]
+    logs, batches, _ = runs.call(
+        "train", saved(tmp_path, model, tiny_tokenizer()), {"max_steps": 1}
+    )
+    assert batches == [[[7]] * 4]
+    assert logs[0]["completions/clipped_ratio"] == 0
+
+
+def test_tool_turns_keep_the_bits_and_reuse_their_kv(runs, tmp_path):
+    from trl.chat_template_utils import qwen3_chat_template
+
+    tokenizer = tiny_tokenizer()
+    call = ["<tool_call>", '\n{"name": "add", "arguments": {"a": 1}}\n', "</tool_call>"]
+    tokenizer.add_tokens(call)
+    tokenizer.add_special_tokens({"eos_token": "<|im_end|>"})
+    tokenizer.chat_template = qwen3_chat_template
+    script = tokenizer.encode("".join(["\n", *call, "<|im_end|>"]), add_special_tokens=False)
+    model = scripted_model(dict(pairwise(script)))
+    logs, batches, stats = runs.call("train_with_a_tool", saved(tmp_path, model, tokenizer))
+    assert [(each[GAP], each["tools/call_frequency"]) for each in logs] == [(0, 2)] * 2
+    assert logs[0]["tools/failure_frequency"] == 0
+    assert tokenizer.decode(batches[0][0]).count("<tool_response>\n2\n") == 2
+    assert stats["cached_tokens"] > 0.8 * stats["prompt_tokens"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "error", "named"),
+    [
+        ({"repetition_penalty": 1.1}, RequestError, "repetition_penalty"),
+        ({"generation_kwargs": {"num_beams": 2}}, RequestError, "num_beams"),
+        ({"generation_kwargs": {"temperature": 2}}, RequestError, "temperature"),
+        ({"use_vllm": True, "vllm_mode": "server"}, ModelError, "vllm_mode"),
+    ],
+)
+def test_a_setting_that_cannot_be_kept_is_refused(runs, folder, settings, error, named):
+    with pytest.raises(error, match=named):
+        runs.call("build", folder, settings)
+
+
+def test_an_untested_version_is_named(runs, folder):
+    assert "untested" not in runs.call("warnings_under", folder, "1.20.3")
+    assert "TRL 1.21.0 is untested" in runs.call("warnings_under", folder, "1.21.0")
+    with pytest.raises(ImportError, match=r"TRL 2\.0\.0 has no .* pip install"):
+        runs.call("warnings_under", folder, "2.0.0", "seams")
