@@ -59,8 +59,8 @@ def time_workload(system: systems.System, name: str, vocab: int, repeats: int) -
 
 def rescore(engine: Engine, vocab: int) -> dict[str, int]:
     """How many sampled logprobs change in any bit when their tokens are scored."""
-    prompts = np.random.default_rng(0).integers(vocab, size=(16, 500)).tolist()
-    params = [SamplingParams(n=4, max_tokens=20 + 17 * k, ignore_eos=True) for k in range(16)]
+    prompts = np.random.default_rng(0).integers(vocab, size=(16, 1100)).tolist()
+    params = [SamplingParams(n=16, max_tokens=4 + 3 * k, ignore_eos=True) for k in range(16)]
     rollouts = engine.generate(prompts, params, progress=False)
     scores = engine.logprob([r.prompt_ids for r in rollouts], [r.token_ids for r in rollouts])
     sampled = np.concatenate([each.logprobs for each in rollouts])

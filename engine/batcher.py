@@ -73,15 +73,16 @@ class Batcher:
             for job in scheduler.running:
                 self._stream(job)
         for run, results in handle.scored():
-            if scheduler.sequence_of(plan, run.entry) is not None:
+            if scheduler.sequences_of(plan, [run.entry]) != [None]:
                 run.sequence.task.record(run.offset, results)
                 if scheduler.commit_scores(plan, run, results.logprobs[:, 0], version):
                     run.sequence.task.listener.ended(run.sequence)
 
     def _record_top(self, plan: Plan[Task], drawn: Results) -> None:
-        for line, entry in enumerate(plan.drawing.tolist()):
-            if (job := self.scheduler.sequence_of(plan, entry)) is not None:
-                job.task.record(len(job.task.top_ids), drawn.lines(line, 1))
+        lines = zip(drawn.ids[:, 1:].copy(), drawn.logprobs[:, 1:].copy(), strict=True)
+        for job, line in zip(self.scheduler.sequences_of(plan, plan.drawing), lines, strict=True):
+            if job is not None:
+                job.task.append_top(*line)
 
     def _stream(self, job: Job) -> None:
         if job.task.streamed is not None:

@@ -39,8 +39,13 @@ class Task:
         settings = self.settings
         return (settings.params if isinstance(settings, Draw) else settings).top_logprobs
 
+    def append_top(self, ids: NDArray[np.int32], logprobs: NDArray[np.float32]) -> None:
+        if count := self.top_count:
+            self.top_ids.append(ids[:count])
+            self.top_logprobs.append(logprobs[:count])
+
     def record(self, index: int, results: Results) -> None:
-        """Keeps the extras of output tokens from `index` on, replacing any from an earlier try."""
+        """Keeps the extras of scored tokens from `index` on, replacing any from an earlier try."""
         if count := self.top_count:
             self.top_ids[index:] = results.ids[:, 1 : 1 + count].copy()
             self.top_logprobs[index:] = results.logprobs[:, 1 : 1 + count].copy()

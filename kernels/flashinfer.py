@@ -1,7 +1,7 @@
 """FlashInfer's attention in place of ours. Its bits depend on the batch, so the promise is off."""
 
-from collections.abc import Collection
-from dataclasses import replace
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import flashinfer
@@ -51,6 +51,20 @@ def _pinned(array: NDArray[np.int64]) -> Tensor:
     return torch.from_numpy(array.astype(np.int32)).pin_memory()
 
 
+@dataclass(frozen=True)
+class _Attention:
+    singles: int
+    decoders: Mapping[tuple[int, int | None], Any]
+    prefillers: Mapping[int | None, Any]
+    variant: int = 0
+
+    def __call__(self, queries: Tensor, cache: LayerCache, window: int | None, out: Tensor) -> None:
+        if singles := self.singles:
+            self.decoders[singles, window].run(queries[:singles], cache, out=out[:singles])
+        if singles < len(queries):
+            self.prefillers[window].run(queries[singles:], cache, out=out[singles:])
+
+
 class _Planner:
     """Serves one workspace. A decode wrapper has a fixed batch size, so a graph can hold it."""
 
@@ -78,13 +92,7 @@ class _Planner:
                 prefiller.plan(_offsets(rest.counts), *table, *shape, causal=True, **settings)
         self._sent.record()
 
-        def attend(queries: Tensor, cache: LayerCache, window: int | None, out: Tensor) -> None:
-            if singles:
-                self._decoders[singles, window].run(queries[:singles], cache, out=out[:singles])
-            if singles < len(queries):
-                self._prefillers[window].run(queries[singles:], cache, out=out[singles:])
-
-        return attend
+        return _Attention(singles, self._decoders, self._prefillers)
 
     def _decoder(self, rows: int, window: int | None, workspace: Tensor, max_length: int) -> Any:
         if (rows, window) not in self._decoders:

@@ -76,6 +76,10 @@ class Spans:
 class Attend(Protocol):
     """Causal attention for one step's tokens, planned once and called by every layer."""
 
+    @property
+    def variant(self) -> int:
+        """Which kernels a decode step launches. It may differ once many rows share a chunk."""
+
     def __call__(self, queries: Tensor, cache: LayerCache, window: int | None, out: Tensor) -> None:
         """`queries` and `out` are [tokens, heads, dim]. A query sees its last `window` keys."""
 

@@ -48,9 +48,12 @@ class Jobs:
             raise RequestError(f"params must be a SamplingParams or a list of them, not {kind}")
         if len(params) != len(prompts):
             raise RequestError(f"there are {len(prompts)} prompts but {len(params)} params")
-        orders = [
-            self._order(*each) for each in zip(range(len(params)), prompts, params, strict=True)
-        ]
+        orders: list[Order] = []
+        read: dict[int, NDArray[np.int32]] = {}  # Trainers repeat a prompt once for each sample.
+        for index, (prompt, settings) in enumerate(zip(prompts, params, strict=True)):
+            if id(prompt) not in read:
+                read[id(prompt)] = self.vocabulary.prompt_ids(prompt, f"prompt {index}")
+            orders.append(self._order(index, read[id(prompt)], settings))
         _warn_of_repeats(orders)
         return orders
 
@@ -113,10 +116,9 @@ class Jobs:
             **_top(job),
         )
 
-    def _order(self, index: int, prompt: object, params: object) -> Order:
+    def _order(self, index: int, ids: NDArray[np.int32], params: object) -> Order:
         if not isinstance(params, SamplingParams):
             raise RequestError(f"params {index} is a {type(params).__name__}, not a SamplingParams")
-        ids = self.vocabulary.prompt_ids(prompt, f"prompt {index}")
         if len(ids) >= self.max_length:
             raise RequestError(
                 f"prompt {index} has {len(ids)} tokens, which leaves no room to generate within "

@@ -21,6 +21,14 @@ def choose_backend(model: Decoder, options: Options) -> Backend:
     return with_flashinfer(backend, options.dtype, {each.attention.window for each in model.blocks})
 
 
+def for_graphs(backend: Backend) -> Backend:
+    """With the same bits, and faster where a few shapes come again and again."""
+    from rollout.kernels.triton.cublas import with_cublas
+    from rollout.kernels.triton.tiling import Card
+
+    return backend if Card.current().is_small else with_cublas(backend)
+
+
 def check_widths(model: Decoder) -> None:
     """The GPU's copy engine reads rows that start at multiples of 16 bytes."""
     widths = {

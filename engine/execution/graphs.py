@@ -1,33 +1,51 @@
-"""CUDA graphs of the forward pass for decode steps, one per padded batch size."""
+"""CUDA graphs of the forward pass for decode steps: one per padded batch size and variant."""
 
 from bisect import bisect_left
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from rollout.engine.execution.inputs import Inputs
-
-Stage = Callable[[Inputs], Callable[[], Tensor]]
-"""Copies inputs to their fixed addresses, and returns the forward pass that reads them."""
+from rollout.engine.scheduling.scheduler import Limits
+from rollout.kernels.layout import CHUNK_PAGES, PAGE
 
 _MAX_ROWS = 1024  # Beyond this the device hides the launches anyway.
 
 
-def batch_sizes(max_rows: int) -> list[int]:
-    """Whole matmul tiles, as a tile that is partly outside its matrix loads slower."""
-    most = min(max_rows, _MAX_ROWS)
-    return [size for size in (1, 16, 32, 64, *range(128, most, 128)) if size < most] + [most]
+class Staged(NamedTuple):
+    """A forward pass whose inputs have been copied to their fixed addresses."""
+
+    forward: Callable[[], Tensor]
+    variant: int
+
+
+def rehearsals(limits: Limits) -> list[Inputs]:
+    """Idle steps of every size, largest first: with no chunk shared, and with one shared by all.
+
+    The sizes are whole matmul tiles up to 128, as a tile that is taller than its matrix is slow.
+    """
+    most = min(limits.rows, _MAX_ROWS)
+    sizes = (1, 16, 32, 64, *range(128, 256, 32), *range(256, most, 64))
+    starts = {0, min(CHUNK_PAGES * PAGE, limits.length) - 1}
+    return [
+        Inputs.idle([1] * size, start)
+        for size in (most, *(size for size in reversed(sizes) if size < most))
+        for start in starts
+    ]
 
 
 class Graphs:
-    def __init__(self, stage: Stage, max_rows: int) -> None:
+    def __init__(self, stage: Callable[[Inputs], Staged], limits: Limits) -> None:
         self._stage = stage
-        self.sizes = batch_sizes(max_rows)
-        # The graphs share one pool, largest first: only one runs at a time.
-        pool = torch.cuda.graph_pool_handle()
-        self._captured = {size: self._capture(size, pool) for size in reversed(self.sizes)}
+        self._captured: dict[tuple[int, int], tuple[torch.cuda.CUDAGraph, Tensor]] = {}
+        pool = torch.cuda.graph_pool_handle()  # Only one graph runs at a time.
+        for inputs in rehearsals(limits):
+            forward, variant = stage(inputs)
+            if (inputs.tokens, variant) not in self._captured:
+                self._captured[inputs.tokens, variant] = self._capture(forward, pool)
+        self.sizes = sorted({size for size, _ in self._captured})
 
     def covers(self, inputs: Inputs) -> bool:
         return inputs.is_decode and inputs.tokens <= self.sizes[-1]
@@ -35,14 +53,14 @@ class Graphs:
     def run(self, inputs: Inputs) -> Tensor:
         """The result is valid until the next call."""
         size = self.sizes[bisect_left(self.sizes, inputs.tokens)]
-        self._stage(inputs.padded(size))
-        graph, hidden = self._captured[size]
+        graph, hidden = self._captured[size, self._stage(inputs.padded(size)).variant]
         graph.replay()
         return hidden[: inputs.tokens]
 
-    def _capture(self, size: int, pool: Any) -> tuple[torch.cuda.CUDAGraph, Tensor]:
-        forward = self._stage(Inputs.idle([1] * size))
-        forward()  # Loads the kernels, which a capture may not.
+    def _capture(
+        self, forward: Callable[[], Tensor], pool: Any
+    ) -> tuple[torch.cuda.CUDAGraph, Tensor]:
+        forward()  # Loads and tries the kernels, which a capture may not.
         graph = torch.cuda.CUDAGraph()
         # Not `torch.cuda.graph`, which stops the whole device and would fail other threads' calls.
         graph.capture_begin(pool, capture_error_mode="thread_local")

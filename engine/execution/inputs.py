@@ -21,12 +21,12 @@ class Inputs:
         return cls._lay_out(Spans(plan.starts, plan.counts, plan.pages), plan.rows, plan.tokens)
 
     @classmethod
-    def idle(cls, counts: list[int]) -> "Inputs":
+    def idle(cls, counts: list[int], start: int = 0) -> "Inputs":
         """Rows of these lengths that touch only the spare page."""
         zeros = np.zeros(len(counts), np.int64)
-        pages = np.full((len(counts), -(-max(counts) // PAGE)), SPARE_PAGE, np.int32)
+        pages = np.full((len(counts), -(-(start + max(counts)) // PAGE)), SPARE_PAGE, np.int32)
         tokens = np.zeros(sum(counts), np.int32)
-        return cls._lay_out(Spans(zeros, np.array(counts), pages), zeros, tokens)
+        return cls._lay_out(Spans(zeros + start, np.array(counts), pages), zeros, tokens)
 
     @classmethod
     def _lay_out(cls, spans: Spans, rows: NDArray[np.int64], tokens: NDArray[np.int32]) -> "Inputs":

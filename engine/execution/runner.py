@@ -1,7 +1,8 @@
 """Owns the device: builds the model there, and turns plans into launches."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Collection
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,8 @@ import torch
 from torch import Tensor
 
 from rollout.engine.execution import budget
-from rollout.engine.execution.backends import choose_backend
-from rollout.engine.execution.graphs import Graphs, batch_sizes
+from rollout.engine.execution.backends import choose_backend, for_graphs
+from rollout.engine.execution.graphs import Graphs, Staged, rehearsals
 from rollout.engine.execution.handle import Handle, ScoredGroup
 from rollout.engine.execution.inputs import Inputs
 from rollout.engine.execution.memory import KV_CACHE, Memory
@@ -23,6 +24,7 @@ from rollout.engine.options import Options
 from rollout.engine.scheduling.plan import LAST_DRAWN, Plan, ScoredRun
 from rollout.engine.task import Task
 from rollout.errors import ModelError
+from rollout.kernels.backend import Backend
 from rollout.kernels.transfer import upload, upload_into
 from rollout.sampling.logprobs import Report, logit_scale, report
 from rollout.sampling.params import ScoringParams
@@ -64,7 +66,8 @@ class Runner:
             self._sampler = Sampler(backend, self._scratch.sampler_state, self._model.vocab_size)
             if self._stream is not None and options.cuda_graphs:
                 self._compile()
-                self._graphs = Graphs(self._stage, self.limits.rows)
+                self._graphs = Graphs(partial(self._stage, for_graphs(backend)), self.limits)
+                self._return_cached_blocks()
             self.synchronize()
         except BaseException:
             self.close()
@@ -86,7 +89,7 @@ class Runner:
         if self._graphs is not None and self._graphs.covers(inputs):
             hidden = self._graphs.run(inputs)
         else:
-            hidden = self._stage(inputs)()
+            hidden = self._stage(self._backend, inputs).forward()
 
         by_settings: defaultdict[ScoringParams, list[ScoredRun[Task]]] = defaultdict(list)
         for run in plan.scoring:
@@ -129,35 +132,30 @@ class Runner:
         backend, limits = self._backend, self.limits
         assert backend.compile_only is not None
         prefills = [min(2**power, limits.step_tokens, limits.length) for power in range(9, 14)]
-        steps = [[1] * rows for rows in batch_sizes(limits.rows)] + [[each] for each in {*prefills}]
         with backend.compile_only():
-            for counts in steps:
-                hidden = self._stage(Inputs.idle(counts))()
-                logits = backend.logits(hidden[: len(counts)], self._model.head)
-                zeros = np.zeros(len(counts), np.int64)
-                self._sampler.sample(logits, zeros, zeros)
-        self._return_cached_blocks()
+            for inputs in (*rehearsals(limits), *(Inputs.idle([each]) for each in {*prefills})):
+                zeros = np.zeros_like(inputs.spans.starts)
+                hidden = self._stage(backend, inputs).forward()[: len(zeros)]
+                self._sampler.sample(backend.logits(hidden, self._model.head), zeros, zeros)
 
     def _return_cached_blocks(self) -> None:
         """Torch keeps a step's freed tensors for this stream, where no other could use them."""
         if self._stream is not None:
             torch.cuda.empty_cache()
 
-    def _stage(self, inputs: Inputs) -> Callable[[], Tensor]:
+    def _stage(self, backend: Backend, inputs: Inputs) -> Staged:
         scratch = self._scratch
         tokens, rows, positions, slots = upload_into(scratch.step_inputs, inputs.columns)
-        attend = self._backend.plan_attention(
+        attend = backend.plan_attention(
             inputs.spans, self._model.heads, scratch.attention_workspace, self.limits.length
         )
-        step = PagedStep(
-            self._backend, self._caches, positions, slots, scratch.rotary_table, attend
-        )
+        step = PagedStep(backend, self._caches, positions, slots, scratch.rotary_table, attend)
 
         def forward() -> Tensor:
             resolved = torch.where(tokens == LAST_DRAWN, self._sampler.last_tokens(rows), tokens)
             return self._model(resolved, step)
 
-        return forward
+        return Staged(forward, attend.variant)
 
     def _draw(self, plan: Plan[Task], hidden: Tensor) -> Report:
         entries = plan.drawing

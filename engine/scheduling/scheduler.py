@@ -168,10 +168,13 @@ class Scheduler(Generic[Task]):
             self.end(run.sequence, Ending("length"))
         return run.sequence.ending is not None
 
-    def sequence_of(self, plan: Plan[Task], entry: int) -> Sequence[Task] | None:
-        """The entry's sequence, if it has kept its row since the plan was made."""
-        row = plan.rows[entry]
-        return self._rows.sequences[row] if self._rows.ticket[row] == plan.tickets[entry] else None
+    def sequences_of(
+        self, plan: Plan[Task], entries: NDArray[np.int64] | list[int]
+    ) -> list[Sequence[Task] | None]:
+        """Each entry's sequence, if it has kept its row since the plan was made."""
+        rows = plan.rows[entries]
+        kept = np.where(self._rows.ticket[rows] == plan.tickets[entries], rows, -1)
+        return [self._rows.sequences.get(row) for row in kept.tolist()]
 
     def _grow(self) -> None:
         """Gives a new page to each row whose next token needs one."""

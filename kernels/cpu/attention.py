@@ -47,6 +47,7 @@ class _Visits:
 class _Attention:
     spans: Spans
     heads: Heads
+    variant: int = 0
     _plans: dict[int | None, list[_Visits]] = field(default_factory=dict)
 
     def __call__(self, queries: Tensor, cache: LayerCache, window: int | None, out: Tensor) -> None:

@@ -1,5 +1,6 @@
 """Paged causal attention: each row goes to the decode or the prefill kernel, with equal bits."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -14,7 +15,8 @@ from rollout.kernels.triton.tiling import Card
 
 @dataclass(frozen=True)
 class _Attention:
-    parts: list[Attend]
+    parts: list[Callable[..., None]]
+    variant: int
 
     def __call__(self, queries: Tensor, cache: LayerCache, window: int | None, out: Tensor) -> None:
         for part in self.parts:
@@ -32,15 +34,17 @@ def workspace_words(heads: Heads, max_rows: int, max_length: int) -> int:
 def plan_attention(
     spans: Spans, heads: Heads, workspace: Tensor, max_length: int, *, card: Card
 ) -> Attend:
-    """If every row has one token, the launches depend on the number of rows alone, and read the
-    rest from the workspace. A CUDA graph of them then serves every later plan of that size."""
+    """If every row has one token, the launches depend on the number of rows and the variant, and
+    read the rest from the workspace. A CUDA graph of them then serves every later plan like it."""
     singles = spans.leading_singles
-    attention = _Attention([])
+    parts: list[Callable[..., None]] = []
+    has_wide = False
     if singles:
         work = decode_plan.work_list(
             spans.starts[:singles], spans.pages[:singles], heads, card.processors
         )
-        attention.parts.append(
+        has_wide = bool(work[1])
+        parts.append(
             partial(
                 decode.attend,
                 tokens=singles,
@@ -48,11 +52,12 @@ def plan_attention(
                 states=workspace[_work_words(singles, max_length) :].view(torch.float32),
                 heads=heads,
                 max_length=max_length,
+                has_wide=has_wide,
             )
         )
     if singles < len(spans.counts):
         work, blocks = prefill.work_list(spans.rows(slice(singles, None)), singles, heads)
-        attention.parts.append(
+        parts.append(
             partial(prefill.attend, blocks=blocks, work=upload(work, workspace.device), heads=heads)
         )
-    return attention
+    return _Attention(parts, int(has_wide))

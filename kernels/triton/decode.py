@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rollout.kernels.layout import Heads, LayerCache
 from rollout.kernels.triton import decode_plan
-from rollout.kernels.triton.launch import CHUNK_PAGES, PAGE, await_inputs, launch, prefetch
+from rollout.kernels.triton.launch import CHUNK_PAGES, PAGE, await_inputs, launch
 from rollout.kernels.triton.softmax_state import (
     empty_state,
     first_visible_tile,
@@ -25,21 +25,23 @@ from rollout.kernels.triton.softmax_state import (
 _HEADER = tl.constexpr(decode_plan.HEADER_WORDS)
 _ITEM = tl.constexpr(decode_plan.ITEM_WORDS)
 _STATE_HEAD = tl.constexpr(4)  # A stored state is top, total and padding to 16 bytes; then mixed.
+_MERGED_AT_ONCE = tl.constexpr(6)  # Their loads are all under way together.
 
 
 @triton.jit
 def _item_state(
-    item: tl.tensor, queries: tl.tensor, keys: tl.tensor, values: tl.tensor,
+    item: tl.tensor, kv_head: tl.tensor, queries: tl.tensor, keys: tl.tensor, values: tl.tensor,
     work: tl.tensor, states: tl.tensor, max_chunks: tl.tensor,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr,
     ROWS: tl.constexpr, WIDTH: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:  # fmt: skip
-    kv_head = tl.program_id(0)
     row, column = tl.arange(0, ROWS), tl.arange(0, WIDTH)
     members, pages = tl.load(item + 1), work + tl.load(item + 2)
     first_tile, end = tl.load(item + 3), tl.load(item + 4)
-    token = tl.load(work + tl.load(item) + tl.minimum(row // GROUP, members - 1)).to(tl.int64)
     head, live = kv_head * GROUP + row % GROUP, row < members * GROUP
+    # The item names its first token itself, which spares most items one wait for memory.
+    token = tl.load(work + tl.load(item) + row // GROUP, live & (members > 1), tl.load(item + 5))
+    token = token.to(tl.int64)
     cells = live[:, None] & (column < DIM)[None, :]
     last_tile = (end - 1) // PAGE
     if WINDOW is None:
@@ -81,18 +83,18 @@ def _chunk_states(
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr,
     NARROW_ROWS: tl.constexpr, WIDE_ROWS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    prefetch(work + tl.minimum(tl.arange(0, 128) * 32, tokens * 16 * max_chunks))
     await_inputs()
+    kv_head = tl.program_id(0)
     for index in range(tl.program_id(1), tl.load(work), tl.num_programs(1)):
         item = work + _HEADER + 2 * tokens + index * _ITEM
-        if index < tl.load(work + 1):
+        if WIDE_ROWS is not None and index < tl.load(work + 1):
             _item_state(
-                item, queries, whole_keys, whole_values, work, states, max_chunks,
+                item, kv_head, queries, whole_keys, whole_values, work, states, max_chunks,
                 KV_HEADS, GROUP, DIM, WINDOW, WIDE_ROWS, WIDTH, WIDE=True,
             )  # fmt: skip
         else:
             _item_state(
-                item, queries, keys, values, work, states, max_chunks,
+                item, kv_head, queries, keys, values, work, states, max_chunks,
                 KV_HEADS, GROUP, DIM, WINDOW, NARROW_ROWS, WIDTH, WIDE=False,
             )  # fmt: skip
 
@@ -112,12 +114,15 @@ def _merge_chunks(
     first = tl.load(work + _HEADER + tl.num_programs(0) + token)
     first = tl.maximum(first, first_visible_tile(position, WINDOW) // CHUNK_PAGES)
     top, total, mixed = empty_state(ROWS, WIDTH)
-    for chunk in tl.range(first, position // (CHUNK_PAGES * PAGE) + 1, num_stages=4):
-        at = states + ((token * max_chunks + chunk) * HEADS + head) * (_STATE_HEAD + DIM)
-        top, total, mixed = merge_states(
-            top, total, mixed, tl.load(at, live, 0.0), tl.load(at + 1, live, 1.0),
-            tl.load(at[:, None] + _STATE_HEAD + column[None, :], cells, 0.0),
-        )  # fmt: skip
+    stop = position // (CHUNK_PAGES * PAGE) + 1
+    for start in range(first, stop, _MERGED_AT_ONCE):
+        for nth in tl.static_range(_MERGED_AT_ONCE):
+            at = states + ((token * max_chunks + start + nth) * HEADS + head) * (_STATE_HEAD + DIM)
+            held = live & (start + nth < stop)
+            top, total, mixed = merge_states(
+                top, total, mixed, tl.load(at, held, float("-inf")), tl.load(at + 1, held, 0.0),
+                tl.load(at[:, None] + _STATE_HEAD + column[None, :], cells & held[:, None], 0.0),
+            )  # fmt: skip
     out_at = (token * HEADS + head)[:, None] * DIM + column[None, :]
     tl.store(out + out_at, mixed / total[:, None], cells)
 
@@ -138,15 +143,18 @@ def attend(
     states: Tensor,
     heads: Heads,
     max_length: int,
+    has_wide: bool,
 ) -> None:
-    """Fills the first `tokens` rows of `out`."""
+    """Fills the first `tokens` rows of `out`. The kernel for narrow items alone needs far fewer
+    registers and less shared memory, so more of it runs at once."""
     chunks, width = decode_plan.max_chunks(max_length), max(16, triton.next_power_of_2(heads.dim))
     narrow, wide = decode_plan.item_rows(heads)
     # Enough programs for the usual lengths. Past that, each program takes several items.
     programs = min(tokens * chunks, 4 * tokens + 64, 65535)
+    tiles = whole_tiles(cache, width) if has_wide else (None, None)
     launch(
-        _chunk_states, (heads.kv, programs), queries, *cache, *whole_tiles(cache, width),
-        work, states, tokens, chunks, heads.kv, heads.group, heads.dim, window, narrow, wide, width,
+        _chunk_states, (heads.kv, programs), queries, *cache, *tiles, work, states, tokens, chunks,
+        heads.kv, heads.group, heads.dim, window, narrow, wide if has_wide else None, width,
         **fold_options(queries.dtype, wide),
     )  # fmt: skip
     launch(

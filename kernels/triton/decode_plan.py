@@ -19,7 +19,8 @@ from rollout.kernels.layout import CHUNK_PAGES, PAGE, Heads, unroll
 
 CHUNK = CHUNK_PAGES * PAGE
 HEADER_WORDS = 2
-ITEM_WORDS = 5  # Where its tokens are, how many, where tile 0's page would be, first tile, end.
+# Where its tokens are, how many, where tile 0's page would be, first tile, end, first token.
+ITEM_WORDS = 6
 
 
 def item_rows(heads: Heads) -> tuple[int, int]:
@@ -65,8 +66,11 @@ def work_list(
     item, nth = unroll(lengths)
     tokens_at = HEADER_WORDS + 2 * len(positions) + len(firsts) * ITEM_WORDS
     pages_at = tokens_at + len(token) + np.cumsum(lengths) - lengths
-    items = np.column_stack((tokens_at + firsts, members, pages_at - first_tile, first_tile, end))
-    item_pages = pages[token[firsts][item], first_tile[item] + nth]
+    leader = token[firsts]
+    items = np.column_stack(
+        (tokens_at + firsts, members, pages_at - first_tile, first_tile, end, leader)
+    )
+    item_pages = pages[leader[item], first_tile[item] + nth]
     header = [len(items), is_wide.sum()]
     return np.concatenate(
         (header, positions, merged, items.ravel(), token, item_pages), dtype=np.int32

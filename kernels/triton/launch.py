@@ -24,21 +24,13 @@ _COMPILING = ContextVar("compiling", default=False)
 
 @triton.jit
 def await_inputs() -> None:
-    """Waits until the kernel before has finished. Every kernel calls it before any load or store.
+    """The first statement of every kernel: waits until the kernel before it has finished.
 
     From Hopper on, a kernel is launched while the one before still runs, which hides the launch.
     """
     if cuda_capability_geq(9):
         gdc_wait()
         gdc_launch_dependents()
-
-
-@triton.jit
-def prefetch(pointers: tl.tensor) -> None:
-    """Brings these addresses into L2. It reads no value, so it may come before `await_inputs`."""
-    if cuda_capability_geq(9):
-        hint: tl.constexpr = "prefetch.global.L2 [$1]; mov.u32 $0, 0;"
-        tl.inline_asm_elementwise(hint, "=r,l", [pointers], tl.int32, is_pure=False, pack=1)
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: object, **options: object) -> None:

@@ -15,18 +15,20 @@ from rollout.kernels.triton.activation import swiglu
 from rollout.kernels.triton.launch import await_inputs, launch
 from rollout.kernels.triton.tiling import Card, choose_tiling
 
-_BAND = tl.constexpr(8)  # Row tiles that run side by side, so that a weight tile stays in L2.
-
 
 @triton.jit
 def _corner(
-    tile: tl.tensor, rows: tl.tensor, columns: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    band_tiles = _BAND * tl.cdiv(columns, COLUMNS)
-    band_start = tile // band_tiles * _BAND
-    band_height = tl.minimum(tl.cdiv(rows, ROWS) - band_start, _BAND)
+    tile: tl.tensor, rows: tl.tensor, columns: tl.tensor,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, BAND: tl.constexpr = 8,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """BAND row tiles run side by side, so that they read a weight tile from memory once."""
+    band_tiles = BAND * tl.cdiv(columns, COLUMNS)
+    band_start = tile // band_tiles * BAND
+    band_height = tl.minimum(tl.cdiv(rows, ROWS) - band_start, BAND)
     within = tile % band_tiles
-    return (band_start + within % band_height) * ROWS, within // band_height * COLUMNS
+    # A tile that hangs over the edge loads slowly, so the last one overlaps its neighbour instead.
+    first_row = tl.minimum((band_start + within % band_height) * ROWS, tl.maximum(rows - ROWS, 0))
+    return first_row, within // band_height * COLUMNS
 
 
 @triton.jit
@@ -117,7 +119,7 @@ def _two_part_matmul(
 def _persistent_matmul(
     x: tl.tensor_descriptor, weight: tl.tensor_descriptor, bias: tl.tensor,
     out: tl.tensor_descriptor, rows: tl.tensor, columns: tl.tensor, depth: tl.tensor,
-    GATED: tl.constexpr,
+    GATED: tl.constexpr, BAND: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs()
     ROWS: tl.constexpr = x.block_shape[0]
@@ -127,10 +129,10 @@ def _persistent_matmul(
     # The store counts tiles for itself, which lets the compiler run the next tile's loads ahead.
     stored = tl.program_id(0) - tl.num_programs(0)
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
-        first_row, first_column = _corner(tile, rows, columns, ROWS, COLUMNS)
+        first_row, first_column = _corner(tile, rows, columns, ROWS, COLUMNS, BAND)
         total = _product(x, weight, first_row, first_column, depth)
         stored += tl.num_programs(0)
-        first_row, first_column = _corner(stored, rows, columns, ROWS, COLUMNS)
+        first_row, first_column = _corner(stored, rows, columns, ROWS, COLUMNS, BAND)
         result = _finish(total, bias, first_column, columns, x.dtype, GATED).to(out.dtype)
         left, right = result.reshape(ROWS, 2, HALF).permute(0, 2, 1).split()
         column = first_column // 2 if GATED else first_column
@@ -168,7 +170,8 @@ class Matmul:
             half = tiling.columns // (4 if gated else 2)
             halves = TensorDescriptor.from_tensor(out, [tiling.rows, half])
             programs = min(tiles, self.card.processors)
-            launch(_persistent_matmul, (programs,), *inputs, halves, *sizes, **options)
+            band = 16 if depth <= 4096 else 8  # Its rows must stay in L2 while the weights pass.
+            launch(_persistent_matmul, (programs,), *inputs, halves, *sizes, band, **options)
         elif wide < tiling.columns:
             narrow = TensorDescriptor.from_tensor(weight, [tiling.columns - wide, tiling.depth])
             launch(_two_part_matmul, (tiles,), *inputs, narrow, out, *sizes, **options)

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rollout.kernels.triton.launch import await_inputs, launch, prefetch
+from rollout.kernels.triton.launch import await_inputs, launch
 
 
 @triton.jit
@@ -13,10 +13,8 @@ def _add_norm(
     x: tl.tensor, residual: tl.tensor, weight: tl.tensor, normed: tl.tensor, total: tl.tensor,
     eps: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    column = tl.arange(0, BLOCK)
-    if tl.program_id(0) == 0:
-        prefetch(weight + tl.minimum(tl.arange(0, (BLOCK + 15) // 16) * 16, WIDTH - 1))
     await_inputs()
+    column = tl.arange(0, BLOCK)
     live = column < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + column
     gain = tl.load(weight + column, live, 0.0).to(tl.float32)

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rollout.kernels.layout import HeadNorm, LayerCache
-from rollout.kernels.triton.launch import PAGE, await_inputs, launch, prefetch
+from rollout.kernels.triton.launch import PAGE, await_inputs, launch
 
 
 @triton.jit
@@ -35,13 +35,8 @@ def _rotate_and_store(
     keys: tl.tensor, values: tl.tensor, query_gain: tl.tensor, key_gain: tl.tensor, eps: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr,
 ) -> None:  # fmt: skip
-    token, place = tl.program_id(0).to(tl.int64), tl.arange(0, 32) * DIM // 32
-    prefetch(slots + token)
-    prefetch(table + tl.load(positions + token, volatile=True).to(tl.int64) * DIM + place)
-    if query_gain is not None:
-        prefetch(query_gain + place)
-        prefetch(key_gain + place)
     await_inputs()
+    token = tl.program_id(0).to(tl.int64)
     source = qkv + token * ((HEADS + 2 * KV_HEADS) * DIM)
     angles = table + tl.load(positions + token).to(tl.int64) * DIM
     if tl.program_id(1) == 0:

@@ -45,14 +45,16 @@ _FLOAT32 = Tiling(32, 64, 32, 4, 2)
 _SQUARE = Tiling(128, 128, 64, 4, 5, persistent=True)
 _WIDE = Tiling(128, 256, 64, 8, 4, persistent=True)
 
-# For at most so many rows, from the smallest tile up. The last serves whatever the others cannot.
+# For at most so many rows: tilings from the smallest up, and one for what none covers in one wave.
+_SMALL, _MEDIUM = Tiling(64, 64, 128, 4, 6), Tiling(64, 128, 128, 4, 4)
+_DEEP, _LARGE = Tiling(128, 128, 128, 8, 3), Tiling(128, 192, 64, 8, 5)
 _LADDERS = (
-    (16, [Tiling(16, 64, 256, 4, 5)]),
-    (32, [Tiling(32, 64, 256, 4, 4)]),
-    (64, [Tiling(64, 16, 256, 4, 5), Tiling(64, 32, 256, 4, 4), Tiling(64, 64, 128, 4, 6)]),
-    (128, [Tiling(64, 64, 128, 4, 6), Tiling(64, 128, 128, 4, 4), Tiling(128, 128, 128, 8, 3)]),
+    (16, (), Tiling(16, 64, 256, 4, 5)),
+    (32, (), Tiling(32, 64, 256, 4, 4)),
+    (64, (Tiling(64, 16, 256, 4, 5), Tiling(64, 32, 256, 4, 4)), _SMALL),
+    (128, (_SMALL, _MEDIUM, _DEEP, _LARGE), _DEEP),
 )
-_TALL = [Tiling(64, 64, 128, 4, 6), Tiling(64, 128, 128, 4, 4), Tiling(128, 128, 64, 4, 6)]
+_TALL = (_SMALL, _MEDIUM, Tiling(128, 128, 64, 4, 6), _LARGE, _WIDE)
 
 
 def choose_tiling(rows: int, columns: int, item_bytes: int, out: Tensor, card: Card) -> Tiling:
@@ -71,13 +73,14 @@ def _preferred(rows: int, columns: int, card: Card) -> Tiling:
         return -(-tiling.tiles(rows, columns) // card.processors)
 
     # A wide tile is two square ones, and a little quicker than both.
-    tall = [*_TALL, _WIDE if 1.9 * waves(_WIDE) < waves(_SQUARE) else _SQUARE]
-    ladder = next((tilings for most, tilings in _LADDERS if rows <= most), tall)
-    return next((tiling for tiling in ladder if waves(tiling) == 1), ladder[-1])
+    persistent = _WIDE if 1.9 * waves(_WIDE) < waves(_SQUARE) else _SQUARE
+    fitting = ((ladder, other) for most, ladder, other in _LADDERS if rows <= most)
+    ladder, other = next(fitting, (_TALL, persistent))
+    return next((tiling for tiling in ladder if waves(tiling) == 1), other)
 
 
 def _shrunk(tiling: Tiling, item_bytes: int, card: Card) -> Tiling:
     """Narrower and shallower tiles, and as many in flight as fit."""
-    columns, depth = min(tiling.columns, 128), min(tiling.depth, 64)
-    stages = card.shared_bytes // ((tiling.rows + columns) * depth * item_bytes)
-    return Tiling(tiling.rows, columns, depth, tiling.warps, min(tiling.stages, stages))
+    rows, columns, depth = tiling.rows, min(tiling.columns, 128), min(tiling.depth, 64)
+    stages = card.shared_bytes // ((rows + columns) * depth * item_bytes)
+    return Tiling(rows, columns, depth, tiling.warps, min(tiling.stages, stages))

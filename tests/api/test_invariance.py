@@ -8,7 +8,7 @@ import torch
 
 from rollout import SamplingParams
 from rollout.engine.execution.handle import Handle
-from tests.tiny import advance, open_engine, random_ids, tiny_model, trace
+from tests.tiny import advance, open_engine, random_ids, tiny_config, tiny_model, trace
 
 SETTINGS = [
     {},
@@ -201,3 +201,18 @@ def test_free_pages_and_padding_rows_full_of_nan(model, device, alone):
     with open_engine(model, device, prefix_cache=False) as engine:
         engine._loop.call(poison)
         assert engine.generate(PROMPTS, PARAMS) == alone
+
+
+@pytest.mark.gpu
+def test_graphs_on_large_weights_and_long_shared_prompts(tmp_path):
+    """Here graphs use cuBLAS, and read a group's prompt once."""
+    heads = {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
+    tiny_config(hidden_size=4096, intermediate_size=4096, **heads).save_pretrained(tmp_path)
+    prompts = [random_ids(1100 + 40 * k) for k in range(16)]
+    params = [SamplingParams(n=16, seed=0, max_tokens=2 + k) for k in range(16)]
+    options = {"load": "random", "max_running": 256, "kv_tokens": 65_536}
+    with open_engine(tmp_path, "cuda", **options) as engine:
+        rollouts = engine.generate(prompts, params)
+    with open_engine(tmp_path, "cuda", cuda_graphs=False, prefix_cache=False, **options) as plain:
+        scores = plain.logprob([r.prompt_ids for r in rollouts], [r.token_ids for r in rollouts])
+    assert [each.logprobs for each in scores] == [each.logprobs for each in rollouts]

@@ -78,7 +78,7 @@ def commit(scheduler, plan, results, version):
     drawn, scored = results
     ended = scheduler.commit_draws(plan, drawn[:, 0].astype(np.int32), drawn[:, 1], version)
     for run, logprobs in zip(plan.scoring, scored, strict=True):
-        current = scheduler.sequence_of(plan, run.entry)
+        (current,) = scheduler.sequences_of(plan, [run.entry])
         if current and scheduler.commit_scores(plan, run, logprobs, version):
             ended.append(run.sequence)
     return ended

@@ -11,7 +11,7 @@ plan = pytest.importorskip("rollout.kernels.triton.decode_plan")
 def items_of(work, tokens):
     """Each item as (is wide, its tokens, first tile, end, its pages)."""
     table = work[plan.HEADER_WORDS + 2 * tokens :][: work[0] * plan.ITEM_WORDS]
-    for index, (at, count, pages, first, end) in enumerate(table.reshape(work[0], -1).tolist()):
+    for index, (at, count, pages, first, end, _) in enumerate(table.reshape(work[0], -1).tolist()):
         held = work[pages + first : pages + -(-end // PAGE)]
         yield index < work[1], work[at : at + count].tolist(), first, end, held
 

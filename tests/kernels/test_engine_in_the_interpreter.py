@@ -1,5 +1,7 @@
 """The whole engine on the Triton back end, as far as that can be had without a GPU."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -23,12 +25,13 @@ class Replay:
 
 
 def test_generating_and_scoring_match_transformers(monkeypatch):
-    def capture(graphs, size, pool):
-        graph = Replay(graphs._stage(runner.Inputs.idle([1] * size)))
+    def capture(graphs, forward, pool):
+        graph = Replay(forward)
         return graph, graph.hidden
 
     def add_graphs(core):
-        core.runner._graphs = Graphs(core.runner._stage, 4)
+        stage = partial(core.runner._stage, core.runner._backend)
+        core.runner._graphs = Graphs(stage, core.runner.limits)
 
     monkeypatch.setattr(runner, "choose_backend", lambda *_: _target("interpreter-float32").ops)
     monkeypatch.setattr(Graphs, "_capture", capture)

@@ -6,7 +6,16 @@ from rollout import EngineStateError
 from rollout.kernels.cpu import matmul as cpu_matmul
 
 ROW_COUNTS = sorted({max(1, 2**power + step) for power in range(11) for step in (-1, 0, 1)})
-SHAPES = [(1, 16, 8), (20, 96, 264), (37, 208, 136), (300, 82, 72), (300, 400, 72), (200, 880, 72)]
+SHAPES = [
+    (1, 16, 8),
+    (20, 96, 264),
+    (37, 208, 136),
+    (300, 82, 72),
+    (300, 400, 72),
+    (200, 880, 72),
+    (100, 700, 72),
+    (250, 690, 72),
+]
 
 
 @pytest.mark.parametrize("with_bias", [False, True])
@@ -34,7 +43,7 @@ def test_the_gate_alone_has_the_fused_bits_and_the_right_gradient(target):
 
 
 @pytest.mark.parametrize(
-    ("columns", "depth"), [(960, 576), (2048, 6144), (12288, 2048), (9002, 640)]
+    ("columns", "depth"), [(960, 576), (2048, 6144), (12288, 2048), (9002, 640), (24570, 640)]
 )
 def test_a_row_has_the_same_bits_in_any_batch(target, columns, depth):
     if target.small or (target.device == "cpu" and depth > 576):
@@ -61,3 +70,31 @@ def test_the_cpu_refuses_reduced_precision(monkeypatch):
     monkeypatch.setattr(cpu_matmul, "_product", lambda x, w: w @ x.bfloat16().float().T)
     with pytest.raises(EngineStateError, match="set_float32_matmul_precision"):
         cpu_matmul.Matmul().logits(torch.randn(3, 64), torch.randn(32, 64))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_cublas_serves_only_where_it_has_our_bits(dtype, monkeypatch):
+    from rollout.kernels.triton import cublas
+    from tests.kernels.conftest import _target
+
+    target = _target(f"cuda-{dtype}")
+    x, weight = target.randn(320, 12288), target.randn(4096, 12288, seed=1, scale=0.02)
+    plain, gated = target.ops.linear(x, weight, None), target.ops.gated_linear(x, weight, None)
+
+    def verdicts():
+        ops = cublas.with_cublas(target.ops)
+        for rows in (1, 16, 96, 128, 160, 256, 320):
+            assert torch.equal(ops.linear(x[:rows], weight, None), plain[:rows]), rows
+            assert torch.equal(ops.gated_linear(x[:rows], weight, None), gated[:rows]), rows
+        return list(ops.linear.__self__._agrees.values())
+
+    def split_in_two(self, x, weight):
+        halves = zip(x.chunk(2, 1), weight.chunk(2, 1), strict=True)
+        return sum(target.ops.logits(a.contiguous(), b.contiguous()) for a, b in halves).to(x.dtype)
+
+    monkeypatch.setattr(cublas, "_LEAST_ROWS", 1)  # With few rows, cuBLAS does split the depth.
+    print(real := verdicts())
+    assert any(real)
+    monkeypatch.setattr(cublas._Products, "_multiply", split_in_two)
+    assert verdicts() == [False] * 7

@@ -52,7 +52,9 @@ def launch_everything(card, dtype):
     def empty(*shape, dtype=dtype):
         return torch.empty(shape, dtype=dtype)
 
-    for rows, columns in itertools.product((1, 32, 64, 128, 256, 4096), (2048, 4096, 12288, vocab)):
+    for rows, columns in itertools.product(
+        (1, 32, 64, 128, 256, 4096), (2048, 4096, 12288, 24576, vocab)
+    ):
         x, weight = empty(rows, 64), empty(columns, 64)
         ops.linear(x, weight, empty(columns))
         ops.gated_linear(x, weight, None)
@@ -64,8 +66,10 @@ def launch_everything(card, dtype):
     norm, table = HeadNorm(empty(128), empty(128), 1e-6), empty(9, 128, dtype=torch.float32)
     queries = ops.rotate_and_store(empty(3, 48 * 128), table, ints, ints, cache, norm)
     spans = Spans(np.array([0, 0]), np.array([1, 2]), np.zeros((2, 1), np.int32))
-    workspace = empty(ops.workspace_words(heads, 2, 64), dtype=torch.int32)
-    ops.plan_attention(spans, heads, workspace, 64)(queries, cache, None, torch.empty_like(queries))
+    workspace = empty(ops.workspace_words(heads, 8, 640), dtype=torch.int32)
+    shared = Spans(np.full(8, 600), np.ones(8, np.int64), np.zeros((8, 10), np.int32))
+    for each in (spans, shared):
+        ops.plan_attention(each, heads, workspace, 640)(queries, cache, None, queries)
 
     logits, floats = empty(3, vocab, dtype=torch.float32), empty(3, dtype=torch.float32)
     state = empty(3, 3, dtype=torch.int64)
