@@ -1,8 +1,9 @@
 """GRPO that does not wait for stragglers: it aborts them, trains, and lets them go on afterwards.
 
-More groups run than a step needs. A straggler is resubmitted as its prompt plus its output so far,
-so its tokens come from several versions of the weights. The clipped ratio corrects for the older
-ones; on the newest, the logprob gap is 0. Where a rollout is cut depends on timing.
+More groups are submitted than a step needs, and they take each row as it comes free. A straggler
+is resubmitted as its prompt plus its output so far, so its tokens come from several versions of the
+weights. The clipped ratio corrects for the older ones; on the newest, the logprob gap is 0. Where a
+rollout is cut depends on timing.
 """
 
 import itertools
@@ -16,7 +17,7 @@ import torch
 from recipes import grpo
 from rollout import Engine, Request, Rollout, SamplingParams
 
-GROUPS_RUNNING, GROUPS_PER_STEP, MAX_TOKENS = 9, 6, 32
+GROUPS_SUBMITTED, GROUPS_PER_STEP = 9, 6
 
 
 @dataclass(eq=False)
@@ -33,10 +34,10 @@ class Group:
         return [index for index in range(grpo.GROUP) if index not in done]
 
     def submit(self, engine: Engine, index: int) -> Request:
-        params = SamplingParams(seed=self.seed, first_sample=index, max_tokens=MAX_TOKENS)
+        params = SamplingParams(seed=self.seed, first_sample=index, max_tokens=grpo.MAX_TOKENS)
         if (so_far := self.rollouts.get(index)) is None:
             return engine.submit(grpo.PROMPT.format(*self.terms), params)
-        params = replace(params, max_tokens=MAX_TOKENS - len(so_far.token_ids))
+        params = replace(params, max_tokens=grpo.MAX_TOKENS - len(so_far.token_ids))
         return engine.submit(so_far.prompt_ids + so_far.token_ids, params)
 
     def add(self, engine: Engine, news: Rollout) -> None:
@@ -71,10 +72,11 @@ def main() -> None:
     model, optimizer = grpo.load_policy(arguments.model, device)
     fresh = (Group(random.Random(seed).choice(grpo.TRAINING), seed) for seed in itertools.count(1))
     groups: list[Group] = []
-    with Engine(arguments.model, kv_tokens=16_384) as engine:
+    rows = GROUPS_PER_STEP * grpo.GROUP
+    with Engine(arguments.model, kv_tokens=16_384, max_running=rows) as engine:
         before = grpo.held_out_reward(engine)
         for step in range(1, arguments.steps + 1):
-            groups += itertools.islice(fresh, GROUPS_RUNNING - len(groups))
+            groups += itertools.islice(fresh, GROUPS_SUBMITTED - len(groups))
             start = time.perf_counter()
             finished = finish_enough(engine, groups)
             seconds = time.perf_counter() - start
@@ -87,7 +89,7 @@ def main() -> None:
             rewards = torch.tensor([grpo.reward(*each) for each in samples]).view(-1, grpo.GROUP)
             gap = grpo.train_step(model, optimizer, rollouts, rewards, version=engine.version)
             engine.update_weights(model)
-            note = f", {sum(len(group.unfinished) for group in groups)} stragglers kept"
+            note = f", {sum(len(set(each.versions)) > 1 for each in rollouts)} continued"
             grpo.log_step(step, rollouts, rewards, seconds, gap, note)
         print(f"held-out reward {before:.2f} -> {grpo.held_out_reward(engine):.2f}")
 

@@ -25,7 +25,7 @@ from rollout.kernels.triton.softmax_state import (
 _HEADER = tl.constexpr(decode_plan.HEADER_WORDS)
 _ITEM = tl.constexpr(decode_plan.ITEM_WORDS)
 _STATE_HEAD = tl.constexpr(4)  # A stored state is top, total and padding to 16 bytes; then mixed.
-_MERGED_AT_ONCE = tl.constexpr(6)  # Their loads are all under way together.
+_MERGED_AT_ONCE = tl.constexpr(8)
 
 
 @triton.jit
@@ -116,13 +116,19 @@ def _merge_chunks(
     top, total, mixed = empty_state(ROWS, WIDTH)
     stop = position // (CHUNK_PAGES * PAGE) + 1
     for start in range(first, stop, _MERGED_AT_ONCE):
+        loaded: tl.tuple = ()
         for nth in tl.static_range(_MERGED_AT_ONCE):
             at = states + ((token * max_chunks + start + nth) * HEADS + head) * (_STATE_HEAD + DIM)
             held = live & (start + nth < stop)
-            top, total, mixed = merge_states(
-                top, total, mixed, tl.load(at, held, float("-inf")), tl.load(at + 1, held, 0.0),
+            loaded += (
+                tl.load(at, held, float("-inf")), tl.load(at + 1, held, 0.0),
                 tl.load(at[:, None] + _STATE_HEAD + column[None, :], cells & held[:, None], 0.0),
             )  # fmt: skip
+        tl.debug_barrier()  # Or the assembler would start each load only when it needs the value.
+        for nth in tl.static_range(0, 3 * _MERGED_AT_ONCE, 3):
+            top, total, mixed = merge_states(
+                top, total, mixed, loaded[nth], loaded[nth + 1], loaded[nth + 2]
+            )
     out_at = (token * HEADS + head)[:, None] * DIM + column[None, :]
     tl.store(out + out_at, mixed / total[:, None], cells)
 

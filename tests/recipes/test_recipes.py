@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.tiny import VOCAB, scripted_model, tiny_config, tiny_tokenizer
+from tests.tiny import VOCAB, advance, open_engine, scripted_model, tiny_config, tiny_tokenizer
 
 ROOT = Path(__file__).parent.parent.parent
 
@@ -73,6 +73,25 @@ def test_the_tool_recipe_masks_what_the_tool_wrote_and_reuses_kv(tmp_path, devic
     )
     assert int(found[1]) == 24
     assert int(found[2]) > 50
+
+
+def test_a_straggler_goes_on_as_if_it_had_not_been_cut(w0):
+    from recipes.partial import Group
+
+    with open_engine(w0, tokenizer=tiny_tokenizer()) as engine:
+        whole, cut = Group((1, 2), seed=5), Group((1, 2), seed=5)
+        whole.add(engine, whole.submit(engine, 3).result()[0])
+        for steps in (0, 4, 5):
+            engine.pause()
+            request = cut.submit(engine, 3)
+            advance(engine, steps)
+            engine.abort()
+            cut.add(engine, request.result()[0])
+        assert len(cut.rollouts[3].token_ids) == 9
+        assert 3 in cut.unfinished
+        engine.resume()
+        cut.add(engine, cut.submit(engine, 3).result()[0])
+    assert cut.rollouts == whole.rollouts
 
 
 def test_the_trl_recipe(guesser):
