@@ -24,10 +24,10 @@ class Staged(NamedTuple):
 def rehearsals(limits: Limits) -> list[Inputs]:
     """Idle steps of every size, largest first: with no chunk shared, and with one shared by all.
 
-    The sizes are whole matmul tiles up to 128, as a tile that is taller than its matrix is slow.
+    The sizes are whole matmul tiles, as a tile that is taller than its matrix loads slowly.
     """
     most = min(limits.rows, _MAX_ROWS)
-    sizes = (1, 16, 32, 64, *range(128, 256, 32), *range(256, most, 64))
+    sizes = (1, 16, 32, *range(64, most, 64))
     starts = {0, min(CHUNK_PAGES * PAGE, limits.length) - 1}
     return [
         Inputs.idle([1] * size, start)

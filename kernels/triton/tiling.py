@@ -42,12 +42,12 @@ class Tiling(NamedTuple):
 
 
 _FLOAT32 = Tiling(32, 64, 32, 4, 2)
+_SMALL, _MEDIUM = Tiling(64, 64, 128, 4, 6), Tiling(64, 128, 128, 4, 4)
+_DEEP, _LARGE = Tiling(128, 128, 128, 8, 3), Tiling(128, 192, 64, 8, 5)
 _SQUARE = Tiling(128, 128, 64, 4, 5, persistent=True)
 _WIDE = Tiling(128, 256, 64, 8, 4, persistent=True)
 
 # For at most so many rows: tilings from the smallest up, and one for what none covers in one wave.
-_SMALL, _MEDIUM = Tiling(64, 64, 128, 4, 6), Tiling(64, 128, 128, 4, 4)
-_DEEP, _LARGE = Tiling(128, 128, 128, 8, 3), Tiling(128, 192, 64, 8, 5)
 _LADDERS = (
     (16, (), Tiling(16, 64, 256, 4, 5)),
     (32, (), Tiling(32, 64, 256, 4, 4)),
@@ -81,6 +81,6 @@ def _preferred(rows: int, columns: int, card: Card) -> Tiling:
 
 def _shrunk(tiling: Tiling, item_bytes: int, card: Card) -> Tiling:
     """Narrower and shallower tiles, and as many in flight as fit."""
-    rows, columns, depth = tiling.rows, min(tiling.columns, 128), min(tiling.depth, 64)
-    stages = card.shared_bytes // ((rows + columns) * depth * item_bytes)
-    return Tiling(rows, columns, depth, tiling.warps, min(tiling.stages, stages))
+    columns, depth = min(tiling.columns, 128), min(tiling.depth, 64)
+    stages = card.shared_bytes // ((tiling.rows + columns) * depth * item_bytes)
+    return Tiling(tiling.rows, columns, depth, tiling.warps, min(tiling.stages, stages))
