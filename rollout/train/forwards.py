@@ -3,6 +3,7 @@
 Each module is still called as a module, so the hooks of DDP, FSDP and checkpointing all run.
 """
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -107,14 +108,22 @@ def decoder(
         step = TrainingStep(arithmetic.backend(device), arithmetic.attention(lengths, device))
     hidden = hidden.to(arithmetic.dtype(device))
     for layer in self.layers:
-        hidden = layer(hidden, step=step)
+        hidden = layer(hidden, step=step, stored=_adapter_dtypes(layer))
     hidden = _call_as(self.norm, _norm, getattr(self, MARK), hidden)
     if real is not None:
         hidden = hidden.new_zeros(rows * length, width).index_copy(0, real, hidden)
     return BaseModelOutputWithPast(last_hidden_state=hidden.view(rows, length, width))
 
 
-def block(self: Any, hidden: Tensor, *, step: TrainingStep) -> Tensor:
+def block(self: Any, hidden: Tensor, *, step: TrainingStep, stored: set[str]) -> Tensor:
+    """`stored` is what `_adapter_dtypes` gave before the module's hooks ran."""
+    if stored != _adapter_dtypes(self):
+        warnings.warn(
+            "mixed precision rounds this LoRA adapter before it is merged, and the engine merges "
+            "it unrounded, so their logprobs differ; store the model in that precision instead",
+            stacklevel=1,
+        )
+
     def run(hidden: Tensor) -> Tensor:
         with as_on_the_engine(hidden.device):
             layer, rows = _inputs(self, getattr(self, MARK), hidden)
@@ -127,6 +136,10 @@ def block(self: Any, hidden: Tensor, *, step: TrainingStep) -> Tensor:
         checkpointed: Tensor = self._gradient_checkpointing_func(run, hidden)
         return checkpointed
     return run(hidden)
+
+
+def _adapter_dtypes(layer: Any) -> set[str]:
+    return {str(each.dtype) for name, each in layer.named_parameters() if "lora_" in name}
 
 
 def _call_as(module: Any, forward: Callable[..., Any], aligned: Aligned, *inputs: Any) -> Any:

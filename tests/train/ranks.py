@@ -1,11 +1,14 @@
 """One rank of a data-parallel trainer."""
 
+import warnings
+
 import torch
 import torch.distributed as dist
 
 from rollout import train
 from rollout.weights.entry import plain_name, whole
 from tests.tiny import open_engine, random_ids, tiny_model
+from tests.weights.actors import lora_model
 
 
 def share(rank):
@@ -42,17 +45,24 @@ class Rank:
             pairs.append((after.tolist(), engine.logprob(*share(self._rank))[0].logprobs))
         return gradients, pairs
 
+    def warnings_with_lora(self, dtype):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            train.logprob(self._wrapped("fsdp2-lora", dtype), *share(self._rank))
+        return [str(each.message) for each in caught if "LoRA" in str(each.message)]
+
     def _wrapped(self, wrapping, dtype):
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-        model = policy().to(self._device)
+        model = (lora_model(0) if wrapping == "fsdp2-lora" else policy()).to(self._device)
         if wrapping == "ddp":
             return torch.nn.parallel.DistributedDataParallel(train.align(model, dtype=dtype))
         if wrapping == "fsdp2-checkpointed":
             model.gradient_checkpointing_enable()
         mesh = init_device_mesh(self._device, (dist.get_world_size(),))
         precision = MixedPrecisionPolicy(getattr(torch, dtype), torch.float32)
-        for module in (*model.model.layers, model):
+        layers = [each for each in model.modules() if "DecoderLayer" in type(each).__name__]
+        for module in (*layers, model):
             fully_shard(module, mesh=mesh, mp_policy=precision)
         return train.align(model, dtype=dtype)

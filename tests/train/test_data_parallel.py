@@ -31,3 +31,10 @@ def test_ranks_keep_the_bits_and_average_their_gradients(ranks, device, wrapping
             exact = parameter.grad.cpu()
             error = (torch.from_numpy(gradients[name]) - exact).norm() / exact.norm()
             assert error < 4 * torch.finfo(getattr(torch, dtype)).eps + 1e-5, name
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_warning_where_fsdp_rounds_an_adapter_before_its_merge(ranks, dtype):
+    for rank in ranks:
+        rank.start("warnings_with_lora", dtype)
+    assert [bool(rank.finish()) for rank in ranks] == [dtype == "bfloat16"] * 2

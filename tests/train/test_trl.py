@@ -35,6 +35,7 @@ def runs():
     [
         {"beta": 0.1, "top_k": 30, "use_vllm": True, "vllm_enable_sleep_mode": True},
         {"num_iterations": 2, "max_steps": 4, "gradient_checkpointing": False, "loss_type": "grpo"},
+        {"bf16": True, "loss_type": "vespo", "vllm_importance_sampling_mode": "token_mask"},
     ],
 )
 def test_trl_trains_and_logs_no_gap(runs, folder, settings):
