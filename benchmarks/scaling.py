@@ -1,5 +1,6 @@
 """Checks that time and host memory grow in proportion to the number of requests."""
 
+import gc
 import time
 import tracemalloc
 
@@ -24,6 +25,7 @@ def measure(system: System, vocab: int) -> dict[str, dict[str, float]]:
     results = {}
     for requests in _REQUESTS:
         timed, traced = work(requests), work(requests)
+        gc.collect()  # So that no run pays for the garbage of the one before.
         start = time.perf_counter()
         system.generate(timed)
         seconds = time.perf_counter() - start

@@ -62,7 +62,8 @@ class Jobs:
         params, prompt = order.params, order.prompt
         seed = self._next_seed() if params.seed is None else params.seed
         stop_ids = (*params.stop_token_ids, *(() if params.ignore_eos else self._end_ids))
-        stop_text = StopStrings(params.stop, self.vocabulary.text_with_special_tokens)
+        decode = self.vocabulary.text_with_special_tokens
+        stop_text = StopStrings(params.stop, decode) if params.stop else None
         room = self.max_length - len(prompt)
         return [
             Sequence(
@@ -71,7 +72,7 @@ class Jobs:
                 max_tokens=min(params.max_tokens or room, room),
                 min_tokens=params.min_tokens,
                 stop_ids=stop_ids,
-                stop_text=stop_text if params.stop else None,
+                stop_text=stop_text,
             )
             for index in range(params.first_sample, params.first_sample + params.n)
         ]
