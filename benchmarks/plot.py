@@ -1,0 +1,44 @@
+"""Draws docs/performance.svg from the table in docs/performance.md. Needs matplotlib."""
+
+import re
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import numpy as np
+
+_PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
+_COLOURS = {
+    "rollout-engine": "#0b6bcb",
+    "vLLM default": "#e8912d",
+    "vLLM invariant": "#b3541e",
+    "Floor": "#9aa3ad",
+}
+
+
+def read_table(page: str) -> dict[str, dict[str, list[float]]]:
+    """Seconds by model and workload, in the order of `_COLOURS`."""
+    models: dict[str, dict[str, list[float]]] = {}
+    for model, workload, cells in re.findall(r"^\| (qwen\S+) \| `(\w+)` \|(.*)\|$", page, re.M):
+        models.setdefault(model, {})[workload] = [float(c.strip(" *")) for c in cells.split("|")]
+    return models
+
+
+def main() -> None:
+    models = read_table(_PAGE.read_text())
+    plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "0", "font.size": 9})
+    figure, panels = plt.subplots(1, len(models), figsize=(10, 3.6), layout="constrained")
+    for panel, (model, workloads) in zip(panels, models.items(), strict=True):
+        seconds, places = np.array(list(workloads.values())), np.arange(len(workloads))
+        for nth, (system, colour) in enumerate(_COLOURS.items()):
+            relative = seconds[:, nth] / seconds[:, 1]
+            bars = panel.bar(places + (nth - 1.5) * 0.22, relative, 0.2, color=colour, label=system)
+            panel.bar_label(bars, [f"{each:g}" for each in seconds[:, nth]], fontsize=6.5)
+        panel.set(title=model, xticks=places, xticklabels=list(workloads), ylim=(0, 3.5))
+        panel.spines[["top", "right"]].set_visible(False)
+    panels[0].set_ylabel("Time relative to vLLM default (labels: seconds)")
+    panels[0].legend(frameon=False, loc="upper left")
+    figure.savefig(_PAGE.with_suffix(".svg"), metadata={"Date": None, "Creator": None})
+
+
+if __name__ == "__main__":
+    main()
