@@ -3,20 +3,28 @@
 from collections import deque
 from collections.abc import Iterable
 
+import numpy as np
+from numpy.typing import NDArray
+
+from rollout.engine.drafting.drafter import Tokens
+from rollout.engine.drafting.speculator import Speculator
 from rollout.engine.execution.handle import Handle
 from rollout.engine.execution.runner import Runner
-from rollout.engine.scheduling.plan import Plan, Results
+from rollout.engine.scheduling.plan import Plan
 from rollout.engine.scheduling.scheduler import Scheduler
 from rollout.engine.scheduling.sequence import Ending
 from rollout.engine.task import Job, Task
 from rollout.errors import EngineStateError
+from rollout.sampling.logprobs import Report
+from rollout.sampling.mask import compact
 
 _STEPS_IN_FLIGHT = 2  # The host plans one step while the device runs the one before.
 
 
 class Batcher:
     def __init__(self, runner: Runner) -> None:
-        self._runner = runner
+        self._policy = runner.policy
+        self._speculator = Speculator.of(runner)
         self.scheduler: Scheduler[Task] = Scheduler(runner.limits)
         self._in_flight: deque[tuple[Handle, int]] = deque()
 
@@ -27,20 +35,16 @@ class Batcher:
     def step(self, version: int) -> None:
         """Launches a step on weights of this version, and commits the one before."""
         try:
-            plan = self.scheduler.plan()
-            if plan is not None:
-                self._in_flight.append((self._runner.launch(plan), version))
+            if (plan := self._plan()) is not None:
+                self._in_flight.append((self._launch(plan), version))
+            self._commit_until(0 if plan is None or plan.has_drafts else _STEPS_IN_FLIGHT - 1)
         except Exception as error:
             self._fail_all(error)
-        else:
-            self.collect(leave=0 if plan is None else _STEPS_IN_FLIGHT - 1)
 
-    def collect(self, leave: int = 0) -> None:
-        """Commits results, oldest first, until at most `leave` unfinished steps are out."""
-        flights = self._in_flight
+    def collect(self) -> None:
+        """Waits for every step that is out, and commits it."""
         try:
-            while flights and (len(flights) > leave or flights[0][0].is_ready()):
-                self._commit(*flights.popleft())
+            self._commit_until(0)
         except Exception as error:
             self._fail_all(error)
 
@@ -62,27 +66,69 @@ class Batcher:
                 job.task.streamed = 0
                 self._stream(job)
 
-    def _commit(self, handle: Handle, version: int) -> None:
-        handle.wait()
-        plan, scheduler = handle.plan, self.scheduler
-        if (drawn := handle.drawn()) is not None:
-            if drawn.ids.shape[1] > 1:
-                self._record_top(plan, drawn)
-            for job in scheduler.commit_draws(plan, drawn.ids[:, 0], drawn.logprobs[:, 0], version):
-                job.task.listener.ended(job)
-            for job in scheduler.running:
-                self._stream(job)
-        for run, results in handle.scored():
-            if scheduler.sequences_of(plan, [run.entry]) != [None]:
-                run.sequence.task.record(run.offset, results)
-                if scheduler.commit_scores(plan, run, results.logprobs[:, 0], version):
-                    run.sequence.task.listener.ended(run.sequence)
+    def _plan(self) -> Plan[Task] | None:
+        if (speculator := self._speculator) is None:
+            return self.scheduler.plan()
+        if self._in_flight and speculator.is_worth_a_wait(self.scheduler):
+            self._commit_until(0)
+        plan = self.scheduler.plan()
+        return plan if plan is None or self._in_flight else speculator.extend(plan, self.scheduler)
 
-    def _record_top(self, plan: Plan[Task], drawn: Results) -> None:
-        lines = zip(drawn.ids[:, 1:].copy(), drawn.logprobs[:, 1:].copy(), strict=True)
-        for job, line in zip(self.scheduler.sequences_of(plan, plan.drawing), lines, strict=True):
-            if job is not None:
-                job.task.append_top(*line)
+    def _launch(self, plan: Plan[Task]) -> Handle:
+        hidden = self._policy.launch(plan)
+        if self._policy.sampler.steering.reads_text(plan.rows[plan.drawing]):
+            self._commit_until(0)  # The device has this step's layers to run meanwhile.
+        handle = self._policy.finish(plan, hidden, self.scheduler.text)
+        if self._speculator is not None:
+            self._speculator.follow(plan, hidden)
+        return handle
+
+    def _commit_until(self, most: int) -> None:
+        """Commits results, oldest first, until at most so many unfinished steps are out."""
+        flights = self._in_flight
+        while flights and (len(flights) > most or flights[0][0].is_ready()):
+            handle, version = flights.popleft()
+            handle.wait()
+            if (drawn := handle.drawn()) is not None:
+                self._commit_draws(handle.plan, drawn, version)
+            self._commit_scores(handle, version)
+
+    def _commit_draws(self, plan: Plan[Task], drawn: Report, version: int) -> None:
+        scheduler, tokens, logprobs = self.scheduler, drawn.ids[:, 0], drawn.logprobs[:, 0]
+        has_extras = drawn.logprobs.shape[1] > 1 or drawn.kept is not None
+        jobs = scheduler.sequences_of(plan, plan.drawing) if has_extras else []
+        lines, ended = scheduler.commit_draws(plan, tokens, logprobs, version)
+        try:
+            if has_extras:
+                _keep_extras(jobs, drawn, lines)
+            if self._speculator is not None and len(lines):
+                entries = plan.drawing[lines]
+                rows, positions = plan.rows[entries], plan.ends[entries]
+                if (late := plan.depths[entries] > 0).any():
+                    self._policy.sampler.accept(rows[late], positions[late], tokens[lines[late]])
+                new = Tokens(rows, positions, scheduler.text)
+                self._speculator.drafter.learn(new, logprobs[lines])
+        except (
+            Exception
+        ) as error:  # These have left the scheduler, so nothing else would tell them.
+            self.fail(ended, _step_failure(error))
+            raise
+        for job in ended:
+            job.task.listener.ended(job)
+        for job in scheduler.running:
+            self._stream(job)
+
+    def _commit_scores(self, handle: Handle, version: int) -> None:
+        for run, report, lines in handle.scored():
+            job, plan = run.sequence, handle.plan
+            if self.scheduler.sequences_of(plan, [run.entry]) == [None]:
+                continue
+            if (extras := job.task.extras) is not None:
+                if run.offset == 0:  # A preempted job is scored again from its start.
+                    extras.clear()
+                extras.append(report, lines)
+            if self.scheduler.commit_scores(plan, run, report.logprobs[lines, 0], version):
+                job.task.listener.ended(job)
 
     def _stream(self, job: Job) -> None:
         if job.task.streamed is not None:
@@ -93,11 +139,26 @@ class Batcher:
 
     def _fail_all(self, cause: Exception) -> None:
         """Pages may have been published but never written, so the scheduler starts afresh."""
-        error = EngineStateError(f"a step failed with {type(cause).__name__}: {cause}")
-        error.__cause__ = cause
-        broken, self.scheduler = self.scheduler, Scheduler(self._runner.limits)
+        error = _step_failure(cause)
+        broken, self.scheduler = self.scheduler, Scheduler(self.scheduler.limits)
         self.scheduler.counters = broken.counters
         self._in_flight.clear()
         for job in (*broken.running, *broken.waiting):
             job.row = None
             self.fail([job], error)
+
+
+def _keep_extras(jobs: "list[Job | None]", drawn: Report, lines: NDArray[np.int64]) -> None:
+    owners = ((line, jobs[line]) for line in lines.tolist())
+    wanting = [(line, job.task.extras) for line, job in owners if job and job.task.extras]
+    for line, extras in wanting:
+        extras.append(drawn, line)
+    if masked := {line: extras for line, extras in wanting if extras.wants_mask}:
+        for extras, run in zip(masked.values(), compact(drawn.kept[[*masked]]), strict=True):
+            extras.append_mask(run)
+
+
+def _step_failure(cause: Exception) -> EngineStateError:
+    error = EngineStateError(f"a step failed with {type(cause).__name__}: {cause}")
+    error.__cause__ = cause
+    return error

@@ -10,6 +10,7 @@ import torch
 from rollout.engine.batcher import Batcher
 from rollout.engine.execution.memory import TAGS, WEIGHTS
 from rollout.engine.execution.runner import Runner
+from rollout.engine.execution.stored import StoredModel
 from rollout.engine.options import Options
 from rollout.engine.state import State
 from rollout.engine.task import Job
@@ -17,13 +18,13 @@ from rollout.errors import EngineStateError
 
 _COUNTERS = (
     "steps", "prompt_tokens", "cached_tokens", "generated_tokens", "scored_tokens", "preemptions",
-    "failed_transfers",
+    "drafted_tokens", "accepted_tokens", "failed_transfers",
 )  # fmt: skip
 
 
 class Core:
-    def __init__(self, config: Any, options: Options) -> None:
-        self.runner = Runner(config, options)
+    def __init__(self, config: Any, options: Options, draft: StoredModel | None) -> None:
+        self.runner = Runner(config, options, draft)
         self.batcher = Batcher(self.runner)
         self.state = State(missing=frozenset(self.runner.layout.targets))
         self._held: list[Job] = []  # Submitted during a pause, so a drain leaves them out.

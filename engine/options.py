@@ -23,6 +23,8 @@ class Options:
     prefix_cache: bool
     cuda_graphs: bool
     attention: str
+    speculates: bool
+    vocab_limit: int | None = None
 
     def __post_init__(self) -> None:
         memory = self.memory
@@ -49,6 +51,15 @@ class Options:
                 raise ModelError(
                     'attention="flashinfer" needs: pip install "rollout-engine[flashinfer]"'
                 )
+
+
+def check_vocab_limit(limit: object, vocab_size: int) -> int | None:
+    if limit is None:
+        return None
+    limit = checks.integer("vocab_limit", limit, 1, ModelError)
+    if limit > vocab_size:
+        raise ModelError(f"vocab_limit={limit} exceeds the model's vocabulary of {vocab_size}")
+    return limit
 
 
 def resolve_device(device: Any) -> torch.device:

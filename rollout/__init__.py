@@ -15,6 +15,7 @@ from rollout.errors import (
 )
 from rollout.request import Request
 from rollout.results import Batch, Delta, Rollout, Score, to_batch
+from rollout.sampling.mask import Mask
 from rollout.sampling.params import SamplingParams
 from rollout.version import __version__
 from rollout.weights.checksums import checksums
@@ -25,6 +26,7 @@ __all__ = [
     "Delta",
     "Engine",
     "EngineStateError",
+    "Mask",
     "ModelError",
     "Request",
     "RequestError",

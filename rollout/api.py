@@ -5,6 +5,7 @@ import os
 import warnings
 import weakref
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any, Literal, Self
 
 import torch
@@ -16,11 +17,11 @@ from rollout.engine.control import Control
 from rollout.engine.core import Core
 from rollout.engine.fingerprint import fingerprint
 from rollout.engine.loop import Loop
-from rollout.engine.options import Options, resolve_device, resolve_dtype
+from rollout.engine.options import Options, check_vocab_limit, resolve_device, resolve_dtype
 from rollout.engine.task import Job
 from rollout.errors import EngineStateError, ModelError, WeightError
-from rollout.jobs import Jobs, score
-from rollout.loading import find_model
+from rollout.jobs import Jobs
+from rollout.loading import find_model, load_draft
 from rollout.prompts import Prompt, Vocabulary, as_batch
 from rollout.request import Request
 from rollout.results import Rollout, Score
@@ -45,6 +46,9 @@ class Engine:
         max_model_len: By default, the smaller of the model's limit and the KV pool.
         max_running, max_step_tokens, prefix_cache, cuda_graphs: These affect speed only.
         attention: "flashinfer" uses that library's attention, which gives up the fixed bits.
+        speculation: "suffix", or a draft model given as `model` is. It affects speed only.
+        vocab_limit: Ids from this one up have no probability, in sampling and in scoring. For a
+            model whose head is padded beyond its tokenizer, pass `len(tokenizer)`.
     """
 
     def __init__(
@@ -64,11 +68,13 @@ class Engine:
         prefix_cache: bool = True,
         cuda_graphs: bool = True,
         attention: Literal["invariant", "flashinfer"] = "invariant",
+        speculation: str | os.PathLike[str] | nn.Module | None = None,
+        vocab_limit: int | None = None,
     ) -> None:
         checks.choice("load", load, ("checkpoint", "random", "empty"), ModelError)
         seed = checks.integer("seed", seed, error=ModelError)
         device = resolve_device(device)
-        self._options = options = Options(
+        options = Options(
             device=device,
             dtype=resolve_dtype(dtype, device),
             memory=memory,
@@ -79,6 +85,7 @@ class Engine:
             prefix_cache=prefix_cache,
             cuda_graphs=cuda_graphs,
             attention=attention,
+            speculates=speculation is not None,
         )
         if attention == "flashinfer":
             warnings.warn(
@@ -87,7 +94,12 @@ class Engine:
                 stacklevel=2,
             )
         found = find_model(model, tokenizer, needs_weights=load == "checkpoint")
-        self._loop = Loop(functools.partial(Core, found.config, options))
+        vocab_limit = check_vocab_limit(vocab_limit, found.config.vocab_size)
+        self._options = options = replace(options, vocab_limit=vocab_limit)
+        draft = None
+        if speculation not in (None, "suffix"):
+            draft = load_draft(speculation, found, options.dtype, is_random=load == "random")
+        self._loop = Loop(functools.partial(Core, found.config, options, draft))
         self._control = Control(self._loop)
         self._finalizer = weakref.finalize(self, self._control.close)
         try:
@@ -164,9 +176,10 @@ class Engine:
         temperature: float = 1.0,
         top_logprobs: int = 0,
         entropy: bool = False,
+        logprob_token_ids: Sequence[int] = (),
     ) -> list[Score]:
         """Scores each completion after its prompt, with the bits that `generate` reports."""
-        params = ScoringParams(temperature, top_logprobs, entropy)
+        params = ScoringParams(temperature, top_logprobs, entropy, logprob_token_ids)
         call = BlockingCall(self._loop)
         pairs = as_batch(prompts, "prompts"), as_batch(completions, "completions")
         jobs = self._jobs.scorings(*pairs, params, call)
@@ -180,7 +193,7 @@ class Engine:
             require_whole,
             progress=False,
         )
-        return [score(job, self.version) for job in jobs]
+        return [self._jobs.score(job, self.version) for job in jobs]
 
     def update_weights(
         self,

@@ -4,20 +4,31 @@ import threading
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rollout.engine.extras import Extras
 from rollout.engine.scheduling.sequence import Sequence
 from rollout.engine.task import Job, Listener, Task
 from rollout.errors import RequestError
 from rollout.prompts import Vocabulary
 from rollout.results import Rollout, Score
+from rollout.sampling.draw import Draw
+from rollout.sampling.grammar import Grammar, Grammars
 from rollout.sampling.noise import nth_seed
 from rollout.sampling.params import SamplingParams, ScoringParams
-from rollout.sampling.sampler import Draw
 from rollout.sampling.stop import StopStrings
+from rollout.sampling.thinking import Thinking
+
+
+class Rules(NamedTuple):
+    """What some settings come to under this engine's vocabulary."""
+
+    stop_ids: tuple[int, ...]
+    thinking: Thinking | None
+    grammar: Grammar | None
 
 
 @dataclass(frozen=True)
@@ -27,6 +38,7 @@ class Order:
     index: int
     prompt: NDArray[np.int32]
     params: SamplingParams
+    rules: Rules
 
 
 class Jobs:
@@ -35,6 +47,7 @@ class Jobs:
     ) -> None:
         self.vocabulary = vocabulary
         self._end_ids = tuple(each for each in end_ids if 0 <= each < vocabulary.size)
+        self._grammars = Grammars(vocabulary.tokenizer, vocabulary.size)
         self.max_length = max_length
         self._seed = seed
         self._seeds_taken = 0
@@ -50,10 +63,16 @@ class Jobs:
             raise RequestError(f"there are {len(prompts)} prompts but {len(params)} params")
         orders: list[Order] = []
         read: dict[int, NDArray[np.int32]] = {}  # Trainers repeat a prompt once for each sample.
+        rules: dict[int, Rules] = {}
         for index, (prompt, settings) in enumerate(zip(prompts, params, strict=True)):
+            if not isinstance(settings, SamplingParams):
+                kind = type(settings).__name__
+                raise RequestError(f"params {index} is a {kind}, not a SamplingParams")
             if id(prompt) not in read:
-                read[id(prompt)] = self.vocabulary.prompt_ids(prompt, f"prompt {index}")
-            orders.append(self._order(index, read[id(prompt)], settings))
+                read[id(prompt)] = self._prompt(prompt, _name("prompt", index, len(prompts)))
+            if id(settings) not in rules:
+                rules[id(settings)] = self._rules(settings)
+            orders.append(Order(index, read[id(prompt)], settings, rules[id(settings)]))
         _warn_of_repeats(orders)
         return orders
 
@@ -61,13 +80,18 @@ class Jobs:
         """Takes a seed if the order has none, so call it only once nothing can be refused."""
         params, prompt = order.params, order.prompt
         seed = self._next_seed() if params.seed is None else params.seed
-        stop_ids = (*params.stop_token_ids, *(() if params.ignore_eos else self._end_ids))
+        stop_ids, thinking, grammar = order.rules
         decode = self.vocabulary.text_with_special_tokens
         stop_text = StopStrings(params.stop, decode) if params.stop else None
         room = self.max_length - len(prompt)
         return [
             Sequence(
-                Task(Draw(params, seed, index, stop_ids, len(prompt)), listener, blocks),
+                Task(
+                    Draw(params, seed, index, stop_ids, len(prompt), thinking, grammar),
+                    Extras.wanted_by(params),
+                    listener,
+                    blocks,
+                ),
                 prompt,
                 max_tokens=min(params.max_tokens or room, room),
                 min_tokens=params.min_tokens,
@@ -84,17 +108,19 @@ class Jobs:
             raise RequestError(
                 f"there are {len(prompts)} prompts but {len(completions)} completions"
             )
-        self._check_top_logprobs(params.top_logprobs)
+        self._check_reports(params)
         jobs = []
         for index, pair in enumerate(zip(prompts, completions, strict=True)):
-            prompt = self.vocabulary.prompt_ids(pair[0], f"prompt {index}")
-            given = self.vocabulary.completion_ids(pair[1], f"completion {index}")
+            name = _name("prompt", index, len(prompts))
+            prompt = self.vocabulary.prompt_ids(pair[0], name)
+            given = self.vocabulary.completion_ids(pair[1], name.replace("prompt", "completion"))
             if len(prompt) + len(given) > self.max_length:
                 raise RequestError(
-                    f"prompt {index} and its completion have {len(prompt) + len(given)} tokens, "
+                    f"{name} and its completion have {len(prompt) + len(given)} tokens, "
                     f"over max_model_len={self.max_length}"
                 )
-            jobs.append(Sequence(Task(params, listener, blocks=True), prompt, given=given))
+            task = Task(params, Extras.wanted_by(params), listener, blocks=True)
+            jobs.append(Sequence(task, prompt, given=given))
         return jobs
 
     def rollout(self, job: Job, prompt_index: int) -> Rollout:
@@ -114,28 +140,59 @@ class Jobs:
             sample_index=draw.sample_index,
             seed=draw.seed,
             cached_tokens=job.cached_tokens or 0,
-            **_top(job),
+            forced=draw.thinking.forced(job.prompt, tokens) if draw.thinking else None,
+            **self._extras(job),
         )
 
-    def _order(self, index: int, ids: NDArray[np.int32], params: object) -> Order:
-        if not isinstance(params, SamplingParams):
-            raise RequestError(f"params {index} is a {type(params).__name__}, not a SamplingParams")
-        if len(ids) >= self.max_length:
+    def score(self, job: Job, idle_version: int) -> Score:
+        """`idle_version` stands in for an empty completion, which is never run."""
+        versions = job.output.versions
+        return Score(
+            logprobs=job.output.logprobs.tolist(),
+            version=int(versions[0]) if len(versions) else idle_version,
+            **self._extras(job),
+        )
+
+    def _extras(self, job: Job) -> dict[str, Any]:
+        return {} if job.task.extras is None else job.task.extras.fields(self.vocabulary.size)
+
+    def _prompt(self, prompt: object, name: str) -> NDArray[np.int32]:
+        if len(ids := self.vocabulary.prompt_ids(prompt, name)) >= self.max_length:
             raise RequestError(
-                f"prompt {index} has {len(ids)} tokens, which leaves no room to generate within "
+                f"{name} has {len(ids)} tokens, which leaves no room to generate within "
                 f"max_model_len={self.max_length}"
             )
-        if params.stop_token_ids:
-            self.vocabulary.checked_ids(params.stop_token_ids, "stop_token_ids")
-        if params.stop:
-            self.vocabulary.require_tokenizer("a stop string")
-        self._check_top_logprobs(params.top_logprobs)
-        return Order(index, ids, params)
+        return ids
 
-    def _check_top_logprobs(self, count: int) -> None:
-        if count > self.vocabulary.size:
-            size = self.vocabulary.size
+    def _rules(self, params: SamplingParams) -> Rules:
+        vocabulary, thinking = self.vocabulary, None
+        self._check_reports(params)
+        if params.stop_token_ids:
+            vocabulary.checked_ids(params.stop_token_ids, "stop_token_ids")
+        if params.logit_bias:
+            vocabulary.checked_ids([*params.logit_bias], "logit_bias")
+        if params.stop:
+            vocabulary.require_tokenizer("a stop string")
+        if params.thinking_budget is not None:
+            opening, closing = params.thinking_tokens
+            thinking = Thinking(
+                params.thinking_budget,
+                None if opening is None else vocabulary.single_id(opening, "thinking_tokens"),
+                vocabulary.single_id(closing, "thinking_tokens"),
+            )
+        stop_ids = (*params.stop_token_ids, *(() if params.ignore_eos else self._end_ids))
+        if (grammar := self._grammars.of(params)) and not stop_ids:
+            raise RequestError(
+                "an output that follows a grammar ends with a stop id, and there is none: "
+                "drop ignore_eos, or set stop_token_ids"
+            )
+        return Rules(stop_ids, thinking, grammar)
+
+    def _check_reports(self, params: SamplingParams | ScoringParams) -> None:
+        if (count := params.top_logprobs) > (size := self.vocabulary.size):
             raise RequestError(f"top_logprobs={count} exceeds the vocabulary of {size}")
+        if params.logprob_token_ids:
+            self.vocabulary.checked_ids(params.logprob_token_ids, "logprob_token_ids")
 
     def _next_seed(self) -> int:
         with self._seed_lock:
@@ -143,26 +200,8 @@ class Jobs:
             return nth_seed(self._seed, self._seeds_taken)
 
 
-def score(job: Job, idle_version: int) -> Score:
-    """`idle_version` stands in for an empty completion, which is never run."""
-    params, versions = job.task.settings, job.output.versions
-    assert isinstance(params, ScoringParams)
-    return Score(
-        logprobs=job.output.logprobs.tolist(),
-        version=int(versions[0]) if len(versions) else idle_version,
-        entropy=job.task.entropy if params.entropy else None,
-        **_top(job),
-    )
-
-
-def _top(job: Job) -> dict[str, Any]:
-    task, tokens = job.task, len(job.output.tokens)
-    if not (count := task.top_count):
-        return {"top_ids": None, "top_logprobs": None}
-    return {
-        "top_ids": np.array(task.top_ids[:tokens], np.int32).reshape(tokens, count),
-        "top_logprobs": np.array(task.top_logprobs[:tokens], np.float32).reshape(tokens, count),
-    }
+def _name(kind: str, index: int, count: int) -> str:
+    return f"the {kind}" if count == 1 else f"{kind} {index}"
 
 
 def _warn_of_repeats(orders: list[Order]) -> None:

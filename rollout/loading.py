@@ -10,11 +10,14 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import torch
 from torch import nn
 
+from rollout.engine.execution.stored import StoredModel
 from rollout.engine.models.registry import check_model_type
 from rollout.errors import ModelError, RolloutError
 from rollout.sampling.stop import end_ids
+from rollout.weights.sources import read_source
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
@@ -50,6 +53,29 @@ def find_model(model: object, tokenizer: object, *, needs_weights: bool) -> Foun
         )
     tokenizer = _own_tokenizer(tokenizer)
     return FoundModel(config, tokenizer, end_ids(config, generation, tokenizer), weights)
+
+
+def load_draft(
+    model: object, policy: FoundModel, dtype: torch.dtype, *, is_random: bool
+) -> StoredModel:
+    try:
+        found = find_model(model, None, needs_weights=not is_random)
+        if found.tokenizer and policy.tokenizer:
+            _check_same_tokens(found.tokenizer, policy.tokenizer)
+        entries = None if is_random else read_source(found.weights)
+        return StoredModel.load(found.config, entries, dtype)
+    except RolloutError as error:
+        raise ModelError(f'speculation must be "suffix" or a draft model: {error}') from error
+
+
+def _check_same_tokens(draft: Any, policy: Any) -> None:
+    """They may differ in their added tokens, as a base model and its chat model do."""
+    ours, added = policy.get_vocab(), draft.get_added_vocab()
+    for token, index in draft.get_vocab().items():
+        if token not in added and ours.get(token, index) != index:
+            raise ModelError(
+                f"its tokenizer has {token!r} at id {index}, and the policy's does not"
+            )
 
 
 def _is_transformers_model(module: nn.Module) -> bool:

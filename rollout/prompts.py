@@ -67,6 +67,16 @@ class Vocabulary:
             )
         return ids.astype(np.int32)
 
+    def single_id(self, token: str | int, name: str) -> int:
+        """The id of one token, given as that id or as its text."""
+        ids = self.completion_ids(token if isinstance(token, str) else [token], name)
+        if len(ids) != 1:
+            raise RequestError(
+                f"{name} has {token!r}, which is {len(ids)} tokens to this tokenizer; "
+                "give the text or the id of a single one"
+            )
+        return int(ids[0])
+
     def text(self, ids: list[int]) -> str | None:
         return None if self.tokenizer is None else self._decode(ids, special_tokens=False)
 

@@ -10,7 +10,7 @@ from rollout.engine.scheduling.sequence import Output
 from rollout.engine.task import Job
 from rollout.jobs import Jobs, Order
 from rollout.results import Rollout
-from rollout.sampling.sampler import Draw
+from rollout.sampling.draw import Draw
 from rollout.stream import Feed, Stream
 
 

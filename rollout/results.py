@@ -11,6 +11,7 @@ from torch import Tensor
 
 from rollout import checks
 from rollout.engine.scheduling.sequence import FinishReason
+from rollout.sampling.mask import Mask
 
 
 def _same_fields(first: Any, second: object) -> bool:
@@ -33,7 +34,11 @@ class Rollout:
         stop_reason: The id or string that stopped the rollout, if one did.
         error: The cause, if `finish_reason` is "error".
         cached_tokens: How many prompt tokens came from the prefix cache. `==` ignores it.
-        top_ids, top_logprobs: [tokens, k], likeliest first, if they were asked for.
+        top_ids, top_logprobs: [tokens, k], likeliest first. These and the rest are None unless the
+            settings ask for them.
+        chosen_logprobs: [tokens, ids], of the `logprob_token_ids` in their order.
+        mask: The ids that could have been drawn at each position.
+        forced: Per token, whether the `thinking_budget` forced it.
     """
 
     prompt_ids: list[int]
@@ -48,8 +53,11 @@ class Rollout:
     sample_index: int
     seed: int
     cached_tokens: int = field(compare=False)
-    top_ids: NDArray[np.int32] | None
-    top_logprobs: NDArray[np.float32] | None
+    top_ids: NDArray[np.int32] | None = None
+    top_logprobs: NDArray[np.float32] | None = None
+    chosen_logprobs: NDArray[np.float32] | None = None
+    mask: Mask | None = None
+    forced: list[bool] | None = None
 
     __eq__ = _same_fields
 
@@ -60,9 +68,10 @@ class Score:
 
     logprobs: list[float]
     version: int
-    top_ids: NDArray[np.int32] | None
-    top_logprobs: NDArray[np.float32] | None
-    entropy: list[float] | None
+    top_ids: NDArray[np.int32] | None = None
+    top_logprobs: NDArray[np.float32] | None = None
+    chosen_logprobs: NDArray[np.float32] | None = None
+    entropy: list[float] | None = None
 
     __eq__ = _same_fields
 
@@ -84,12 +93,14 @@ class Batch:
     """Tensors of shape [rollouts, longest]: each row is a prompt, its completion, then padding.
 
     All are aligned with `input_ids`, so `logprobs[:, t]` belongs with a model's `logits[:, t - 1]`.
-    Outside `completion_mask`, `logprobs` is 0 and `versions` is -1.
+    Outside `completion_mask`, `logprobs` is 0 and `versions` is -1. `forced_mask` marks the tokens
+    that a `thinking_budget` forced, which the policy did not choose.
     """
 
     input_ids: Tensor
     attention_mask: Tensor
     completion_mask: Tensor
+    forced_mask: Tensor
     logprobs: Tensor
     versions: Tensor
 
@@ -104,17 +115,18 @@ def to_batch(rollouts: Iterable[Rollout], pad_id: int) -> Batch:
     shape = (len(rollouts), longest)
     ids, versions = np.full(shape, pad_id, np.int64), np.full(shape, -1, np.int64)
     attended, completed = np.zeros(shape, np.int64), np.zeros(shape, bool)
-    logprobs = np.zeros(shape, np.float32)
+    logprobs, forced = np.zeros(shape, np.float32), np.zeros(shape, bool)
     for row, each in enumerate(rollouts):
         completion = slice(len(each.prompt_ids), len(each.prompt_ids) + len(each.token_ids))
         ids[row, : completion.stop] = each.prompt_ids + each.token_ids
         attended[row, : completion.stop] = 1
-        completed[row, completion] = True
+        completed[row, completion], forced[row, completion] = True, each.forced or False
         logprobs[row, completion], versions[row, completion] = each.logprobs, each.versions
     return Batch(
         input_ids=torch.from_numpy(ids),
         attention_mask=torch.from_numpy(attended),
         completion_mask=torch.from_numpy(completed),
+        forced_mask=torch.from_numpy(forced),
         logprobs=torch.from_numpy(logprobs),
         versions=torch.from_numpy(versions),
     )

@@ -1,6 +1,7 @@
-"""The one definition of a logprob, which sampling and scoring both report through."""
+"""The one definition of a logprob, which sampling, scoring and training all report through."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,27 +9,33 @@ from torch import Tensor
 from rollout.kernels.backend import Backend
 
 
-@dataclass(frozen=True)
-class Report:
-    """Per row, a token and then the likeliest ids. A NaN logprob marks a row with broken logits."""
+class Report(NamedTuple):
+    """One line per token, as tensors or as arrays. A NaN logprob marks broken logits."""
 
-    ids: Tensor  # int32 [rows, 1 + k]
-    logprobs: Tensor  # float32 [rows, 1 + k]
-    entropy: Tensor | None = None  # float32 [rows]
+    ids: Any  # int32 [lines, 1 + top]: the token, and then the likeliest ids.
+    logprobs: Any  # float32 [lines, 1 + top + chosen]: of those, and then of the chosen ids.
+    entropy: Any = None  # float32 [lines]
+    kept: Any = None  # int32 [lines, words]: a bit for each id that could have been drawn.
 
     @classmethod
     def joined(cls, parts: list["Report"]) -> "Report":
-        entropies = [part.entropy for part in parts if part.entropy is not None]
-        return cls(
-            torch.cat([part.ids for part in parts]),
-            torch.cat([part.logprobs for part in parts]),
-            torch.cat(entropies) if entropies else None,
-        )
+        columns = zip(*parts, strict=True)
+        return cls(*(None if each[0] is None else torch.cat(each) for each in columns))
+
+    def map(self, change: Callable[[Any], Any]) -> "Report":
+        return Report(*(None if each is None else change(each) for each in self))
 
 
 def logit_scale(temperature: float) -> float:
     """The factor on the logits under the softmax. Greedy rollouts report at temperature 1."""
     return 1 / temperature if temperature else 1.0
+
+
+def head_logits(backend: Backend, hidden: Tensor, head: Tensor, vocab_limit: int | None) -> Tensor:
+    logits = backend.logits(hidden, head)
+    if vocab_limit is not None:
+        logits[:, vocab_limit:].fill_(-torch.inf)
+    return logits
 
 
 def report(
@@ -38,11 +45,13 @@ def report(
     tokens: Tensor,
     *,
     top: int = 0,
+    chosen: Tensor | None = None,
     cutoff: Tensor | None = None,
     entropy: bool = False,
 ) -> Report:
     ids = tokens[:, None]
     if top:
         ids = torch.cat((ids, backend.likeliest(logits, top)), 1)
-    logprobs = backend.logprobs(logits, scale, ids, cutoff)
+    wanted = ids if chosen is None else torch.cat((ids, chosen), 1)
+    logprobs = backend.logprobs(logits, scale, wanted, cutoff)
     return Report(ids, logprobs, backend.entropy(logits, scale) if entropy else None)

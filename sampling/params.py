@@ -1,13 +1,19 @@
 """The settings of a sampling or scoring request."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Literal
+import json
+import math
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from rollout import checks
 from rollout.errors import RequestError
 
-_LEAST_TEMPERATURE = 1e-20  # Logits divided by less could overflow float32.
+# Within these limits no logit can overflow float32.
+_LEAST_TEMPERATURE = 1e-20
+_MOST_ADDED = 1e9
+_MOST_FACTOR = 1e3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,11 +27,21 @@ class SamplingParams:
         min_tokens: No stop id is drawn, and no stop string counts, among the first so many tokens.
         temperature: 0 is greedy.
         top_k, top_p, min_p: Filters, applied in this order after the temperature.
+        logit_bias: Added to these ids' logits before anything else. -inf bans an id.
+        repetition_penalty: Shrinks the logit of each id in the prompt or the output by this factor.
+        presence_penalty, frequency_penalty: Taken from the logit of each id in the output: once,
+            and once for each time that it is there.
+        json_schema, regex, choices: At most one. The output must match it before it may stop.
+        thinking_budget: After this many tokens of reasoning, its closing token is forced.
+        thinking_tokens: The opening and the closing token, each as its text or its id. With None
+            for the first, the reasoning begins with the output.
         stop, stop_token_ids: The token that stops a rollout stays in it.
         ignore_eos: Treats the model's end ids as ordinary tokens.
         logprob_mode: `tempered` is the softmax at the temperature over the whole vocabulary, `raw`
             is the same at temperature 1, and `filtered` is the distribution really sampled.
         top_logprobs: Also reports this many likeliest ids at each position.
+        logprob_token_ids: Also reports these ids' logprobs at each position.
+        return_mask: Also reports the ids that could have been drawn at each position.
     """
 
     n: int = 1
@@ -37,43 +53,63 @@ class SamplingParams:
     top_k: int | None = 0
     top_p: float = 1.0
     min_p: float = 0.0
+    logit_bias: Mapping[int, float] | None = field(default=None, hash=False)
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    json_schema: Mapping[str, Any] | str | type | None = None
+    regex: str | None = None
+    choices: Sequence[str] | None = None
+    thinking_budget: int | None = None
+    thinking_tokens: tuple[str | int | None, str | int] = ("<think>", "</think>")
     stop: Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
     logprob_mode: Literal["tempered", "raw", "filtered"] = "tempered"
     top_logprobs: int = 0
+    logprob_token_ids: Sequence[int] = ()
+    return_mask: bool = False
 
     def __post_init__(self) -> None:
         checks.choice("logprob_mode", self.logprob_mode, ("tempered", "raw", "filtered"))
-        stop_ids = _items(self.stop_token_ids)
         self.__dict__.update(
             n=checks.integer("n", self.n, 1),
             first_sample=checks.integer("first_sample", self.first_sample, 0),
-            seed=None if self.seed is None else checks.integer("seed", self.seed),
-            max_tokens=(
-                None
-                if self.max_tokens is None
-                else checks.integer("max_tokens", self.max_tokens, 1)
-            ),
+            seed=_optional_integer("seed", self.seed),
+            max_tokens=_optional_integer("max_tokens", self.max_tokens, 1),
             min_tokens=checks.integer("min_tokens", self.min_tokens, 0),
             temperature=_temperature(self.temperature),
-            top_k=0 if self.top_k is None else max(0, checks.integer("top_k", self.top_k, -1)),
+            top_k=max(0, _optional_integer("top_k", self.top_k, -1) or 0),
             top_p=checks.number("top_p", self.top_p, 0, 1),
             min_p=checks.number("min_p", self.min_p, 0, 1),
-            stop=_items(self.stop),
-            stop_token_ids=tuple(checks.integer("a stop token id", each, 0) for each in stop_ids),
+            logit_bias=_biases(self.logit_bias),
+            repetition_penalty=checks.number(
+                "repetition_penalty", self.repetition_penalty, 1 / _MOST_FACTOR, _MOST_FACTOR
+            ),
+            presence_penalty=_added("presence_penalty", self.presence_penalty),
+            frequency_penalty=_added("frequency_penalty", self.frequency_penalty),
+            json_schema=_schema_text(self.json_schema),
+            choices=None if self.choices is None else _strings("choices", self.choices),
+            thinking_budget=_optional_integer("thinking_budget", self.thinking_budget, 0),
+            thinking_tokens=_thinking_tokens(self.thinking_tokens),
+            stop=_strings("stop", self.stop, "; ids go in stop_token_ids"),
+            stop_token_ids=_ids("a stop token id", self.stop_token_ids),
             ignore_eos=checks.flag("ignore_eos", self.ignore_eos),
             top_logprobs=checks.integer("top_logprobs", self.top_logprobs, 0),
+            logprob_token_ids=_ids("an id in logprob_token_ids", self.logprob_token_ids),
+            return_mask=checks.flag("return_mask", self.return_mask),
         )
         if self.top_p == 0:
             raise RequestError("top_p must be above 0; for greedy sampling set temperature=0")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise RequestError(f"min_tokens={self.min_tokens} exceeds max_tokens={self.max_tokens}")
-        for string in self.stop:
-            if not isinstance(string, str) or not string:
-                raise RequestError(
-                    f"stop holds non-empty strings, not {string!r}; ids go in stop_token_ids"
-                )
+        _check_grammar(self)
+        if self.return_mask and self.logprob_mode == "filtered" and _moves_logits(self):
+            warnings.warn(
+                "penalties and logit_bias change logits in a way that no mask records, so "
+                "train.logprob will not reproduce these filtered logprobs",
+                stacklevel=3,
+            )
 
 
 @dataclass(frozen=True)
@@ -81,13 +117,38 @@ class ScoringParams:
     temperature: float = 1.0
     top_logprobs: int = 0
     entropy: bool = False
+    logprob_token_ids: Sequence[int] = ()
 
     def __post_init__(self) -> None:
         self.__dict__.update(
             temperature=_temperature(self.temperature),
             top_logprobs=checks.integer("top_logprobs", self.top_logprobs, 0),
             entropy=checks.flag("entropy", self.entropy),
+            logprob_token_ids=_ids("an id in logprob_token_ids", self.logprob_token_ids),
         )
+
+
+def has_penalty(params: SamplingParams) -> bool:
+    return bool(
+        params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
+    )
+
+
+def _moves_logits(params: SamplingParams) -> bool:
+    biases = (params.logit_bias or {}).values()
+    return has_penalty(params) or any(bias not in (0, -math.inf) for bias in biases)
+
+
+def _check_grammar(params: SamplingParams) -> None:
+    if params.regex is not None and not isinstance(params.regex, str):
+        raise RequestError(f"regex must be a string, not {params.regex!r}")
+    if params.choices == ():
+        raise RequestError("choices is empty; it needs at least one string")
+    names = [n for n in ("json_schema", "regex", "choices") if getattr(params, n) is not None]
+    if len(names) > 1:
+        raise RequestError(f"{' and '.join(names)} are both set; an output follows one grammar")
+    if names and params.min_tokens:
+        raise RequestError(f"{names[0]} decides where the output may stop, so drop min_tokens")
 
 
 def _temperature(value: object) -> float:
@@ -95,6 +156,66 @@ def _temperature(value: object) -> float:
     if 0 < temperature < _LEAST_TEMPERATURE:
         raise RequestError(f"temperature {value!r} is too small to divide by; 0 is greedy")
     return temperature
+
+
+def _optional_integer(name: str, value: object, least: int | None = None) -> int | None:
+    return None if value is None else checks.integer(name, value, least)
+
+
+def _added(name: str, value: object) -> float:
+    return checks.number(name, value, -_MOST_ADDED, _MOST_ADDED)
+
+
+def _biases(value: object) -> dict[int, float] | None:
+    """An id may come as a string, as it does from JSON."""
+    if value is None:
+        return None
+    if not isinstance(value, Mapping):
+        raise RequestError(f"logit_bias must map token ids to numbers, not {value!r}")
+    biases = {}
+    for key, bias in value.items():
+        is_spelled = isinstance(key, str) and key.isdecimal()
+        token = checks.integer("an id in logit_bias", int(key) if is_spelled else key, 0)
+        is_ban = isinstance(bias, float) and bias == -math.inf
+        biases[token] = -math.inf if is_ban else _added(f"logit_bias[{token}]", bias)
+    return biases or None
+
+
+def _schema_text(schema: object) -> str | None:
+    """A class stands for its `model_json_schema()`, which pydantic's models have."""
+    if schema is None:
+        return None
+    if isinstance(schema, type) and hasattr(schema, "model_json_schema"):
+        schema = schema.model_json_schema()
+    try:
+        parsed = json.loads(schema) if isinstance(schema, str) else schema
+        if isinstance(parsed, Mapping):
+            return json.dumps(dict(parsed), allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RequestError(f"json_schema is not valid JSON: {error}") from error
+    raise RequestError(f"json_schema must be a JSON object or a pydantic model, not {schema!r}")
+
+
+def _thinking_tokens(value: object) -> tuple[object, ...]:
+    tokens = _items(value)
+    if len(tokens) != 2 or tokens[1] is None:
+        raise RequestError(f"thinking_tokens must be (opening, closing), not {value!r}")
+    return tuple(
+        each if isinstance(each, str) else _optional_integer("a thinking token's id", each, 0)
+        for each in tokens
+    )
+
+
+def _strings(name: str, value: object, advice: str = "") -> tuple[object, ...]:
+    for string in (strings := _items(value)):
+        if not isinstance(string, str) or not string:
+            raise RequestError(f"{name} holds non-empty strings, not {string!r}{advice}")
+    return strings
+
+
+def _ids(name: str, value: object) -> tuple[int, ...]:
+    listed = value.tolist() if hasattr(value, "tolist") else value  # An array or a tensor.
+    return tuple(checks.integer(name, each, 0) for each in _items(listed))
 
 
 def _items(value: object) -> tuple[object, ...]:

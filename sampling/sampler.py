@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -10,11 +9,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rollout.kernels.backend import Backend
-from rollout.kernels.history import history_hash
+from rollout.kernels.history import history_hash, history_terms
 from rollout.kernels.transfer import upload
+from rollout.sampling.draw import Draw, Lines
 from rollout.sampling.logprobs import Report, logit_scale, report
-from rollout.sampling.noise import stream_key
+from rollout.sampling.mask import pack
 from rollout.sampling.params import SamplingParams
+from rollout.sampling.steering import Steering
 
 _SETTINGS = np.dtype(
     [
@@ -24,27 +25,13 @@ _SETTINGS = np.dtype(
         ("top_p", np.float32),
         ("log_min_p", np.float32),
         ("top_k", np.int32),
-        ("top_logprobs", np.int32),
-        ("first_stop", np.int32),  # The first position at which a stop id may be drawn.
         ("has_filter", np.int32),
+        ("top_logprobs", np.int32),
+        ("chosen_count", np.int32),
         ("reports_filtered", np.int32),
+        ("returns_mask", np.int32),
     ]
 )
-
-
-@dataclass(frozen=True)
-class Draw:
-    """How one sample is drawn."""
-
-    params: SamplingParams
-    seed: int
-    sample_index: int
-    stop_ids: tuple[int, ...]
-    prompt_length: int
-
-    @property
-    def stream(self) -> int:
-        return stream_key(self.seed, self.sample_index)
 
 
 class Sampler:
@@ -59,13 +46,21 @@ class Sampler:
         self._state = state
         self._vocab_size = vocab_size
         self._settings = np.zeros(len(state), _SETTINGS)
-        self._stop_ids: list[tuple[int, ...]] = [()] * len(state)
+        self._chosen = np.zeros((len(state), 0), np.int32)
+        self._unsent = np.zeros(
+            len(state), np.int64
+        )  # The part of each history that the host holds.
+        self.steering = Steering(len(state))
 
     def admit(self, arrivals: Sequence[tuple[int, Draw, NDArray[np.int32]]]) -> None:
         """Starts each (row, draw, tokens so far)."""
-        for row, draw, _ in arrivals:
-            self._settings[row] = self._row_settings(draw)
-            self._stop_ids[row] = draw.stop_ids
+        for row, draw, past in arrivals:
+            self._settings[row], self._unsent[row] = self._row_settings(draw.params), 0
+            self.steering.admit(row, draw, past)
+            if chosen := draw.params.logprob_token_ids:
+                if (missing := len(chosen) - self._chosen.shape[1]) > 0:
+                    self._chosen = np.pad(self._chosen, ((0, 0), (0, missing)))
+                self._chosen[row, : len(chosen)] = chosen
         states = [(row, draw.stream, history_hash(past), past[-1]) for row, draw, past in arrivals]
         sent = upload(np.array(states, np.int64), self._state.device)
         self._state.index_copy_(0, sent[:, 0], sent[:, 1:])
@@ -73,18 +68,21 @@ class Sampler:
     def last_tokens(self, rows: Tensor) -> Tensor:
         return self._state[:, 2].index_select(0, rows)
 
-    def sample(
-        self, logits: Tensor, rows: NDArray[np.int64], positions: NDArray[np.int64]
-    ) -> Report:
-        """Draws the token at `positions` for each of `rows`. May change `logits`."""
-        backend, settings = self._backend, self._settings[rows]
-        on_device = self._upload(settings, row=rows, position=positions)
+    def accept(
+        self, rows: NDArray[np.int64], positions: NDArray[np.int64], tokens: NDArray[np.int32]
+    ) -> None:
+        """Takes the tokens that were drawn after accepted drafts, which the device passed over."""
+        np.add.at(self._unsent, rows, history_terms(positions, tokens))
+
+    def sample(self, logits: Tensor, lines: Lines) -> Report:
+        """Draws one token per line. May change `logits`."""
+        backend, settings = self._backend, self._settings[lines.rows]
+        on_device = self._upload(settings, row=lines.rows, position=lines.positions)
         reports_filtered = settings["reports_filtered"] > 0
 
-        allowed = logits
-        if (early := positions < settings["first_stop"]).any():
-            allowed = self._without_stop_ids(logits.clone(), rows, early)
-            self._without_stop_ids(logits, rows, early & reports_filtered)
+        allowed = self.steering.steered(logits, lines)
+        if allowed is not logits and reports_filtered.any():
+            torch.where(on_device["reports_filtered"][:, None] > 0, allowed, logits, out=logits)
         cutoff = report_cutoff = None
         if settings["has_filter"].any():
             filters = (on_device[name] for name in ("scale", "top_k", "top_p", "log_min_p"))
@@ -92,22 +90,45 @@ class Sampler:
             if reports_filtered.any():
                 report_cutoff = cutoff.masked_fill(on_device["reports_filtered"] == 0, -torch.inf)
 
-        keys = self._state.index_select(0, on_device["row"])[:, :2]
-        tokens = backend.draw(allowed, on_device["draw_scale"], cutoff, keys)
-        backend.advance(self._state, on_device["row"], on_device["position"], tokens)
+        tokens = backend.draw(
+            allowed, on_device["draw_scale"], cutoff, self._keys(lines, on_device)
+        )
+        advancing = on_device["row"], on_device["position"], tokens
+        if lines.depths.any():
+            firsts = upload(np.flatnonzero(lines.depths == 0), logits.device)
+            advancing = advancing[0][firsts], advancing[1][firsts], tokens[firsts]
+        backend.advance(self._state, *advancing)
 
-        top = int(settings["top_logprobs"].max())
-        scale = on_device["report_scale"]
-        result = report(backend, logits, scale, tokens, top=top, cutoff=report_cutoff)
+        chosen, kept = None, None
+        if count := settings["chosen_count"].max():
+            chosen = upload(self._chosen[lines.rows, :count], logits.device)
+        if settings["returns_mask"].any():
+            kept = _kept(allowed, cutoff, on_device["draw_scale"] == 0, tokens)
+        top, scale = int(settings["top_logprobs"].max()), on_device["report_scale"]
+        result = report(
+            backend, logits, scale, tokens, top=top, chosen=chosen, cutoff=report_cutoff
+        )
         if (certain := reports_filtered & (settings["draw_scale"] == 0)).any():
             # A greedy row really samples from a distribution with all its mass on one token.
+            ids = result.ids if chosen is None else torch.cat((result.ids, chosen), 1)
             replace = upload(certain, logits.device)[:, None] & ~result.logprobs.isnan()
             result.logprobs.masked_fill_(replace, -torch.inf)
-            result.logprobs.masked_fill_(replace & (result.ids == tokens[:, None]), 0)
-        return result
+            result.logprobs.masked_fill_(replace & (ids == tokens[:, None]), 0)
+        return result._replace(kept=kept)
 
-    def _row_settings(self, draw: Draw) -> tuple[float, ...]:
-        params = draw.params
+    def _keys(self, lines: Lines, on_device: dict[str, Tensor]) -> Tensor:
+        """A line after drafted tokens gets the noise that it would have had if they were drawn."""
+        keys = self._state.index_select(0, on_device["row"])[:, :2]
+        unsent = self._unsent[lines.rows]
+        if lines.depths.any():
+            before = lines.positions - 1
+            sums = history_terms(before, lines.text[lines.rows, before]).cumsum()
+            unsent += sums - sums[np.arange(len(sums)) - lines.depths]
+        if unsent.any():
+            keys[:, 1].add_(upload(unsent, keys.device))
+        return keys
+
+    def _row_settings(self, params: SamplingParams) -> tuple[float, ...]:
         scale = logit_scale(params.temperature)
         top_k = params.top_k if params.top_k and params.top_k < self._vocab_size else 0
         filters = (params.top_p, math.log(params.min_p) if params.min_p else -math.inf, top_k)
@@ -116,10 +137,11 @@ class Sampler:
             scale,
             1.0 if params.logprob_mode == "raw" else scale,
             *filters,
-            params.top_logprobs,
-            min(draw.prompt_length + params.min_tokens, 2**31 - 1) if draw.stop_ids else 0,
             filters != (1, -math.inf, 0),
+            params.top_logprobs,
+            len(params.logprob_token_ids),
             params.logprob_mode == "filtered",
+            params.return_mask,
         )
 
     def _upload(self, settings: NDArray[np.void], **extra: NDArray[np.int64]) -> dict[str, Tensor]:
@@ -132,13 +154,10 @@ class Sampler:
                 columns[name] = columns[name].view(torch.float32)
         return columns
 
-    def _without_stop_ids(
-        self, logits: Tensor, rows: NDArray[np.int64], where: NDArray[np.bool_]
-    ) -> Tensor:
-        cells = [
-            index * self._vocab_size + token
-            for index in np.flatnonzero(where)
-            for token in self._stop_ids[rows[index]]
-        ]
-        logits.view(-1).index_fill_(0, upload(np.array(cells, np.int64), logits.device), -torch.inf)
-        return logits
+
+def _kept(allowed: Tensor, cutoff: Tensor | None, is_greedy: Tensor, tokens: Tensor) -> Tensor:
+    """The bits of the ids that each line could have drawn. A greedy line had only one."""
+    least = torch.finfo(torch.float32).min
+    floor = allowed.new_full(tokens.shape, least) if cutoff is None else cutoff.clamp_min(least)
+    kept = allowed >= floor.masked_fill_(is_greedy, torch.inf)[:, None]
+    return pack(kept.scatter_(1, tokens.clamp_min(0).long()[:, None], True))

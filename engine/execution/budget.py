@@ -1,5 +1,6 @@
 """Divides the memory budget between the weights, a step's working space and the KV pool."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -16,28 +17,31 @@ from rollout.kernels.layout import PAGE
 _CPU_POOL_BYTES = 4 << 30
 _GPU_OVERHEAD_BYTES = 384 << 20  # Compiled kernels, CUDA graphs and the allocator's rounding.
 
+Models = Sequence[tuple[Decoder, Backend]]
+"""The policy, and then any draft model. They have the same number of pages."""
+
 
 def scored_rows_at_once(device: torch.device) -> int:
     """Scoring holds the logits of this many tokens, however long the sequences are."""
     return 1024 if device.type == "cuda" else 256
 
 
-def choose_limits(model: Decoder, backend: Backend, weight_bytes: int, options: Options) -> Limits:
-    model_length = model.rotary.max_positions
+def choose_limits(models: Models, weight_bytes: int, options: Options) -> Limits:
+    model_length = models[0][0].rotary.max_positions
     length = options.max_model_len or model_length
     if length > model_length:
         raise ModelError(f"max_model_len={length} exceeds the model's limit of {model_length}")
     rows = min(options.max_running, options.max_step_tokens)
-    limits = Limits(rows, options.max_step_tokens, length, 0, PAGE, options.prefix_cache)
+    limits = Limits(
+        rows, options.max_step_tokens, length, 0, PAGE, options.prefix_cache, options.speculates
+    )
 
     if options.kv_tokens is not None:
         pool_tokens = options.kv_tokens
     else:
         # No more than would keep a full batch of the longest sequences.
         useful = max(rows, 256) * -(-length // PAGE)
-        pool_tokens = PAGE * min(
-            _pages_that_fit(model, backend, weight_bytes, limits, options), useful
-        )
+        pool_tokens = PAGE * min(_pages_that_fit(models, weight_bytes, limits, options), useful)
     if options.max_model_len is not None and length > pool_tokens:
         raise ModelError(
             f"max_model_len={length} exceeds the KV pool of {pool_tokens} tokens; "
@@ -46,25 +50,26 @@ def choose_limits(model: Decoder, backend: Backend, weight_bytes: int, options: 
     return replace(limits, length=min(length, pool_tokens), pages=-(-pool_tokens // PAGE))
 
 
-def scratch_bytes(model: Decoder, backend: Backend, limits: Limits) -> int:
+def scratch_bytes(models: Models, limits: Limits) -> int:
     carver = Carver()
-    Scratch.carve(carver, model, backend, limits)
+    for model, backend in models:
+        Scratch.carve(carver, model, backend, limits)
     return carver.size
 
 
-def _pages_that_fit(
-    model: Decoder, backend: Backend, weight_bytes: int, limits: Limits, options: Options
-) -> int:
+def _pages_that_fit(models: Models, weight_bytes: int, limits: Limits, options: Options) -> int:
     on_gpu = options.device.type == "cuda"
-    page_bytes = Scratch.carve(Carver(), model, backend, limits).kv.nbytes  # The spare page.
+    # So far each pool has its spare page alone.
+    page_bytes = sum(Scratch.carve(Carver(), *each, limits).kv.nbytes for each in models)
     if isinstance(options.memory, int):
         budget = options.memory
     elif on_gpu:
         budget = int(options.memory * torch.cuda.mem_get_info()[0])
     else:
         return max(1, _CPU_POOL_BYTES // page_bytes)
-    working = scratch_bytes(model, backend, limits) + _step_bytes(model, limits, options.device)
-    working += PAGES_COPIED_AT_ONCE * page_bytes + on_gpu * _GPU_OVERHEAD_BYTES
+    working = scratch_bytes(models, limits)
+    working += max(_step_bytes(model, limits, options.device) for model, _ in models)
+    working += PAGES_COPIED_AT_ONCE * page_bytes + on_gpu * len(models) * _GPU_OVERHEAD_BYTES
     if (pages := (budget - weight_bytes - working) // page_bytes) < 1:
         raise ModelError(
             f"memory={options.memory} gives {budget / 2**30:.2f} GiB, but the weights need "
@@ -78,5 +83,5 @@ def _step_bytes(model: Decoder, limits: Limits, device: torch.device) -> int:
     """A bound on the tensors that one step allocates and frees."""
     block, hidden = model.blocks[0], model.head.shape[1]
     widths = 6 * hidden + 2 * len(block.attention.qkv.weight) + len(block.mlp.gate_up.weight)
-    logit_rows = 3 * limits.rows + min(scored_rows_at_once(device), limits.step_tokens)
+    logit_rows = 3 * limits.lines + min(scored_rows_at_once(device), limits.step_tokens)
     return limits.step_tokens * widths * model.head.itemsize + 4 * logit_rows * model.vocab_size

@@ -26,7 +26,7 @@ def rehearsals(limits: Limits) -> list[Inputs]:
 
     The sizes are whole matmul tiles, as a tile that is taller than its matrix loads slowly.
     """
-    most = min(limits.rows, _MAX_ROWS)
+    most = min(limits.lines, _MAX_ROWS)
     sizes = (1, 16, 32, *range(64, most, 64))
     starts = {0, min(CHUNK_PAGES * PAGE, limits.length) - 1}
     return [

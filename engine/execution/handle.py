@@ -1,18 +1,17 @@
 """The results of a launched step, on their way to the host."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from rollout.engine.scheduling.plan import Plan, Results, ScoredRun
+from rollout.engine.scheduling.plan import Plan, ScoredRun
 from rollout.engine.task import Task
 from rollout.sampling.logprobs import Report
 
 
-@dataclass(frozen=True)
-class ScoredGroup:
+class ScoredGroup(NamedTuple):
     """Runs with the same settings, whose lines follow one another in the report."""
 
     runs: list[ScoredRun[Task]]
@@ -20,10 +19,12 @@ class ScoredGroup:
 
 
 class Handle:
+    """Call `wait` before reading it. The reports then hold arrays."""
+
     def __init__(self, plan: Plan[Task], drawn: Report | None, scored: list[ScoredGroup]) -> None:
         self.plan = plan
-        self._drawn = drawn and _to_host(drawn)
-        self._scored = [ScoredGroup(group.runs, _to_host(group.report)) for group in scored]
+        self._drawn = drawn and drawn.map(_to_host)
+        self._scored = [ScoredGroup(runs, report.map(_to_host)) for runs, report in scored]
         self._done: torch.Event | None = None
 
     def track(self, stream: torch.cuda.Stream) -> None:
@@ -36,26 +37,18 @@ class Handle:
         if self._done is not None:
             self._done.synchronize()
 
-    def drawn(self) -> Results | None:
-        """One line per drawing entry. Call `wait` first."""
-        return None if self._drawn is None else _arrays(self._drawn)
+    def drawn(self) -> Report | None:
+        """One line per drawing entry."""
+        return self._drawn and self._drawn.map(Tensor.numpy)
 
-    def scored(self) -> Iterator[tuple[ScoredRun[Task], Results]]:
-        for group in self._scored:
-            results, start = _arrays(group.report), 0
-            for run in group.runs:
-                yield run, results.lines(start, len(run.targets))
+    def scored(self) -> Iterator[tuple[ScoredRun[Task], Report, slice]]:
+        """Each run, with a report and its lines there."""
+        for runs, report in self._scored:
+            arrays, start = report.map(Tensor.numpy), 0
+            for run in runs:
+                yield run, arrays, slice(start, start + len(run.targets))
                 start += len(run.targets)
 
 
-def _to_host(report: Report) -> Report:
-    def copy(tensor: Tensor) -> Tensor:
-        return tensor.to("cpu", non_blocking=True)
-
-    entropy = None if report.entropy is None else copy(report.entropy)
-    return Report(copy(report.ids), copy(report.logprobs), entropy)
-
-
-def _arrays(report: Report) -> Results:
-    entropy = None if report.entropy is None else report.entropy.numpy()
-    return Results(report.ids.numpy(), report.logprobs.numpy(), entropy)
+def _to_host(tensor: Tensor) -> Tensor:
+    return tensor.to("cpu", non_blocking=True)

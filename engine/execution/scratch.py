@@ -28,7 +28,7 @@ class Scratch:
     def carve(cls, carver: Carver, model: Decoder, backend: Backend, limits: Limits) -> "Scratch":
         heads = model.heads
         kv_shape = (len(model.blocks), 2, limits.pages + 1, heads.kv, PAGE, heads.dim)
-        workspace = backend.workspace_words(heads, limits.rows, limits.length)
+        workspace = backend.workspace_words(heads, limits.lines, limits.length)
         return cls(
             kv=carver.take(kv_shape, backend.kv_dtype or model.head.dtype),
             rotary_table=carver.take((limits.length, heads.dim), torch.float32),

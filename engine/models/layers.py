@@ -82,6 +82,14 @@ class Decoder:
         return len(self.head)
 
     @property
+    def weights_per_token(self) -> int:
+        """How many weights a token is multiplied by."""
+        parts = (
+            (b.attention.qkv, b.attention.output, b.mlp.gate_up, b.mlp.down) for b in self.blocks
+        )
+        return self.head.numel() + sum(each.weight.numel() for some in parts for each in some)
+
+    @property
     def heads(self) -> Heads:
         (heads,) = {block.attention.heads for block in self.blocks}
         return heads

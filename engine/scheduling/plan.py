@@ -23,12 +23,25 @@ class Plan(Generic[Task]):
     tickets: NDArray[np.int64]  # Tell whether a row still holds the same admission at commit.
     starts: NDArray[np.int64]
     counts: NDArray[np.int64]
+    depths: NDArray[np.int64]  # 0, or for a drafted token its place in its row's draft, from 1.
     pages: NDArray[np.int32]  # [entries, tiles]
     tokens: NDArray[np.int32]  # Every entry's tokens, end to end.
     drawing: NDArray[np.int64]  # The entries whose last token's logits are sampled.
-    scoring: tuple["ScoredRun[Task]", ...]
-    admitted: tuple[tuple[int, Sequence[Task], NDArray[np.int32]], ...]  # With their tokens.
-    copies: tuple[tuple[int, int], ...]  # Pages to copy first, in order: (from, to).
+    scoring: tuple["ScoredRun[Task]", ...] = ()
+    admitted: tuple[tuple[int, Sequence[Task], NDArray[np.int32]], ...] = ()  # With their tokens.
+    copies: tuple[tuple[int, int], ...] = ()  # Pages to copy first, in order: (from, to).
+
+    @property
+    def ends(self) -> NDArray[np.int64]:
+        return self.starts + self.counts
+
+    @property
+    def only_decodes(self) -> bool:
+        return len(self.drawing) == len(self.tokens) and not self.admitted
+
+    @property
+    def has_drafts(self) -> bool:
+        return bool(self.depths.any())
 
 
 @dataclass(frozen=True)
@@ -39,17 +52,3 @@ class ScoredRun(Generic[Task]):
     sequence: Sequence[Task]
     offset: int  # Of the first target, within the completion.
     targets: NDArray[np.int32]
-
-
-@dataclass(frozen=True)
-class Results:
-    """One line per token. Column 0 is the token itself; the others are the likeliest ids."""
-
-    ids: NDArray[np.int32]
-    logprobs: NDArray[np.float32]
-    entropy: NDArray[np.float32] | None = None
-
-    def lines(self, start: int, count: int) -> "Results":
-        some = slice(start, start + count)
-        entropy = None if self.entropy is None else self.entropy[some]
-        return Results(self.ids[some], self.logprobs[some], entropy)

@@ -77,6 +77,10 @@ class Rows(Generic[Task]):
         tokens, logprobs = self.tokens[row, made].copy(), self.logprobs[row, made].copy()
         return Output(tokens, logprobs, self.versions[row, made].copy())
 
+    def add_page(self, row: int, page: int) -> None:
+        self.pages[row, self.page_count[row]] = page
+        self.page_count[row] += 1
+
     def held_pages(self, row: int) -> list[int]:
         pages: list[int] = self.pages[row, : self.page_count[row]].tolist()
         return pages

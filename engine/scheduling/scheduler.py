@@ -1,12 +1,13 @@
 """Continuous batching: plans go out, results come back, and several plans may be out at once."""
 
 from collections import Counter, OrderedDict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Generic
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rollout.engine.scheduling import drafts
 from rollout.engine.scheduling.pages import PagePool
 from rollout.engine.scheduling.plan import LAST_DRAWN, Plan, ScoredRun
 from rollout.engine.scheduling.prefix import Match, PrefixCache
@@ -28,10 +29,16 @@ class Limits:
     pages: int
     page_size: int
     prefix_cache: bool = True
+    speculates: bool = False
+
+    @property
+    def lines(self) -> int:
+        """The most entries in a step: a row has one, and one more for each drafted token."""
+        return max(self.rows, min(64, self.step_tokens)) if self.speculates else self.rows
 
 
 @dataclass
-class _Draft(Generic[Task]):
+class _Forming(Generic[Task]):
     """A plan in the making."""
 
     budget: int
@@ -74,6 +81,14 @@ class Scheduler(Generic[Task]):
     @property
     def pages_in_use(self) -> int:
         return self._pool.size - self._pool.available
+
+    @property
+    def text(self) -> NDArray[np.int32]:
+        """[rows, places]: each row's tokens that the host has seen, and then any drafts."""
+        return self._rows.tokens
+
+    def known_lengths(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
+        return self._rows.known[rows]
 
     def add(self, sequence: Sequence[Task]) -> None:
         self._waiting[sequence] = None
@@ -119,12 +134,36 @@ class Scheduler(Generic[Task]):
         rows = self._rows
         active = rows.unfinished()
         decoding = rows.decoding[active]
-        draft: _Draft[Task] = _Draft(self.limits.step_tokens - int(decoding.sum()))
+        forming: _Forming[Task] = _Forming(self.limits.step_tokens - int(decoding.sum()))
         for row in active[~decoding].tolist():
-            self._prefill(row, draft)
+            self._prefill(row, forming)
         if self.counters["preemptions"] == preemptions:
-            self._admit(draft)
-        return self._finish_plan(active[decoding], draft)
+            self._admit(forming)
+        return self._finish_plan(active[decoding], forming)
+
+    def reserve(
+        self, plan: Plan[Task], wanted: NDArray[np.int64]
+    ) -> tuple[Plan[Task], NDArray[np.int64]]:
+        """Finds pages for drafts after a decode step's tokens, and preempts nobody for them.
+
+        Returns the plan with those pages, and how many of the tokens wanted each row has room for.
+        """
+        rows, size, at = self._rows, self.limits.page_size, plan.rows
+        ends = np.minimum(plan.ends + wanted, rows.limit[at] - 1)
+        for entry in np.flatnonzero(ends > rows.page_count[at] * size).tolist():
+            while ends[entry] > rows.page_count[at[entry]] * size and self._pool.available:
+                rows.add_page(at[entry], self._pool.take())
+        counts = np.minimum(ends, rows.page_count[at] * size) - plan.ends
+        return replace(plan, pages=rows.pages[at, : rows.page_count[at].max()]), counts
+
+    def add_drafts(
+        self, plan: Plan[Task], counts: NDArray[np.int64], tokens: NDArray[np.int32]
+    ) -> Plan[Task]:
+        """Takes what `reserve` returned. The result must be the only plan out until its commit."""
+        entry, nth = np.nonzero(np.arange(tokens.shape[1]) < counts[:, None])
+        self.text[plan.rows[entry], plan.ends[entry] + nth] = tokens[entry, nth]
+        self.counters["drafted_tokens"] += len(entry)
+        return drafts.with_drafts(plan, counts, self.text)
 
     def commit_draws(
         self,
@@ -132,28 +171,38 @@ class Scheduler(Generic[Task]):
         tokens: NDArray[np.int32],
         logprobs: NDArray[np.float32],
         version: int,
-    ) -> list[Sequence[Task]]:
-        """Takes one token per drawing entry. Returns the sequences that ended."""
-        rows = self._rows
-        at = plan.rows[plan.drawing]
-        current = rows.ticket[at] == plan.tickets[plan.drawing]
-        broken = at[current & np.isnan(logprobs)]
-        good = current & ~np.isnan(logprobs)
-        at, tokens, position = at[good], tokens[good], rows.known[at[good]]
-        rows.tokens[at, position] = tokens
-        rows.logprobs[at, position] = logprobs[good]
+    ) -> tuple[NDArray[np.int64], list[Sequence[Task]]]:
+        """Takes one token per drawing entry. Returns those kept, and the sequences that ended."""
+        rows, is_broken = self._rows, np.isnan(logprobs)
+        owners = plan.rows[plan.drawing]
+        holds = rows.ticket[owners] == plan.tickets[plan.drawing]
+        if plan.has_drafts:
+            holds &= drafts.confirmed(plan, tokens, is_broken)
+        kept = np.flatnonzero(holds & ~is_broken)
+        at, position = owners[kept], plan.ends[plan.drawing[kept]]
+        rows.tokens[at, position] = tokens[kept]
+        rows.logprobs[at, position] = logprobs[kept]
         rows.versions[at, position] = version
-        rows.known[at] += 1
-        self.counters["generated_tokens"] += len(at)
+        rows.known[at] = position + 1  # Of a row's several, the last is the one that stays.
 
-        may_end = (rows.stop_ids[at] == tokens[:, None]).any(1) | rows.watches_text[at]
-        may_end |= rows.known[at] == rows.limit[at]
-        endings = [(row, self._ending(row)) for row in at[may_end].tolist()]
-        endings += [(row, _BROKEN_LOGITS) for row in broken.tolist()]
-        ended = [(rows.sequences[row], ending) for row, ending in endings if ending]
-        for sequence, ending in ended:
+        may_end = (rows.stop_ids[at] == tokens[kept, None]).any(1) | rows.watches_text[at]
+        may_end |= position + 1 == rows.limit[at]
+        endings: dict[int, Ending] = {}
+        for row, length in np.column_stack((at, position + 1))[may_end].tolist():
+            if row not in endings and (ending := self._ending(row, length)):
+                endings[row], rows.known[row] = ending, length
+        for row in owners[holds & is_broken].tolist():
+            endings.setdefault(row, _BROKEN_LOGITS)
+        if plan.has_drafts:
+            rows.length[at], rows.computed[at] = rows.known[at], rows.known[at] - 1
+            kept = kept[position < rows.known[at]]
+            self.counters["accepted_tokens"] += int(np.count_nonzero(plan.depths[kept]))
+        self.counters["generated_tokens"] += len(kept)
+
+        ended = [rows.sequences[row] for row in endings]
+        for sequence, ending in zip(ended, endings.values(), strict=True):
             self.end(sequence, ending)
-        return [sequence for sequence, _ in ended]
+        return kept, ended
 
     def commit_scores(
         self, plan: Plan[Task], run: ScoredRun[Task], logprobs: NDArray[np.float32], version: int
@@ -186,14 +235,13 @@ class Scheduler(Generic[Task]):
                 self.preempt(rows.sequences[int(rows.ticket.argmax())])
                 self.counters["preemptions"] += 1
             if rows.ticket[row]:
-                rows.pages[row, rows.page_count[row]] = self._pool.take()
-                rows.page_count[row] += 1
+                rows.add_page(row, self._pool.take())
 
-    def _admit(self, draft: _Draft[Task]) -> None:
+    def _admit(self, forming: _Forming[Task]) -> None:
         deferred = 0  # These start next step, and keep a row free meanwhile.
         placed = []
         for sequence in self._waiting:
-            if draft.budget == 0 or self._rows.free_count == deferred:
+            if forming.budget == 0 or self._rows.free_count == deferred:
                 break
             tokens = sequence.tokens()
             keys = self._cache.keys(tokens) if self.limits.prefix_cache else []
@@ -201,7 +249,7 @@ class Scheduler(Generic[Task]):
             match = self._cache.match(keys, len(tokens), most)
             if match is None:
                 deferred += 1
-            elif self._place(sequence, tokens, keys, match, draft):
+            elif self._place(sequence, tokens, keys, match, forming):
                 placed.append(sequence)
             else:
                 break
@@ -214,7 +262,7 @@ class Scheduler(Generic[Task]):
         tokens: NDArray[np.int32],
         keys: list[bytes],
         match: Match,
-        draft: _Draft[Task],
+        forming: _Forming[Task],
     ) -> bool:
         pool = self._pool
         own = -(-len(tokens) // self.limits.page_size) - len(match.shared)
@@ -225,7 +273,7 @@ class Scheduler(Generic[Task]):
         pool.share(match.shared)
         pages = match.shared + [pool.take() for _ in range(own)]
         if match.to_copy is not None:
-            draft.copies.append((match.to_copy, pages[-1]))
+            forming.copies.append((match.to_copy, pages[-1]))
         row = self._rows.place(sequence, tokens, pages, match.tokens)
         if self.limits.prefix_cache:
             self._keys[row] = keys
@@ -233,28 +281,30 @@ class Scheduler(Generic[Task]):
             sequence.cached_tokens = match.tokens
             self.counters["prompt_tokens"] += len(sequence.prompt)
             self.counters["cached_tokens"] += match.tokens
-        draft.admitted.append((row, sequence, tokens))
-        self._prefill(row, draft)
+        forming.admitted.append((row, sequence, tokens))
+        self._prefill(row, forming)
         return True
 
-    def _prefill(self, row: int, draft: _Draft[Task]) -> None:
+    def _prefill(self, row: int, forming: _Forming[Task]) -> None:
         """Plans as many of the row's known tokens as fit, and publishes the pages they fill."""
         rows, size = self._rows, self.limits.page_size
         start = int(rows.computed[row])
-        end = min(int(rows.goal()[row]), start + draft.budget)
-        draft.budget -= end - start
-        draft.rows.append(row)
-        draft.counts.append(end - start)
+        end = min(int(rows.goal()[row]), start + forming.budget)
+        forming.budget -= end - start
+        forming.rows.append(row)
+        forming.counts.append(end - start)
         if keys := self._keys.get(row):
             filled = slice(start // size, len(keys) if end == rows.length[row] else end // size)
             self._cache.publish(keys[filled], rows.pages[row, filled].tolist())
 
-    def _finish_plan(self, decoding: NDArray[np.int64], draft: _Draft[Task]) -> Plan[Task] | None:
+    def _finish_plan(
+        self, decoding: NDArray[np.int64], forming: _Forming[Task]
+    ) -> Plan[Task] | None:
         rows = self._rows
-        at = np.concatenate((decoding, np.array(draft.rows, np.int64)))
+        at = np.concatenate((decoding, np.array(forming.rows, np.int64)))
         if len(at) == 0:
             return None
-        counts = np.concatenate((np.ones_like(decoding), np.array(draft.counts, np.int64)))
+        counts = np.concatenate((np.ones_like(decoding), np.array(forming.counts, np.int64)))
         order = np.argsort(counts > 1, kind="stable")
         at, counts = at[order], counts[order]
         starts = rows.computed[at]
@@ -282,23 +332,24 @@ class Scheduler(Generic[Task]):
             tickets=rows.ticket[at],
             starts=starts,
             counts=counts,
+            depths=np.zeros_like(counts),
             pages=rows.pages[at, : rows.page_count[at].max()],
             tokens=np.where(unseen, LAST_DRAWN, rows.tokens[owner, positions]),
             drawing=drawing,
             scoring=tuple(scoring),
-            admitted=tuple(draft.admitted),
-            copies=tuple(draft.copies),
+            admitted=tuple(forming.admitted),
+            copies=tuple(forming.copies),
         )
 
-    def _ending(self, row: int) -> Ending | None:
+    def _ending(self, row: int, length: int) -> Ending | None:
         rows, sequence = self._rows, self._rows.sequences[row]
-        output = rows.tokens[row, len(sequence.prompt) : rows.known[row]]
+        output = rows.tokens[row, len(sequence.prompt) : length]
         if output[-1] in sequence.stop_ids:
             return Ending("stop", int(output[-1]))
         watching = sequence.stop_text if len(output) > sequence.min_tokens else None
         if watching and (string := watching(output)):
             return Ending("stop", string)
-        return Ending("length") if rows.known[row] == rows.limit[row] else None
+        return Ending("length") if length == rows.limit[row] else None
 
     def _retire(self, row: int) -> None:
         """Frees a row. Its full pages stay in the cache, for a continuation or a next turn."""

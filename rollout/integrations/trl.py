@@ -48,7 +48,10 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         params = sampling_params(self)
         options = _engine_options(self) | dict(engine_options or {})
         self.engine = Engine(self.model, load="empty", **options)
-        self._dtype, self._is_aligned = options["dtype"], False
+        self._arithmetic: dict[str, Any] = {
+            name: options.get(name) for name in ("dtype", "vocab_limit")
+        }
+        self._is_aligned = False
         self._batches: Counter[tuple[int, bool]] = Counter()
 
         # TRL's vLLM path is the one that keeps the sampler's logprobs, and logs their gap.
@@ -76,7 +79,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         models = [each for each in (self.model, self.ref_model) if each is not None]
         try:
             for model in models:
-                train.align(model, dtype=self._dtype)
+                train.align(model, **self._arithmetic)
             yield
         finally:
             self._is_aligned = False

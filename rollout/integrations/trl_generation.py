@@ -21,8 +21,6 @@ def sampling_params(trainer: Any) -> SamplingParams:
     args, extra = trainer.args, dict(trainer.args.generation_kwargs or {})
     allowed = {each.name for each in fields(SamplingParams)} - _OURS_TO_SET
     refused = {
-        "repetition_penalty": args.repetition_penalty != 1,
-        "vllm_structured_outputs_regex": args.vllm_structured_outputs_regex is not None,
         **{f"generation_kwargs[{name!r}]": name not in allowed for name in extra},
         # The trainer scores at its own temperature, so the two would differ.
         "generation_kwargs['temperature']": "temperature" in extra,
@@ -35,6 +33,8 @@ def sampling_params(trainer: Any) -> SamplingParams:
         "top_p": args.top_p,
         "top_k": args.top_k,
         "min_p": args.min_p or 0.0,
+        "repetition_penalty": args.repetition_penalty,
+        "regex": args.vllm_structured_outputs_regex,
         "stop_token_ids": trainer.eos_token_ids,
         "ignore_eos": True,  # TRL takes any other ending for a truncation.
     }

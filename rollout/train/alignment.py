@@ -20,7 +20,9 @@ from rollout.weights.layout import Layout
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def align(model: Model, *, dtype: str | torch.dtype = "auto") -> Model:
+def align(
+    model: Model, *, dtype: str | torch.dtype = "auto", vocab_limit: int | None = None
+) -> Model:
     """Makes this model's forward pass run on the engine's kernels, with gradients, and returns it.
 
     Its parameters and their names stay as they are, and other instances are not affected.
@@ -28,6 +30,7 @@ def align(model: Model, *, dtype: str | torch.dtype = "auto") -> Model:
     Args:
         model: A transformers causal language model, bare or inside DDP, FSDP2 or PEFT.
         dtype: The engine's. "auto" is bfloat16 on a GPU and float32 on a CPU, as it is there.
+        vocab_limit: The engine's too. The logits of ids from this one up are -inf.
     """
     resolve_dtype(dtype, torch.device("cpu"))
     root = causal_lm_in(model)
@@ -51,8 +54,8 @@ def align(model: Model, *, dtype: str | torch.dtype = "auto") -> Model:
         changes.append((_unwrapped(module), forwards.block, outline))
     _warn_of_dropout(root)
 
+    arithmetic = Arithmetic(decoder, dtype, vocab_limit)
     unalign(root)
-    arithmetic = Arithmetic(decoder, dtype)
     for module, forward, outline in changes:
         setattr(module, MARK, Aligned(arithmetic, outline, vars(module).get("forward")))
         module.forward = MethodType(torch.compiler.disable(forward), module)

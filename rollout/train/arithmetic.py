@@ -7,16 +7,17 @@ from torch import Tensor
 
 from rollout.engine.execution.backends import check_widths
 from rollout.engine.models.layers import Decoder
-from rollout.engine.options import resolve_device, resolve_dtype
+from rollout.engine.options import check_vocab_limit, resolve_device, resolve_dtype
 from rollout.errors import RequestError
 from rollout.kernels.backend import Backend, backend_for
 from rollout.train.attention import PackedAttention
 
 
 class Arithmetic:
-    def __init__(self, model: Decoder, dtype: object) -> None:
+    def __init__(self, model: Decoder, dtype: object, vocab_limit: object) -> None:
         """`model` is on the meta device."""
         self._model, self._dtype = model, dtype
+        self.vocab_limit = check_vocab_limit(vocab_limit, model.vocab_size)
         self._backends: dict[torch.device, Backend] = {}
         self._tables: dict[torch.device, Tensor] = {}
 

@@ -9,17 +9,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from rollout.errors import ModelError, RequestError
 from rollout.kernels.transfer import upload
-from rollout.sampling.params import ScoringParams
 from rollout.train.arithmetic import Arithmetic
 from rollout.train.fusion import Outline
-from rollout.train.head import Head
+from rollout.train.head import Head, Scored
 from rollout.train.packing import find_sequences
 from rollout.train.step import TrainingStep, as_on_the_engine
 
@@ -33,15 +30,6 @@ class Aligned:
     arithmetic: Arithmetic
     outline: Outline  # Of the block; of the decoder's last norm; of the whole model's head.
     replaced: Any  # The `forward` that the instance had of its own, if any.
-
-
-@dataclass(frozen=True)
-class Scored:
-    """Asks for logprobs in place of logits: of `targets`, each after the token at its `places`."""
-
-    places: NDArray[np.int64]
-    targets: NDArray[np.int32]
-    params: ScoringParams
 
 
 def causal_lm(
@@ -165,10 +153,14 @@ def _head(module: Any, aligned: Aligned, hidden: Tensor, scored: Scored | None) 
     with as_on_the_engine(hidden.device):
         backend = aligned.arithmetic.backend(hidden.device)
         weight, rows = _inputs(module, aligned, hidden)
-        if scored is None:
-            return TrainingStep(backend).logits(rows, weight).unflatten(0, hidden.shape[:-1])
-        targets = upload(scored.targets, hidden.device)
-        return Head.apply(backend, scored.params, targets, rows, weight.fusion, *weight.parts)
+        limit = aligned.arithmetic.vocab_limit
+        if scored is not None:
+            return Head.apply(backend, scored, limit, rows, weight.fusion, *weight.parts)
+        logits = TrainingStep(backend).logits(rows, weight)
+        if limit is not None:
+            is_padding = torch.arange(logits.shape[1], device=logits.device) >= limit
+            logits = logits.masked_fill(is_padding, -torch.inf)
+        return logits.unflatten(0, hidden.shape[:-1])
 
 
 def _inputs(module: Any, aligned: Aligned, hidden: Tensor) -> tuple[Any, Tensor]:

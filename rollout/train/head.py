@@ -1,16 +1,38 @@
 """Logprobs and entropy from hidden states, a block of rows at a time in both directions."""
 
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.autograd import Function
 from torch.autograd.function import once_differentiable
 
 from rollout.kernels.backend import Backend
-from rollout.sampling.logprobs import logit_scale, report
+from rollout.kernels.transfer import upload
+from rollout.sampling.logprobs import head_logits, logit_scale, report
+from rollout.sampling.mask import Mask, apply_mask
 from rollout.sampling.params import ScoringParams
 from rollout.train.fusion import Fusion
+
+
+@dataclass(frozen=True)
+class Scored:
+    """Asks for logprobs in place of logits: of `targets`, each after the token at its `places`."""
+
+    places: NDArray[np.int64]
+    targets: NDArray[np.int32]
+    params: ScoringParams
+    mask: Mask | None
+
+
+def _logits(context: Any, hidden: Tensor, rows: slice, weight: Tensor) -> Tensor:
+    logits = head_logits(context.backend, hidden[rows], weight, context.vocab_limit)
+    if context.mask is not None:
+        apply_mask(context.mask[rows], logits)
+    return logits
 
 
 def _blocks(hidden: Tensor) -> list[slice]:
@@ -25,20 +47,22 @@ class Head(Function):
     def forward(
         context: Any,
         backend: Backend,
-        params: ScoringParams,
-        targets: Tensor,
+        scored: Scored,
+        vocab_limit: int | None,
         hidden: Tensor,
         fusion: Fusion,
         part: Tensor,
     ) -> tuple[Tensor, Tensor]:
+        params, targets = scored.params, upload(scored.targets, hidden.device)
         context.backend, context.fusion = backend, fusion
+        context.mask, context.vocab_limit = scored.mask, vocab_limit
         context.scale = logit_scale(params.temperature)
         context.set_materialize_grads(False)
         weight = fusion.join([part], hidden.dtype)
         logprobs = torch.zeros_like(targets, dtype=torch.float32)
         entropy = torch.zeros_like(logprobs)
         for rows in _blocks(hidden):
-            logits = backend.logits(hidden[rows], weight)
+            logits = _logits(context, hidden, rows, weight)
             scale = logits.new_full((len(logits),), context.scale)
             result = report(backend, logits, scale, targets[rows], entropy=params.entropy)
             logprobs[rows] = result.logprobs[:, 0]
@@ -57,7 +81,7 @@ class Head(Function):
         is_trained = context.needs_input_grad[5]
         of_weight = torch.zeros_like(weight, dtype=torch.float32) if is_trained else None
         for rows in _blocks(hidden):
-            logits = context.backend.logits(hidden[rows], weight)
+            logits = _logits(context, hidden, rows, weight)
             chances = (logits if scale == 1 else logits.mul_(scale)).softmax(1)
             del logits
             spread = None

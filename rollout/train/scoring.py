@@ -12,7 +12,9 @@ from rollout.kernels.layout import unroll
 from rollout.prompts import Prompt, Vocabulary, as_batch
 from rollout.sampling.params import ScoringParams
 from rollout.train.alignment import causal_lm_in
-from rollout.train.forwards import MARK, Scored
+from rollout.train.forwards import MARK
+from rollout.train.head import Scored
+from rollout.train.masks import Masks, checked_masks
 
 Ids = Iterable[Prompt] | Prompt
 
@@ -24,6 +26,7 @@ def logprob(
     completions: Ids,
     *,
     temperature: float = 1.0,
+    masks: Masks | None = None,
     entropy: Literal[False] = False,
 ) -> list[Tensor]: ...
 
@@ -35,6 +38,7 @@ def logprob(
     completions: Ids,
     *,
     temperature: float = 1.0,
+    masks: Masks | None = None,
     entropy: Literal[True],
 ) -> tuple[list[Tensor], list[Tensor]]: ...
 
@@ -45,6 +49,7 @@ def logprob(
     completions: Ids,
     *,
     temperature: float = 1.0,
+    masks: Masks | None = None,
     entropy: bool = False,
 ) -> list[Tensor] | tuple[list[Tensor], list[Tensor]]:
     """Returns one float32 tensor per completion: its tokens' logprobs, with the sampler's bits.
@@ -54,12 +59,17 @@ def logprob(
     Args:
         model: An aligned model, with any wrapper such as DDP still around it.
         prompts, completions: Token ids.
+        masks: For each completion, the ids that its softmax is taken over: its `Rollout.mask`, or
+            for each token some ids or None, or None. With a rollout's mask the result is its
+            `filtered` logprobs.
         entropy: Returns (logprobs, entropies) instead. Both have gradients.
     """
     params, root = ScoringParams(temperature, entropy=entropy), causal_lm_in(model)
     if MARK not in vars(root):
         raise ModelError("the model is not aligned: call train.align(model) first")
-    pairs = _checked_pairs(prompts, completions, getattr(root, MARK).arithmetic.vocab_size)
+    vocabulary = Vocabulary(getattr(root, MARK).arithmetic.vocab_size, None)
+    pairs = _checked_pairs(prompts, completions, vocabulary)
+    mask = None if masks is None else checked_masks(masks, [each for _, each in pairs], vocabulary)
     if not pairs:
         return ([], []) if entropy else []
 
@@ -68,7 +78,7 @@ def logprob(
     lengths, counts = np.array([len(each) for each in inputs]), [len(each) for _, each in pairs]
     sequence, nth = unroll(np.array(counts))
     targets = np.concatenate([completion for _, completion in pairs])
-    scored = Scored((np.cumsum(lengths) - counts)[sequence] + nth, targets, params)
+    scored = Scored((np.cumsum(lengths) - counts)[sequence] + nth, targets, params, mask)
     device = next(root.parameters()).device
     logprobs, entropies = model(
         input_ids=torch.from_numpy(np.concatenate(inputs)[None]).to(device, torch.int64),
@@ -79,8 +89,7 @@ def logprob(
     return (logprobs, list(entropies.split(counts))) if entropy else logprobs
 
 
-def _checked_pairs(prompts: Ids, completions: Ids, vocab_size: int) -> list[tuple[Any, Any]]:
-    vocabulary = Vocabulary(vocab_size, None)
+def _checked_pairs(prompts: Ids, completions: Ids, vocabulary: Vocabulary) -> list[tuple[Any, Any]]:
     heads, tails = as_batch(prompts, "prompts"), as_batch(completions, "completions")
     if len(heads) != len(tails):
         raise RequestError(f"there are {len(heads)} prompts but {len(tails)} completions")

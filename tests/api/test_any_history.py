@@ -6,6 +6,7 @@ test's timeout, which prints every thread's stack.
 """
 
 from dataclasses import replace
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -21,7 +22,8 @@ from hypothesis.stateful import (
 
 from rollout import EngineStateError, SamplingParams, WeightError, WeightSender
 from rollout.engine.execution.handle import Handle
-from rollout.engine.execution.runner import Runner
+from rollout.engine.execution.stepper import Stepper
+from tests.drafters import open_speculating
 from tests.tiny import open_engine, random_ids, trace
 
 TAGS = {"weights", "kv_cache"}
@@ -36,12 +38,11 @@ WHICH = st.integers(0, 1)
 
 
 class History(RuleBasedStateMachine):
-    def __init__(self, models, references, device):
+    def __init__(self, models, references, device, drafter):
         super().__init__()
         self.models, self.references = models, references
-        self.engine = open_engine(
-            models[0], device, kv_tokens=320, max_running=4, max_step_tokens=48
-        )
+        start = partial(open_speculating, drafter=drafter) if drafter else open_engine
+        self.engine = start(models[0], device, kv_tokens=320, max_running=4, max_step_tokens=48)
         self.sender = None
         self.paused, self.asleep, self.whole = False, set(), True
         self.weights_of = [0]  # By version.
@@ -139,7 +140,7 @@ class History(RuleBasedStateMachine):
             self.engine.update_weights(self.models[which].state_dict() | {"lm_head.weight": None})
 
     @precondition(lambda self: not self.paused and not self.asleep and self.whole)
-    @rule(where=st.sampled_from([(Runner, "launch"), (Handle, "wait")]))
+    @rule(where=st.sampled_from([(Stepper, "launch"), (Handle, "wait")]))
     def fail_a_step(self, where):
         self.may_fail |= self.unfinished
         with mock.patch.object(*where, side_effect=MemoryError), pytest.raises(EngineStateError):
@@ -187,14 +188,16 @@ class History(RuleBasedStateMachine):
             assert trace(wanted) == [(rollout.token_ids[some], rollout.logprobs[some])]
 
 
-def test_any_history_equals_a_new_engine(w0, w1, device, monkeypatch):
+@pytest.mark.parametrize("speculation", [None, "suffix", "model"])
+def test_any_history_equals_a_new_engine(w0, w1, device, speculation, monkeypatch):
+    drafter = w0 if speculation == "model" else speculation
     monkeypatch.setattr(Handle, "is_ready", lambda self: False)  # Keeps a step in flight on a CPU.
     options = {"prefix_cache": False, "cuda_graphs": False}
     with open_engine(w0, device, **options) as first, open_engine(w1, device, **options) as second:
         run_state_machine_as_test(
-            lambda: History((w0, w1), (first, second), device),
+            lambda: History((w0, w1), (first, second), device, drafter),
             settings=settings(
-                max_examples=40, stateful_step_count=40, derandomize=True, deadline=None,
-                database=None, suppress_health_check=list(HealthCheck),
+                max_examples=20 if drafter else 40, stateful_step_count=40, derandomize=True,
+                deadline=None, database=None, suppress_health_check=list(HealthCheck),
             ),
         )  # fmt: skip

@@ -16,7 +16,7 @@ from rollout import (
     SamplingParams,
 )
 from rollout.engine.batcher import Batcher
-from rollout.engine.execution.runner import Runner
+from rollout.engine.execution.stepper import Stepper
 from tests.tiny import VOCAB, open_engine, probe
 
 
@@ -36,6 +36,17 @@ from tests.tiny import VOCAB, open_engine, probe
         "ignore_eos": ["no"],
         "logprob_mode": ["processed"],
         "top_logprobs": [-1],
+        "logit_bias": [[1], {1: math.nan}, {1: math.inf}, {-1: 1}, {"a": 1}, {1: "2"}],
+        "repetition_penalty": [0, -1, math.nan],
+        "presence_penalty": [math.inf],
+        "frequency_penalty": [None],
+        "json_schema": ["{", [1], {"const": math.nan}, {"enum": {1}}, int],
+        "regex": [b"a"],
+        "choices": [[], [""], [1]],
+        "thinking_budget": [-1],
+        "thinking_tokens": ["</think>", (1, None)],
+        "logprob_token_ids": [[-1], [1.0], [[1]]],
+        "return_mask": [1],
     }.items(),
 )
 def test_bad_settings_are_refused_by_name(name, values):
@@ -44,10 +55,17 @@ def test_bad_settings_are_refused_by_name(name, values):
             SamplingParams(**{"max_tokens": 10, name: value})
 
 
+def test_settings_that_contradict_are_refused():
+    with pytest.raises(RequestError, match="regex and choices"):
+        SamplingParams(regex="a", choices=["a"])
+    with pytest.raises(RequestError, match="drop min_tokens"):
+        SamplingParams(regex="a", min_tokens=2)
+
+
 def test_bad_calls_change_nothing(w0, device):
     calls = {
         "prompt 1 is empty": lambda e: e.generate([[1], []]),
-        "prompt 0 is empty": lambda e: e.submit(""),
+        "the prompt is empty": lambda e: e.submit(""),
         "200 tokens.*max_model_len=200": lambda e: e.generate([[1], [1] * 200]),
         f"id {VOCAB} at index 1": lambda e: e.generate([[1, VOCAB]]),
         "id -1": lambda e: e.submit([-1]),
@@ -61,10 +79,12 @@ def test_bad_calls_change_nothing(w0, device):
         "stop string needs a tokenizer": lambda e: e.generate([[1]], SamplingParams(stop="a")),
         "stop_token_ids has id 999": lambda e: e.submit([1], SamplingParams(stop_token_ids=[999])),
         "top_logprobs=999": lambda e: e.submit([1], SamplingParams(top_logprobs=999)),
+        "logit_bias has id 999": lambda e: e.submit([1], SamplingParams(logit_bias={999: 1})),
+        "logprob_token_ids has id 999": lambda e: e.logprob([[1]], [[1]], logprob_token_ids=[999]),
         "2 prompts but 1 params": lambda e: e.generate([[1], [2]], [SamplingParams()]),
         "must be a SamplingParams": lambda e: e.generate([[1]], {"n": 2}),
         "1 prompts but 2 completions": lambda e: e.logprob([[1]], [[1], [2]]),
-        "completion 0 has id": lambda e: e.logprob([[1]], [[VOCAB]]),
+        "the completion has id": lambda e: e.logprob([[1]], [[VOCAB]]),
         "201 tokens": lambda e: e.logprob([[1]], [[1] * 200]),
         "temperature": lambda e: e.logprob([[1]], [[1]], temperature=math.nan),
         "mode": lambda e: e.pause("retract"),
@@ -132,7 +152,7 @@ def test_a_failed_step_fails_its_requests_with_the_cause(engine, expected, monke
         raise torch.OutOfMemoryError("no room")
 
     with monkeypatch.context() as patch:
-        patch.setattr(Runner, "launch", fail)
+        patch.setattr(Stepper, "launch", fail)
         with pytest.raises(RolloutError, match="OutOfMemoryError: no room"):
             probe(engine)
         assert isinstance(engine.submit([1]).exception().__cause__, torch.OutOfMemoryError)

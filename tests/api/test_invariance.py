@@ -194,7 +194,7 @@ def test_control_transformers_does_differ_between_batch_sizes(wide_model, device
 
 def test_free_pages_and_padding_rows_full_of_nan(model, device, alone):
     def poison(core):
-        scratch = core.runner._scratch
+        scratch = core.runner.policy._scratch
         scratch.kv.fill_(torch.nan)
         scratch.attention_workspace.fill_(-1)  # NaN, as a float.
 

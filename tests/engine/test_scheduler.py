@@ -35,7 +35,7 @@ class Device:
         size = self.limits.page_size
         assert 0 < plan.counts.sum() <= self.limits.step_tokens
         assert (plan.counts > 0).all()
-        assert len(set(plan.rows)) == len(plan.rows)
+        assert len(set(plan.rows)) == np.count_nonzero(plan.depths == 0)
         for source, target in plan.copies:
             for place in range(size):
                 self.slots[target, place] = self.slots.get((source, place))
@@ -48,22 +48,26 @@ class Device:
             return page, position % size
 
         inputs, ends = iter(plan.tokens.tolist()), plan.starts + plan.counts
+        seen = []  # Each entry's history: its row's own, or for a draft a copy that ends with it.
         for entry, row in enumerate(plan.rows):
-            history = self.rows[row][1]
+            drafted = plan.depths[entry] and [*seen[-1], int(plan.tokens[entry])]
+            seen.append(drafted or self.rows[row][1])
+        for entry, history in enumerate(seen):
             for position in range(plan.starts[entry], ends[entry]):
                 token = next(inputs)
                 assert (history[-1] if token == LAST_DRAWN else token) == history[position]
                 self.slots[slot(entry, position)] = version, history[: position + 1]
-        for entry, row in enumerate(plan.rows):
-            history = self.rows[row][1]
+        for entry, history in enumerate(seen):
             for position in range(ends[entry]):
                 assert self.slots[slot(entry, position)] == (version, history[: position + 1])
 
         drawn = []
         for entry in plan.drawing:
-            sequence, history = self.rows[plan.rows[entry]]
+            (sequence, own), history = self.rows[plan.rows[entry]], seen[entry]
             assert ends[entry] == len(history)
-            history.append(next_token(history, sequence.task, version))
+            history = [*history, next_token(history, sequence.task, version)]
+            if own == history[:-1]:
+                own.append(history[-1])
             drawn.append((history[-1], logprob(history, version)))
         scored = []
         for run in plan.scoring:
@@ -76,7 +80,7 @@ class Device:
 
 def commit(scheduler, plan, results, version):
     drawn, scored = results
-    ended = scheduler.commit_draws(plan, drawn[:, 0].astype(np.int32), drawn[:, 1], version)
+    _, ended = scheduler.commit_draws(plan, drawn[:, 0].astype(np.int32), drawn[:, 1], version)
     for run, logprobs in zip(plan.scoring, scored, strict=True):
         (current,) = scheduler.sequences_of(plan, [run.entry])
         if current and scheduler.commit_scores(plan, run, logprobs, version):
@@ -118,6 +122,14 @@ def test_random_histories(first_seed):
     totals = [run_random_history(random.Random(first_seed + each)) for each in range(100)]
     assert sum(each["preemptions"] for each in totals) > 100
     assert sum(each["cached_tokens"] for each in totals) > 1000
+    assert sum(each["accepted_tokens"] for each in totals) > 30
+
+
+def with_random_drafts(scheduler, plan, rng):
+    spare = min(4, (scheduler.limits.step_tokens - len(plan.rows)) // len(plan.rows))
+    plan, counts = scheduler.reserve(plan, np.array([rng.randint(0, spare) for _ in plan.rows]))
+    tokens = [rng.choices([0, 1, STOP], [3, 3, 1], k=4) for _ in counts]
+    return scheduler.add_drafts(plan, counts, np.array(tokens, np.int32))
 
 
 def run_random_history(rng):
@@ -126,6 +138,7 @@ def run_random_history(rng):
     limits = Limits(rows, rows + rng.randint(0, 12), length, pages, size, rng.random() < 0.85)
     scheduler, device, flights = Scheduler(limits), Device(limits), deque()
     depth, version, added, ended = rng.randint(1, 3), 0, [], []
+    drafting = rng.choice([0, 0, 0.5])
 
     def collect(leave):
         while len(flights) > leave:
@@ -147,9 +160,13 @@ def run_random_history(rng):
                 version += 1
         elif scheduler.is_empty:
             break
+        if rng.random() < drafting:
+            collect(0)
         if plan := scheduler.plan():
+            if drafting and plan.only_decodes and not flights:
+                plan = with_random_drafts(scheduler, plan, rng)
             flights.append((plan, device.run(plan, version)))
-        collect(depth - 1 if plan else 0)
+        collect(depth - 1 if plan and not plan.has_drafts else 0)
 
     assert sorted(map(id, ended)) == sorted(map(id, added))
     assert scheduler.pages_in_use == 0

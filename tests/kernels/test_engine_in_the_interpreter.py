@@ -30,8 +30,8 @@ def test_generating_and_scoring_match_transformers(monkeypatch):
         return graph, graph.hidden
 
     def add_graphs(core):
-        stage = partial(core.runner._stage, core.runner._backend)
-        core.runner._graphs = Graphs(stage, core.runner.limits)
+        for stepper in core.runner._steppers:
+            stepper._graphs = Graphs(partial(stepper._stage, stepper._backend), core.runner.limits)
 
     monkeypatch.setattr(runner, "choose_backend", lambda *_: _target("interpreter-float32").ops)
     monkeypatch.setattr(Graphs, "_capture", capture)

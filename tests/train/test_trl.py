@@ -49,6 +49,14 @@ def test_trl_trains_and_logs_no_gap(runs, folder, settings):
     assert runs.call("evaluate_and_generate") == (0, 3)
 
 
+def test_with_a_penalty_and_a_regex(runs, folder):
+    settings = {"repetition_penalty": 1.3, "vllm_structured_outputs_regex": "[0-9]{4}"}
+    logs, batches, _ = runs.call("train", folder, settings)
+    assert [each[GAP] for each in logs] == [0] * 3
+    texts = [tiny_tokenizer().decode(ids) for batch in batches for ids in batch]
+    assert all(text[:4].isdigit() and text[4:] == "<e>" for text in texts)
+
+
 def test_with_lora(runs, folder):
     logs, _, _ = runs.call("train_with_lora", folder)
     assert [each[GAP] for each in logs] == [0] * 3
@@ -104,7 +112,6 @@ def test_tool_turns_keep_the_bits_and_reuse_their_kv(runs, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "error", "named"),
     [
-        ({"repetition_penalty": 1.1}, RequestError, "repetition_penalty"),
         ({"generation_kwargs": {"num_beams": 2}}, RequestError, "num_beams"),
         ({"generation_kwargs": {"temperature": 2}}, RequestError, "temperature"),
         ({"use_vllm": True, "vllm_mode": "server"}, ModelError, "vllm_mode"),

@@ -1,0 +1,51 @@
+"""Estimates of a step's time, and from them which drafts are worth checking."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rollout.engine.models.layers import Decoder
+
+_LEAST_GAIN = 1.05  # The estimates are rough, so a smaller one may be a loss.
+
+
+@dataclass(frozen=True)
+class StepCost:
+    """In seconds, on an H100 or on two CPU cores. Only their ratios matter, and only to speed."""
+
+    fixed: float
+    per_line: float
+    tile: int = 1  # Lines are padded to a multiple of this.
+    per_tile: float = 0.0
+    stall: float = 0.0  # What the device idles for when the host cannot plan ahead of it.
+
+    @classmethod
+    def of(cls, model: Decoder) -> "StepCost":
+        layers, weights = len(model.blocks), model.weights_per_token
+        if not model.head.is_cuda:
+            fixed = weights * 4.5e-10 + layers * 5e-4
+            return cls(fixed, model.vocab_size * 8e-9 + layers * 1e-5, 16, weights * 3.5e-10)
+        reading = weights * model.head.itemsize / 2.8e12 + layers * 22e-6
+        per_line = weights * 1.3e-15 + model.vocab_size * 5e-12 + layers * 3e-7
+        return cls(reading, per_line, stall=7e-4)
+
+    def seconds(self, lines: NDArray[np.int64]) -> NDArray[np.float64]:
+        tiles = -(-lines // self.tile)
+        return np.asarray(self.fixed + self.per_line * lines + self.per_tile * tiles)
+
+
+def worthwhile_counts(
+    chances: NDArray[np.float64], cost: StepCost, *, spare: int, per_depth: float, stalls: int
+) -> NDArray[np.int64]:
+    """How many tokens to draft for each row, `spare` in all at most, for most tokens per second.
+
+    The more rows there are, the less a step's fixed cost counts, and the surer a draft must be.
+    """
+    rows = len(chances)
+    likeliest = np.argsort(-chances, axis=None, kind="stable")[:spare]
+    row, depth = np.divmod(likeliest, chances.shape[1])
+    seconds = cost.seconds(rows + np.arange(len(likeliest) + 1))
+    seconds[1:] += stalls * cost.stall + per_depth * (np.maximum.accumulate(depth) + 1)
+    speeds = np.append(rows * _LEAST_GAIN, rows + chances[row, depth].cumsum()) / seconds
+    return np.bincount(row[: speeds.argmax()], minlength=rows)

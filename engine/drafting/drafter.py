@@ -1,0 +1,50 @@
+"""The interface of a drafter."""
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from rollout.engine.scheduling.plan import Plan
+from rollout.engine.task import Task
+
+DEPTH = 15
+"""The most tokens drafted for a row in one step. With the row's own they fill a matmul tile."""
+
+
+class Tokens(NamedTuple):
+    """The token at `positions[i]` of row `rows[i]`, for each `i`."""
+
+    rows: NDArray[np.int64]
+    positions: NDArray[np.int64]
+    text: NDArray[np.int32]  # [every row, places]
+
+
+class Drafter(Protocol):
+    """A draft counts only where the sampler draws that very token. So whatever a drafter says, the
+    output is the same."""
+
+    @property
+    def seconds_per_depth(self) -> float:
+        """What `draft` takes for each token of its longest draft."""
+
+    def follow(self, plan: Plan[Task], hidden: Tensor) -> None:
+        """Sees each step as it is launched, and the policy's hidden states for its tokens."""
+
+    def learn(self, drawn: Tokens, logprobs: NDArray[np.float32]) -> None:
+        """Sees every token that is committed. A row's come together and in order."""
+
+    def chances(self, last: Tokens) -> NDArray[np.float64]:
+        """[rows, DEPTH]: how likely a draft after these tokens is to be right up to each depth.
+
+        It is asked before most steps, so it must be quick.
+        """
+
+    def draft(
+        self, last: Tokens, counts: NDArray[np.int64], pages: NDArray[np.int32]
+    ) -> NDArray[np.int32]:
+        """[rows, the largest count]: drafts for the tokens that `chances` was last given.
+
+        Each row's `pages` have room for its count.
+        """

@@ -1,0 +1,146 @@
+"""Drafts with a smaller model, which draws with the policy's own noise.
+
+Where the two distributions are alike, the same noise picks the same token at any temperature. The
+model's KV has the page numbers of the policy's. It is computed only when a row is first drafted
+for, so a full batch does not pay for it.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from rollout.engine.drafting.cost import StepCost
+from rollout.engine.drafting.drafter import DEPTH, Tokens
+from rollout.engine.execution.handle import Handle
+from rollout.engine.execution.stepper import Stepper, arriving_draws
+from rollout.engine.scheduling.plan import LAST_DRAWN, Plan
+from rollout.engine.scheduling.scheduler import Limits
+from rollout.engine.task import Task
+from rollout.kernels.layout import PAGE, unroll
+from rollout.sampling.draw import Draw
+from rollout.sampling.params import SamplingParams
+
+_FIRST_GUESS = 0.75
+_FADING = 0.998  # Per step, so that a model that did badly is tried again now and then.
+_TRIALS_KEPT = 60
+
+
+class ModelDrafter:
+    def __init__(self, stepper: Stepper, limits: Limits) -> None:
+        self._stepper, self._limits = stepper, limits
+        cost = StepCost.of(stepper.model)
+        self.seconds_per_depth = max(float(cost.seconds(np.array(1))), cost.stall / 2)
+        self._draws: dict[int, Draw] = {}
+        self._computed = np.zeros(limits.rows, np.int64)  # Tokens whose KV this model has.
+        self._drafted_at = np.zeros(limits.rows, np.int64)
+        self._drafts = np.full((limits.rows, DEPTH + 1), -1, np.int32)
+        self._tallies = np.zeros((limits.rows + 1, 2))  # (hits, trials) by row, and then of all.
+
+    def follow(self, plan: Plan[Task], hidden: Tensor) -> None:
+        for row, draw, _ in arriving_draws(plan):
+            self._draws[row], self._computed[row] = draw, 0
+            self._drafts[row], self._tallies[row] = -1, 0
+
+    def learn(self, drawn: Tokens, logprobs: NDArray[np.float32]) -> None:
+        (rows, positions, text), tallies = drawn, self._tallies
+        guesses = self._drafts[rows, np.clip(positions - self._drafted_at[rows], 0, DEPTH)]
+        results = np.column_stack((guesses == text[rows, positions], guesses >= 0))
+        np.add.at(tallies, rows, results)
+        tallies[-1] += results.sum(0)
+        tallies *= _FADING * _TRIALS_KEPT / np.maximum(tallies[:, 1:], _TRIALS_KEPT)
+        self._drafts[rows] = -1
+        # A row's last token replaces a draft or follows them all, so from there no KV is right.
+        self._computed[rows] = np.minimum(self._computed[rows], positions)
+
+    def chances(self, last: Tokens) -> NDArray[np.float64]:
+        (hits, trials), (all_hits, all_trials) = self._tallies[last.rows].T, self._tallies[-1]
+        usual = (all_hits + 4 * _FIRST_GUESS) / (all_trials + 4)
+        rates = (hits + 8 * usual) / (trials + 8)
+        chances: NDArray[np.float64] = rates[:, None] ** np.arange(1, DEPTH + 1)
+        return chances
+
+    def draft(
+        self, last: Tokens, counts: NDArray[np.int64], pages: NDArray[np.int32]
+    ) -> NDArray[np.int32]:
+        drafts, some = np.zeros((len(counts), counts.max()), np.int32), np.flatnonzero(counts)
+        rows, positions = last.rows[some], last.positions[some]
+        last, counts, pages = Tokens(rows, positions, last.text), counts[some], pages[some]
+        self._stepper.sampler.admit(
+            [
+                (row, _unsteered(self._draws[row]), last.text[row, : position + 1])
+                for row, position in zip(rows.tolist(), positions.tolist(), strict=True)
+            ]
+        )
+        handles = [self._catch_up(last, pages)]
+        for depth in range(1, counts.max()):  # Each reads the token before it on the device.
+            on = counts > depth
+            unseen = np.full(on.sum(), LAST_DRAWN, np.int32)
+            plan = _plan(rows[on], positions[on] + depth, np.ones_like(rows[on]), pages[on], unseen)
+            handles.append(self._run(replace(plan, drawing=np.arange(len(unseen))), last))
+        for depth, handle in enumerate(handles):
+            handle.wait()
+            drawn = handle.drawn()
+            assert drawn is not None
+            drafts[some[counts > depth], depth] = np.maximum(drawn.ids[:, 0], 0)
+
+        self._computed[rows], self._drafted_at[rows] = positions + counts, positions + 1
+        is_drafted = np.arange(drafts.shape[1]) < counts[:, None]
+        self._drafts[rows, : drafts.shape[1]] = np.where(is_drafted, drafts[some], -1)
+        return drafts
+
+    def _catch_up(self, last: Tokens, pages: NDArray[np.int32]) -> Handle:
+        """Computes the KV that the rows lack, and draws the first token of each draft."""
+        (rows, positions, _), limits = last, self._limits
+        starts = self._known_prefixes(last, pages)
+        # As many tokens as a decode step holds can wait for the last one, which a graph runs.
+        while (behind := positions - starts).sum() + len(rows) > limits.lines:
+            counts = np.diff(np.minimum(behind.cumsum(), limits.step_tokens), prepend=0)
+            on = counts > 0
+            entry, nth = unroll(counts)
+            tokens = self._known(last, rows[entry], starts[entry] + nth)
+            self._stepper.launch(_plan(rows[on], starts[on], counts[on], pages[on], tokens))
+            starts += counts
+        entry, nth = unroll(behind + 1)
+        at = rows[entry], starts[entry] + nth
+        plan = _plan(*at, np.ones_like(entry), pages[entry], self._known(last, *at))
+        return self._run(replace(plan, drawing=(behind + 1).cumsum() - 1), last)
+
+    def _known_prefixes(self, last: Tokens, pages: NDArray[np.int32]) -> NDArray[np.int64]:
+        """A page that rows share is computed for the first of them."""
+        starts: NDArray[np.int64] = self._computed[last.rows]
+        for entry in np.flatnonzero(starts == 0):
+            reach = np.where(np.arange(len(starts)) < entry, last.positions, starts)
+            shared = (pages == pages[entry]).cumprod(1).sum(1) * PAGE
+            starts[entry] = min(np.minimum(shared, reach).max(), last.positions[entry])
+        return starts
+
+    def _known(
+        self, last: Tokens, rows: NDArray[np.int64], positions: NDArray[np.int64]
+    ) -> NDArray[np.int32]:
+        """The policy's vocabulary may be padded further than this model's."""
+        return np.minimum(last.text[rows, positions], self._stepper.model.vocab_size - 1)
+
+    def _run(self, plan: Plan[Task], last: Tokens) -> Handle:
+        return self._stepper.finish(plan, self._stepper.launch(plan), last.text)
+
+
+def _plan(
+    rows: NDArray[np.int64],
+    starts: NDArray[np.int64],
+    counts: NDArray[np.int64],
+    pages: NDArray[np.int32],
+    tokens: NDArray[np.int32],
+) -> Plan[Task]:
+    zeros = np.zeros_like(rows)
+    return Plan(rows, zeros, starts, counts, zeros, pages, tokens, drawing=zeros[:0])
+
+
+def _unsteered(draw: Draw) -> Draw:
+    """Steering would need each drafted token on the host before the next is drawn."""
+    own = draw.params
+    params = SamplingParams(
+        temperature=own.temperature, top_k=own.top_k, top_p=own.top_p, min_p=own.min_p
+    )
+    return Draw(params, draw.seed, draw.sample_index, (), draw.prompt_length)

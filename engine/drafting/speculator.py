@@ -1,0 +1,61 @@
+"""Adds drafts to the decode steps in which they are likely to pay."""
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from rollout.engine.drafting.cost import StepCost, worthwhile_counts
+from rollout.engine.drafting.drafter import Drafter, Tokens
+from rollout.engine.drafting.model import ModelDrafter
+from rollout.engine.drafting.suffix import SuffixDrafter
+from rollout.engine.execution.runner import Runner
+from rollout.engine.scheduling.plan import Plan
+from rollout.engine.scheduling.scheduler import Scheduler
+from rollout.engine.task import Task
+
+
+class Speculator:
+    """Drafting needs every token so far, and the next plan needs the outcome. So a step with drafts
+    overlaps no other, and the rest overlap as they do without speculation."""
+
+    def __init__(self, drafter: Drafter, cost: StepCost) -> None:
+        self.drafter, self._cost = drafter, cost
+        self._decoding: NDArray[np.int64] | None = None  # The rows, if the last step only decoded.
+
+    @classmethod
+    def of(cls, runner: Runner) -> "Speculator | None":
+        if not (limits := runner.limits).speculates:
+            return None
+        drafter = ModelDrafter(runner.draft, limits) if runner.draft else SuffixDrafter(limits.rows)
+        return cls(drafter, StepCost.of(runner.policy.model))
+
+    def follow(self, plan: Plan[Task], hidden: Tensor) -> None:
+        self._decoding = plan.rows[plan.depths == 0] if plan.only_decodes else None
+        self.drafter.follow(plan, hidden)
+
+    def is_worth_a_wait(self, scheduler: Scheduler[Task]) -> bool:
+        """Whether the tokens so far promise drafts that repay waiting for the step in flight."""
+        if (rows := self._decoding) is None:
+            return False
+        last = Tokens(rows, scheduler.known_lengths(rows) - 1, scheduler.text)
+        return bool(self._counts(last, scheduler, stalls=2).any())
+
+    def extend(self, plan: Plan[Task], scheduler: Scheduler[Task]) -> Plan[Task]:
+        """No other plan may be out."""
+        if not plan.only_decodes:
+            return plan
+        last = Tokens(plan.rows, plan.starts, scheduler.text)
+        if not (counts := self._counts(last, scheduler, stalls=1)).any():
+            return plan
+        plan, counts = scheduler.reserve(plan, counts)
+        if not counts.any():
+            return plan
+        return scheduler.add_drafts(plan, counts, self.drafter.draft(last, counts, plan.pages))
+
+    def _counts(self, last: Tokens, scheduler: Scheduler[Task], stalls: int) -> NDArray[np.int64]:
+        if (spare := scheduler.limits.lines - len(last.rows)) == 0:
+            return np.zeros_like(last.rows)
+        chances, per_depth = self.drafter.chances(last), self.drafter.seconds_per_depth
+        return worthwhile_counts(
+            chances, self._cost, spare=spare, per_depth=per_depth, stalls=stalls
+        )

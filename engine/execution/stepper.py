@@ -1,0 +1,148 @@
+"""Turns plans into launches of one model."""
+
+from collections import defaultdict
+from functools import partial
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from rollout.engine.execution import budget
+from rollout.engine.execution.backends import for_graphs
+from rollout.engine.execution.graphs import Graphs, Staged, rehearsals
+from rollout.engine.execution.handle import Handle, ScoredGroup
+from rollout.engine.execution.inputs import Inputs
+from rollout.engine.execution.scratch import Scratch
+from rollout.engine.execution.step import PagedStep
+from rollout.engine.models.layers import Decoder
+from rollout.engine.scheduling.plan import LAST_DRAWN, Plan, ScoredRun
+from rollout.engine.scheduling.scheduler import Limits
+from rollout.engine.task import Task
+from rollout.kernels.backend import Backend
+from rollout.kernels.transfer import upload, upload_into
+from rollout.sampling.draw import Draw, Lines
+from rollout.sampling.logprobs import Report, head_logits, logit_scale, report
+from rollout.sampling.params import ScoringParams
+from rollout.sampling.sampler import Sampler
+
+
+class Stepper:
+    """A step is `launch` and then `finish`. Both queue work on the device, and neither waits."""
+
+    def __init__(
+        self,
+        model: Decoder,
+        backend: Backend,
+        scratch: Scratch,
+        limits: Limits,
+        vocab_limit: int | None,
+        stream: torch.cuda.Stream | None,
+    ) -> None:
+        self.model, self._backend, self._scratch, self._limits = model, backend, scratch, limits
+        self._vocab_limit, self._stream, self._device = vocab_limit, stream, model.head.device
+        self._caches = scratch.layer_caches()
+        self._rotary_table = model.rotary.table(limits.length)
+        self._graphs: Graphs | None = None
+        self.sampler = Sampler(backend, scratch.sampler_state, model.vocab_size)
+
+    def restore(self) -> None:
+        """Fills in what a step needs of the scratch, whose contents a sleep loses."""
+        self._scratch.rotary_table.copy_(self._rotary_table)
+
+    def capture_graphs(self) -> None:
+        self._compile()
+        self._graphs = Graphs(partial(self._stage, for_graphs(self._backend)), self._limits)
+
+    def drop_graphs(self) -> None:
+        self._graphs = None
+
+    def launch(self, plan: Plan[Task]) -> Tensor:
+        """Returns each token's hidden state, which is valid until the next call."""
+        if plan.copies:
+            self._scratch.copy_pages(plan.copies)
+        if arrivals := arriving_draws(plan):
+            self.sampler.admit(arrivals)
+        inputs = Inputs.of(plan)
+        if self._graphs is not None and self._graphs.covers(inputs):
+            return self._graphs.run(inputs)
+        return self._stage(self._backend, inputs).forward()
+
+    def finish(self, plan: Plan[Task], hidden: Tensor, text: NDArray[np.int32]) -> Handle:
+        """Draws and scores. `text` is as in `Lines`."""
+        by_settings: defaultdict[ScoringParams, list[ScoredRun[Task]]] = defaultdict(list)
+        for run in plan.scoring:
+            assert isinstance(run.sequence.task.settings, ScoringParams)
+            by_settings[run.sequence.task.settings].append(run)
+        scored = [self._score(plan, hidden, *group) for group in by_settings.items()]
+        handle = Handle(plan, self._draw(plan, hidden, text) if len(plan.drawing) else None, scored)
+        if self._stream is not None:
+            handle.track(self._stream)
+        return handle
+
+    def _compile(self) -> None:
+        """Rehearses steps of many sizes, so that their kernels compile together and in advance."""
+        backend, limits = self._backend, self._limits
+        assert backend.compile_only is not None
+        prefills = [min(2**power, limits.step_tokens, limits.length) for power in range(9, 14)]
+        with backend.compile_only():
+            for inputs in (*rehearsals(limits), *(Inputs.idle([each]) for each in {*prefills})):
+                zeros = np.zeros_like(inputs.spans.starts)
+                logits = self._logits(self._stage(backend, inputs).forward()[: len(zeros)])
+                self.sampler.sample(logits, Lines(zeros, zeros, zeros, np.empty(0, np.int32)))
+
+    def _stage(self, backend: Backend, inputs: Inputs) -> Staged:
+        scratch = self._scratch
+        tokens, rows, positions, slots = upload_into(scratch.step_inputs, inputs.columns)
+        attend = backend.plan_attention(
+            inputs.spans, self.model.heads, scratch.attention_workspace, self._limits.length
+        )
+        step = PagedStep(backend, self._caches, positions, slots, scratch.rotary_table, attend)
+
+        def forward() -> Tensor:
+            resolved = torch.where(tokens == LAST_DRAWN, self.sampler.last_tokens(rows), tokens)
+            return self.model(resolved, step)
+
+        return Staged(forward, attend.variant)
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        return head_logits(self._backend, hidden, self.model.head, self._vocab_limit)
+
+    def _draw(self, plan: Plan[Task], hidden: Tensor, text: NDArray[np.int32]) -> Report:
+        entries = plan.drawing
+        if len(entries) < len(hidden):
+            last = np.cumsum(plan.counts)[entries] - 1
+            hidden = hidden.index_select(0, upload(last, self._device))
+        lines = Lines(plan.rows[entries], plan.ends[entries], plan.depths[entries], text)
+        return self.sampler.sample(self._logits(hidden), lines)
+
+    def _score(
+        self, plan: Plan[Task], hidden: Tensor, settings: ScoringParams, runs: list[ScoredRun[Task]]
+    ) -> ScoredGroup:
+        ends = np.cumsum(plan.counts)
+        places = [np.arange(-len(run.targets), 0) + ends[run.entry] for run in runs]
+        targets = np.concatenate([run.targets for run in runs])
+        pairs = upload(np.vstack((np.concatenate(places), targets), dtype=np.int32), self._device)
+        ids = settings.logprob_token_ids
+        chosen = upload(np.array([ids], np.int32), self._device) if ids else None
+
+        def score(some: Tensor) -> Report:
+            logits = self._logits(hidden.index_select(0, some[0]))
+            scale = logits.new_full((len(logits),), logit_scale(settings.temperature))
+            return report(
+                self._backend, logits, scale, some[1], top=settings.top_logprobs,
+                chosen=None if chosen is None else chosen.expand(len(logits), -1),
+                entropy=settings.entropy,
+            )  # fmt: skip
+
+        parts = pairs.split(budget.scored_rows_at_once(self._device), dim=1)
+        return ScoredGroup(runs, Report.joined([score(some) for some in parts]))
+
+
+def arriving_draws(plan: Plan[Task]) -> list[tuple[int, Draw, NDArray[np.int32]]]:
+    """The (row, draw, tokens so far) of each sample that the plan admits."""
+    return [
+        (row, job.task.settings, tokens)
+        for row, job, tokens in plan.admitted
+        if isinstance(job.task.settings, Draw)
+    ]

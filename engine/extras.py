@@ -1,0 +1,60 @@
+"""What a job reports beyond its tokens and their logprobs."""
+
+from array import array
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rollout.sampling.logprobs import Report
+from rollout.sampling.mask import Mask
+from rollout.sampling.params import SamplingParams, ScoringParams
+
+
+class Extras:
+    """Keeps its own columns of the reports, in buffers that hold no object per token."""
+
+    def __init__(self, params: SamplingParams | ScoringParams) -> None:
+        self._top, self._chosen = params.top_logprobs, len(params.logprob_token_ids)
+        self._wants_entropy = isinstance(params, ScoringParams) and params.entropy
+        self.wants_mask = isinstance(params, SamplingParams) and params.return_mask
+        self.clear()
+
+    @classmethod
+    def wanted_by(cls, params: SamplingParams | ScoringParams) -> "Extras | None":
+        flag = params.entropy if isinstance(params, ScoringParams) else params.return_mask
+        return cls(params) if flag or params.top_logprobs or params.logprob_token_ids else None
+
+    def clear(self) -> None:
+        self._top_ids, self._top_logprobs = array("i"), array("f")
+        self._chosen_logprobs, self._entropy = array("f"), array("f")
+        self._mask_words, self._mask_sizes = array("i"), array("q")
+
+    def append(self, report: Report, lines: int | slice) -> None:
+        """`report` holds arrays. It may be wider than this job wants, for a neighbour's sake."""
+        if self._top:
+            self._top_ids.frombytes(report.ids[lines, 1 : 1 + self._top].tobytes())
+            self._top_logprobs.frombytes(report.logprobs[lines, 1 : 1 + self._top].tobytes())
+        if self._chosen:
+            columns = slice(report.ids.shape[1], report.ids.shape[1] + self._chosen)
+            self._chosen_logprobs.frombytes(report.logprobs[lines, columns].tobytes())
+        if self._wants_entropy:
+            self._entropy.frombytes(report.entropy[lines].tobytes())
+
+    def append_mask(self, run: NDArray[np.int32]) -> None:
+        self._mask_words.frombytes(run.tobytes())
+        self._mask_sizes.append(len(run))
+
+    def fields(self, vocab_size: int) -> dict[str, Any]:
+        """Those that were asked for, under their names in a `Rollout` or a `Score`."""
+        found: dict[str, Any] = {}
+        if self._top:
+            found["top_ids"] = np.array(self._top_ids).reshape(-1, self._top)
+            found["top_logprobs"] = np.array(self._top_logprobs).reshape(-1, self._top)
+        if self._chosen:
+            found["chosen_logprobs"] = np.array(self._chosen_logprobs).reshape(-1, self._chosen)
+        if self._wants_entropy:
+            found["entropy"] = self._entropy.tolist()
+        if self.wants_mask:
+            found["mask"] = Mask(np.array(self._mask_words), np.array(self._mask_sizes), vocab_size)
+        return found

@@ -1,0 +1,41 @@
+"""Drafted tokens in a plan, and which of them turn out to be right.
+
+Each is an entry of one token, as if it were a row of its own with the same pages. A step writes a
+layer's KV before any token attends to it, so checking drafts is an ordinary decode step.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rollout.engine.scheduling.plan import Plan
+from rollout.engine.scheduling.sequence import Task
+
+
+def with_drafts(plan: Plan[Task], counts: NDArray[np.int64], text: NDArray[np.int32]) -> Plan[Task]:
+    """Follows each entry of a decode step with the next `counts` tokens of its row in `text`."""
+    entry = np.repeat(np.arange(len(counts)), counts + 1)
+    depths = np.arange(len(entry)) - np.searchsorted(entry, entry)
+    rows, starts = plan.rows[entry], plan.starts[entry] + depths
+    return replace(
+        plan,
+        rows=rows,
+        tickets=plan.tickets[entry],
+        starts=starts,
+        counts=plan.counts[entry],
+        depths=depths,
+        pages=plan.pages[entry],
+        tokens=text[rows, starts],
+        drawing=np.arange(len(entry)),
+    )
+
+
+def confirmed(
+    plan: Plan[Task], drawn: NDArray[np.int32], is_broken: NDArray[np.bool_]
+) -> NDArray[np.bool_]:
+    """The entries up to which every draft of their row is the token that was drawn in its place."""
+    is_wrong = np.append(False, (plan.tokens[1:] != drawn[:-1]) | is_broken[:-1])
+    wrongs = is_wrong.cumsum()
+    is_confirmed: NDArray[np.bool_] = wrongs == wrongs[np.arange(len(wrongs)) - plan.depths]
+    return is_confirmed

@@ -1,0 +1,56 @@
+"""Drafters that know the right answer, and so can be as good or as bad as a test likes."""
+
+import numpy as np
+
+from rollout.engine.drafting.cost import StepCost
+from rollout.engine.drafting.drafter import DEPTH
+from rollout.engine.execution.stepper import arriving_draws
+from tests.tiny import VOCAB, open_engine
+
+
+class Oracle:
+    """Drafts the tokens of some rollouts, with a share of them replaced by `wrong` ones."""
+
+    seconds_per_depth = 0
+
+    def __init__(self, rollouts=(), error_rate=0.0, wrong=range(VOCAB)):
+        self._answers = {
+            (tuple(each.prompt_ids), each.seed, each.sample_index): each.prompt_ids + each.token_ids
+            for each in rollouts
+        }
+        self._error_rate, self._wrong, self._rows = error_rate, wrong, {}
+        self._rng = np.random.default_rng(0)
+
+    def follow(self, plan, hidden):
+        for row, draw, past in arriving_draws(plan):
+            key = tuple(past[: draw.prompt_length].tolist()), draw.seed, draw.sample_index
+            self._rows[row] = self._answers.get(key, [])
+
+    def learn(self, drawn, logprobs):
+        pass
+
+    def chances(self, last):
+        depths = self._rng.integers(DEPTH + 1, size=(len(last.rows), 1))
+        return (np.arange(DEPTH) < depths) * 0.99 ** np.arange(DEPTH)
+
+    def draft(self, last, counts, pages):
+        drafts = self._rng.choice(self._wrong, (len(counts), counts.max())).astype(np.int32)
+        for line, row, position in zip(drafts, last.rows, last.positions, strict=True):
+            right = self._rows[row][position + 1 : position + 1 + len(line)]
+            is_right = self._rng.random(len(right)) >= self._error_rate
+            line[: len(right)][is_right] = np.array(right)[is_right]
+        return drafts
+
+
+def open_speculating(model, device, drafter="suffix", **options):
+    """An engine to which drafts seem nearly free, as they are not with so small a model."""
+    is_ours = not isinstance(drafter, Oracle)
+    engine = open_engine(model, device, speculation=drafter if is_ours else "suffix", **options)
+
+    def install(core):
+        speculator = core.batcher._speculator
+        speculator._cost = StepCost(fixed=1, per_line=1e-3)
+        speculator.drafter = speculator.drafter if is_ours else drafter
+
+    engine._loop.call(install)
+    return engine
