@@ -1,1 +1,1 @@
-"""The benchmark. Run `python -m benchmarks --help` from the repository root."""
+"""The benchmark. `rollout bench` runs `suite`, and the other programs run as modules."""

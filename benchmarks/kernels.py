@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from transformers import AutoConfig
 
-from benchmarks.systems import model_path
+from rollout.benchmarks.systems import model_path
 from rollout.kernels.backend import Backend, backend_for
 from rollout.kernels.layout import PAGE, Heads, LayerCache, Spans
 
@@ -109,8 +109,8 @@ def print_attention(backend: Backend, heads: Heads) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.kernels", description=__doc__)
-    parser.add_argument("model", help="as for python -m benchmarks")
+    parser = argparse.ArgumentParser("python -m rollout.benchmarks.kernels", description=__doc__)
+    parser.add_argument("model", help="as for rollout bench")
     config = AutoConfig.from_pretrained(model_path(parser.parse_args().model))
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a GPU")

@@ -9,8 +9,8 @@ from typing import Literal
 
 import torch
 
-from benchmarks.systems import random_transformers_model
 from rollout import Engine, SamplingParams, WeightSender
+from rollout.benchmarks.systems import random_transformers_model
 
 _REPEATS = 3
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 import numpy as np
 
-_PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
+_PAGE = Path(__file__).resolve().parent.parent / "docs" / "performance.md"
 _COLOURS = {
     "rollout-engine": "#0b6bcb",
     "vLLM default": "#e8912d",

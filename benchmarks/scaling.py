@@ -6,8 +6,8 @@ import tracemalloc
 
 import numpy as np
 
-from benchmarks.systems import System
-from benchmarks.workloads import Generation
+from rollout.benchmarks.systems import System
+from rollout.benchmarks.workloads import Generation
 
 _REQUESTS = (1024, 10_240)
 _PROMPT_TOKENS, _OUTPUT_TOKENS = 32, 16

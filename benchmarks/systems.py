@@ -11,8 +11,8 @@ import torch
 from tokenizers import Tokenizer, decoders, models
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from benchmarks.workloads import Generation, Scoring
 from rollout import Engine, SamplingParams
+from rollout.benchmarks.workloads import Generation, Scoring
 
 MODELS = Path(__file__).parent / "models"
 
@@ -32,13 +32,15 @@ class Rollout:
         device: str,
         *,
         attention: Any = "invariant",
+        speculation: str | None = None,
         text: bool = False,
         **sampling: Any,
     ) -> None:
         tokenizer = _made_up_tokenizer(model) if text else None
         self.engine = Engine(
-            model, tokenizer=tokenizer, device=device, load="random", attention=attention
-        )
+            model, tokenizer=tokenizer, device=device, load="random", attention=attention,
+            speculation=speculation,
+        )  # fmt: skip
         self._params = partial(SamplingParams, ignore_eos=True, **sampling)
 
     def generate(self, work: Generation) -> int:
@@ -125,6 +127,9 @@ SYSTEMS: Mapping[str, Callable[[str, str], System]] = {
     "rollout-filtered": partial(Rollout, top_p=0.95, top_k=50),
     "rollout-top-logprobs": partial(Rollout, top_logprobs=8),
     "rollout-text": partial(Rollout, text=True),
+    "rollout-penalised": partial(Rollout, repetition_penalty=1.1, presence_penalty=0.5),
+    "rollout-masks": partial(Rollout, top_p=0.95, top_k=50, return_mask=True),
+    "rollout-suffix": partial(Rollout, speculation="suffix"),
     "rollout-flashinfer": partial(Rollout, attention="flashinfer"),
     "transformers": Transformers,
     "vllm": Vllm,

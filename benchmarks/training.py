@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.lifecycle import seconds
-from benchmarks.systems import model_path, random_transformers_model
 from rollout import Engine, SamplingParams, train
+from rollout.benchmarks.lifecycle import seconds
+from rollout.benchmarks.systems import model_path, random_transformers_model
 
 _BATCHES = ((32, 512), (8, 2048), (1, 16_384))
 _HEAD_ROWS = 2048  # Without blocks, transformers' float32 logits would not fit beside the rest.
@@ -71,8 +71,8 @@ def changed_logprobs(model: Any) -> dict[str, int]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.training", description=__doc__)
-    parser.add_argument("model", help="as for python -m benchmarks")
+    parser = argparse.ArgumentParser("python -m rollout.benchmarks.training", description=__doc__)
+    parser.add_argument("model", help="as for rollout bench")
     path = model_path(parser.parse_args().model)
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a GPU")

@@ -132,6 +132,10 @@ class Engine:
         return self._jobs.vocabulary.tokenizer
 
     @property
+    def vocab_size(self) -> int:
+        return self._jobs.vocabulary.size
+
+    @property
     def max_model_len(self) -> int:
         return self._jobs.max_length
 

@@ -41,10 +41,8 @@ def find_model(model: object, tokenizer: object, *, needs_weights: bool) -> Foun
         config, generation = copy.deepcopy(inner.config), getattr(inner, "generation_config", None)
         weights = model
     elif isinstance(model, str | os.PathLike):
-        weights = _folder(model, _SMALL_FILES)
+        weights = checkpoint_folder(model) if needs_weights else _folder(model, _SMALL_FILES)
         config, generation = _read_configs(weights)
-        if needs_weights:  # Only now, so that an unsupported model is refused before its download.
-            weights = _folder(model, _SMALL_FILES + _WEIGHT_FILES)
         if tokenizer is None and any((weights / name).exists() for name in _TOKENIZER_FILES):
             tokenizer = weights
     else:
@@ -53,6 +51,12 @@ def find_model(model: object, tokenizer: object, *, needs_weights: bool) -> Foun
         )
     tokenizer = _own_tokenizer(tokenizer)
     return FoundModel(config, tokenizer, end_ids(config, generation, tokenizer), weights)
+
+
+def checkpoint_folder(name: str | os.PathLike[str]) -> Path:
+    """An unsupported model is refused before its weights are downloaded."""
+    _read_configs(_folder(name, _SMALL_FILES))
+    return _folder(name, _SMALL_FILES + _WEIGHT_FILES)
 
 
 def load_draft(

@@ -43,4 +43,5 @@ def test_programs_use_the_public_api_only(folder):
 
     names = imports(folder, but="kernels.py")  # The kernel benchmark has to reach inside.
     ours = {name.removeprefix("rollout.") for name in names if name.startswith("rollout.")}
+    ours = {name for name in ours if not name.startswith(f"{folder}.")}
     assert ours <= {*rollout.__all__, "integrations.trl.GRPOTrainer"}

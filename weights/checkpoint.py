@@ -15,10 +15,10 @@ _INDEX = "model.safetensors.index.json"
 
 def checkpoint_entries(folder: Path) -> list[Entry]:
     """Opens every shard, so that a missing or truncated one is found before any tensor is read."""
-    return [entry for shard in _shards(folder) for entry in _shard_entries(shard)]
+    return [entry for shard in shards(folder) for entry in _shard_entries(shard)]
 
 
-def _shards(folder: Path) -> list[Path]:
+def shards(folder: Path) -> list[Path]:
     if not folder.is_dir():
         raise WeightError(f"{folder} is not a checkpoint folder")
     if (folder / _SINGLE).exists():

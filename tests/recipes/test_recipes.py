@@ -103,7 +103,8 @@ def test_the_trl_recipe(guesser):
 def test_the_benchmark_writes_its_report(tmp_path):
     tiny_config().save_pretrained(tmp_path)
     output = tmp_path / "report.json"
-    run("cpu", "benchmarks", tmp_path, "--systems", "rollout", "transformers", "--output", output)
+    systems = "--systems", "rollout", "transformers"
+    run("cpu", "rollout", "bench", tmp_path, *systems, "--output", output)
     report = json.loads(output.read_text())
     assert report["rollout"]["group"]["tokens"] == report["transformers"]["group"]["tokens"] == 2048
     assert report["versions"]["torch"]

@@ -14,16 +14,15 @@ import numpy as np
 import torch
 from transformers import AutoConfig
 
-from benchmarks import lifecycle, scaling, systems, workloads
-from benchmarks.systems import MODELS, SYSTEMS
-from rollout import Engine, SamplingParams
+from rollout import Engine, RequestError, SamplingParams
+from rollout.benchmarks import lifecycle, scaling, systems, workloads
+from rollout.benchmarks.systems import MODELS, SYSTEMS
 
 
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     names = ", ".join(sorted(path.name for path in MODELS.iterdir()))
     parser.add_argument("model", help=f"{names}, a hub id or a folder; only its config is read")
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--device", help="by default a GPU if there is one")
     parser.add_argument(
         "--workloads", nargs="+", choices=[*workloads.SPECS, "scaling", "lifecycle"],
         help="default: all on a GPU, and group on a CPU",
@@ -31,13 +30,17 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--systems", nargs="+", default=["rollout"], choices=list(SYSTEMS))
     parser.add_argument("--repeats", type=int, default=1, help="the median is reported")
     parser.add_argument("--output", type=Path, default=Path("benchmark.json"))
-    arguments = parser.parse_args()
+
+
+def fill_defaults(arguments: argparse.Namespace) -> None:
+    arguments.device = arguments.device or ("cuda" if torch.cuda.is_available() else "cpu")
     if arguments.device == "cpu" and "lifecycle" in (arguments.workloads or ()):
-        parser.error("the lifecycle workload needs a GPU")
+        raise RequestError("the lifecycle workload needs a GPU")
+    if arguments.repeats < 1:
+        raise RequestError(f"--repeats must be at least 1, not {arguments.repeats}")
     if arguments.workloads is None:
         on_gpu = [*workloads.SPECS, "scaling", "lifecycle"]
         arguments.workloads = ["group"] if arguments.device == "cpu" else on_gpu
-    return arguments
 
 
 def time_workload(system: systems.System, name: str, vocab: int, repeats: int) -> dict[str, Any]:
@@ -94,8 +97,8 @@ def measure(name: str, model: str, arguments: argparse.Namespace) -> dict[str, A
     return results
 
 
-def main() -> None:
-    arguments = parse_arguments()
+def run(arguments: argparse.Namespace) -> int:
+    fill_defaults(arguments)
     model = systems.model_path(arguments.model)
     installed = {each.name.lower(): each.version for each in metadata.distributions()}
     report = {
@@ -111,7 +114,4 @@ def main() -> None:
     for name in arguments.systems:
         report[name] = measure(name, model, arguments)
         arguments.output.write_text(json.dumps(report, indent=2) + "\n")
-
-
-if __name__ == "__main__":
-    main()
+    return 0

@@ -1,0 +1,111 @@
+"""Times a small batch with and without speculation, on a chat model's real weights."""
+
+import argparse
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from rollout import Engine, Rollout, SamplingParams, train
+
+_OPEN_ENDED = (
+    "Write a short story about a lighthouse keeper who is afraid of the dark.",
+    "Explain why the sky is blue, and why a sunset is red.",
+    "A train covers 180 km in 2.5 hours. How long does it need for 300 km? Think step by step.",
+    "Write a Python function that merges two sorted lists, and explain how it works.",
+)
+_PASSAGE = (
+    "The harbour town wakes long before sunrise. Boats leave in a loose line, their lamps swinging "
+    "over the black water, while the bakers light their ovens and the first bus climbs the hill to "
+    "the school. By noon the market is loud with gulls and bargaining, and by evening the nets "
+    "hang drying along the wall, where children dare each other to walk to the end of the pier."
+)
+_CODE = """def total_price(items, tax_rate):
+    subtotal = 0
+    for item in items:
+        if item["quantity"] > 0:
+            subtotal += item["price"] * item["quantity"]
+    discount = 0.1 * subtotal if subtotal > 100 else 0
+    return round((subtotal - discount) * (1 + tax_rate), 2)
+"""
+_EDITING = (
+    f"Repeat this text exactly:\n\n{_PASSAGE}",
+    f"Add a docstring to this function, and show the whole function:\n\n```python\n{_CODE}```",
+    f"Fix the spelling in this text:\n\n{_PASSAGE.replace('bakers', 'bakkers')}",
+    f"Rename subtotal to amount, and show the whole function:\n\n```python\n{_CODE}```",
+)
+
+
+def train_once(model: Any, rollouts: list[Rollout], rate: float) -> None:
+    """One Adam step, in which every other rollout is the better one."""
+    ids = [each.prompt_ids for each in rollouts], [each.token_ids for each in rollouts]
+    logprobs = train.logprob(model, *ids)
+    torch.stack([(-1) ** nth * each.mean() for nth, each in enumerate(logprobs)]).sum().backward()
+    torch.optim.AdamW(model.parameters(), lr=rate, weight_decay=0).step()
+    model.zero_grad()
+
+
+def compare(
+    plain: Engine, speculating: Engine, texts: tuple[str, ...], params: SamplingParams
+) -> tuple[list[Rollout], str]:
+    """Returns the rollouts, which must be the same, and a table's cells."""
+    chats, seconds, results = [[{"role": "user", "content": text}] for text in texts], [], []
+    accepted = -speculating.stats()["accepted_tokens"]
+    for engine in (plain, speculating):
+        start = time.perf_counter()
+        results.append(engine.generate(chats, params, progress=False))
+        seconds.append(time.perf_counter() - start)
+    if results[0] != results[1]:
+        raise SystemExit("speculation changed the output")
+    accepted += speculating.stats()["accepted_tokens"]
+    tokens, (off, on) = sum(len(each.token_ids) for each in results[0]), seconds
+    return results[0], f"{tokens / (tokens - accepted):.2f} | {off:.3g} | {on:.3g} | {off / on:.2f}"
+
+
+def measure(arguments: argparse.Namespace, temperature: float) -> Iterator[tuple[str, str]]:
+    params = SamplingParams(seed=0, max_tokens=arguments.max_tokens, temperature=temperature)
+    open_ended, editing = _OPEN_ENDED[: arguments.batch], _EDITING[: arguments.batch]
+    model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
+    train.align(model.to("cuda" if torch.cuda.is_available() else "cpu"))
+    with (
+        Engine(arguments.model, kv_tokens=16_384) as plain,
+        Engine(arguments.model, kv_tokens=16_384, speculation=arguments.drafter) as speculating,
+    ):
+        for warm_up in (1, 2):  # The second has drafts.
+            compare(
+                plain, speculating, ("Count to twenty.",), replace(params, max_tokens=8 * warm_up)
+            )
+        yield "Editing or copying", compare(plain, speculating, editing, params)[1]
+        rollouts, cells = compare(plain, speculating, open_ended, params)
+        yield "Open-ended", cells
+        train_once(model, rollouts, arguments.learning_rate)
+        plain.update_weights(model)
+        speculating.update_weights(model)
+        if temperature:
+            yield "Second epoch, same seed", compare(plain, speculating, open_ended, params)[1]
+        yield "Second epoch", compare(plain, speculating, open_ended, replace(params, seed=1))[1]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        "python -m rollout.benchmarks.speculation", description=__doc__
+    )
+    parser.add_argument("model", help="a hub id or a folder")
+    parser.add_argument("--drafter", default="suffix", help="or a draft model")
+    parser.add_argument("--batch", type=int, default=2, choices=range(1, len(_EDITING) + 1))
+    parser.add_argument("--max-tokens", type=int, default=128)
+    parser.add_argument("--temperatures", type=float, nargs="+", default=[0, 1])
+    parser.add_argument("--learning-rate", type=float, default=1e-6, help="between the epochs")
+    arguments = parser.parse_args()
+    print("| Prompts | Temperature | Tokens per step | Off, s | On, s | Speed-up |")
+    print("|---" * 6 + "|")
+    for temperature in arguments.temperatures:
+        for name, cells in measure(arguments, temperature):
+            print(f"| {name} | {temperature:g} | {cells} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

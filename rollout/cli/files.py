@@ -1,0 +1,87 @@
+"""One run from an input to an output: what `generate` and `score` have in common."""
+
+import argparse
+import io
+import os
+import stat
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from tqdm import tqdm
+
+from rollout.api import Engine
+from rollout.cli import flags, lines
+from rollout.cli.output import Output, open_output, run_id
+from rollout.cli.rows import Row, read_rows
+from rollout.errors import RequestError
+from rollout.loading import checkpoint_folder
+from rollout.results import Rollout, Score
+
+_CHANGE_RESULTS = ("dtype", "tokenizer", "max_model_len", "vocab_limit")
+
+
+@dataclass
+class FileRun:
+    engine: Engine
+    rows: Iterator[Row]
+    written: int  # How many lines the first of `rows` has from an earlier run.
+    _arguments: argparse.Namespace
+    _output: Output
+    _bar: Any
+    skipped: int = 0
+
+    def write(self, row: Row, results: Iterable[Rollout | Score]) -> None:
+        for result in results:
+            self._output.write(row, lines.result_fields(result, row.index))
+        self._bar.update(row.index + 1 - self._bar.n)
+
+    def refuse(self, row: Row, error: RequestError) -> None:
+        """Call it in the row's turn, so that a run that stops here has written all before it."""
+        name = "standard input" if self._arguments.input == "-" else self._arguments.input
+        message = f"{name}, line {row.line}: {error}"
+        if not self._arguments.skip_bad_rows or row.ends_input:
+            raise RequestError(message) from error
+        self.skipped += 1
+        self._bar.write(f"skipped {message}", file=sys.stderr)
+
+
+@contextmanager
+def file_run(arguments: argparse.Namespace, settings: Mapping[str, Any]) -> Iterator[FileRun]:
+    """`settings` are the command's own that its results depend on."""
+    options = flags.given(arguments, flags.ENGINE)
+    settings = {**settings, **flags.given(arguments, _CHANGE_RESULTS)}
+    settings |= {"command": arguments.command, "prompt_field": arguments.prompt_field}
+    with ExitStack() as stack:
+        source: Any = sys.stdin.buffer
+        if arguments.input != "-":
+            source = stack.enter_context(open(arguments.input, "rb"))
+        folder = checkpoint_folder(arguments.model)
+        output = stack.enter_context(
+            open_output(arguments.output, source, run_id(settings, folder))
+        )
+        wants_bar = sys.stderr.isatty() if arguments.progress is None else arguments.progress
+        total = _count_rows(source) if wants_bar else None
+        rows = read_rows(source)
+        written = 0
+        if not arguments.overwrite:
+            rows, written = output.resume(rows, has_gaps=arguments.skip_bad_rows)
+        engine = stack.enter_context(Engine(folder, **options))
+        if arguments.overwrite:  # Only now that the model has loaded.
+            output.clear()
+        bar = tqdm(total=total, initial=output.rows_found, unit="row", disable=not wants_bar)
+        run = FileRun(engine, rows, written, arguments, output, stack.enter_context(bar))
+        yield run
+    if run.skipped:
+        print(f"bad rows skipped: {run.skipped}", file=sys.stderr)
+
+
+def _count_rows(source: io.BufferedReader) -> int | None:
+    if not stat.S_ISREG(os.fstat(source.fileno()).st_mode):
+        return None
+    start = source.tell()
+    count = sum(1 for _ in read_rows(source))
+    source.seek(start)
+    return count

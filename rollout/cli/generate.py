@@ -1,0 +1,106 @@
+"""Samples each row's prompt, and writes one JSON line per sample."""
+
+import argparse
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import fields, replace
+from typing import Any
+
+from rollout.cli import flags
+from rollout.cli.files import FileRun, file_run
+from rollout.cli.flags import SWITCH, json_value
+from rollout.cli.rows import Row
+from rollout.errors import RequestError
+from rollout.request import Request
+from rollout.sampling.noise import nth_seed
+from rollout.sampling.params import SamplingParams
+
+_BATCHES_AHEAD = 8  # So that a straggler, which holds up the output, does not idle the engine.
+_SAMPLING: flags.Flags = {
+    "n": {"type": int, "help": "samples per row"},
+    "first_sample": {"type": int, "help": "the first sample index"},
+    "seed": {"type": int, "help": "for every row; by default each has its own, by its index"},
+    "max_tokens": {"type": int},
+    "min_tokens": {"type": int},
+    "temperature": {"type": float, "help": "0 is greedy"},
+    "top_k": {"type": int},
+    "top_p": {"type": float},
+    "min_p": {"type": float},
+    "logit_bias": {"type": json_value, "metavar": "JSON", "help": "from ids to numbers"},
+    "repetition_penalty": {"type": float},
+    "presence_penalty": {"type": float},
+    "frequency_penalty": {"type": float},
+    "json_schema": {"type": json_value, "metavar": "JSON", "help": "or @FILE"},
+    "regex": {},
+    "choices": {"nargs": "+", "metavar": "TEXT"},
+    "thinking_budget": {"type": int},
+    "thinking_tokens": {"nargs": 2, "metavar": ("OPENING", "CLOSING")},
+    "stop": {"nargs": "+", "action": "extend", "metavar": "TEXT"},
+    "stop_token_ids": {"nargs": "+", "action": "extend", "type": int, "metavar": "ID"},
+    "ignore_eos": SWITCH,
+    "logprob_mode": {"choices": ["tempered", "raw", "filtered"]},
+    "top_logprobs": {"type": int},
+    "logprob_token_ids": {"nargs": "+", "action": "extend", "type": int, "metavar": "ID"},
+    "return_mask": SWITCH,
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_model(parser)
+    flags.add_files(parser)
+    flags.add_flags(parser, "sampling (a row's sampling_params object overrides these)", _SAMPLING)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    settings = flags.given(arguments, _SAMPLING)
+    SamplingParams(**settings)  # Refuses a bad flag before the model is loaded.
+    most = _BATCHES_AHEAD * max(256, getattr(arguments, "max_running", 0))
+    with file_run(arguments, settings) as files:
+        waiting: deque[tuple[Row, Request | RequestError, int]] = deque()
+        samples, written = 0, files.written
+
+        def write_oldest() -> int:
+            row, request, count = waiting.popleft()
+            if isinstance(request, RequestError):
+                files.refuse(row, request)
+            else:
+                files.write(row, request.result())
+            return count
+
+        for row in files.rows:
+            try:
+                if submitted := _submit(files, row, arguments.prompt_field, settings, written):
+                    waiting.append((row, *submitted))
+                    samples += submitted[1]
+            except RequestError as error:
+                waiting.append((row, error, 1))
+                samples += 1
+            written = 0
+            while waiting and (samples > most or _is_over(waiting[0][1])):
+                samples -= write_oldest()
+        while waiting:
+            write_oldest()
+    return 0
+
+
+def _submit(
+    files: FileRun, row: Row, field: str, settings: Mapping[str, Any], written: int
+) -> tuple[Request, int] | None:
+    """Submits the row's samples after the first `written`, if there are any, and counts them."""
+    prompt, own = row.field(field, "--prompt-field"), row.fields.get("sampling_params") or {}
+    if not isinstance(own, dict):
+        raise RequestError(f"sampling_params must be an object, not {own!r}")
+    if unknown := own.keys() - {each.name for each in fields(SamplingParams)}:
+        raise RequestError(f"sampling_params has no setting {min(unknown)!r}")
+    # A table that was written as JSON has null wherever a row had no value.
+    own = {name: value for name, value in own.items() if value is not None}
+    params = SamplingParams(**{"seed": nth_seed(0, row.index + 1), **settings, **own})
+    if written >= params.n:
+        return None
+    if written:
+        params = replace(params, n=params.n - written, first_sample=params.first_sample + written)
+    return files.engine.submit(prompt, params), params.n
+
+
+def _is_over(request: Request | RequestError) -> bool:
+    return isinstance(request, RequestError) or request.done()

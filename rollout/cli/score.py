@@ -1,0 +1,91 @@
+"""Scores each row's completion after its prompt, and writes one JSON line per row."""
+
+import argparse
+import itertools
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from rollout.cli import flags
+from rollout.cli.files import file_run
+from rollout.cli.rows import Row
+from rollout.errors import RequestError
+from rollout.results import Score
+from rollout.sampling.params import ScoringParams
+
+_BATCH_ROWS, _BATCH_CHARACTERS = 512, 1 << 18
+_SCORING: flags.Flags = {
+    "temperature": {"type": float},
+    "top_logprobs": {"type": int},
+    "logprob_token_ids": {"nargs": "+", "action": "extend", "type": int, "metavar": "ID"},
+    "entropy": flags.SWITCH,
+}
+_Scored = list[tuple[Row, Score | RequestError]]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_model(parser)
+    flags.add_files(parser)
+    parser.add_argument("--completion-field", default="completion", metavar="NAME")
+    flags.add_flags(parser, "scoring", _SCORING)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    settings, field = flags.given(arguments, _SCORING), arguments.completion_field
+    ScoringParams(**settings)  # Refuses a bad flag before the model is loaded.
+    # The engine closes first, which ends any call that the pool would wait for.
+    with (
+        ThreadPoolExecutor(2) as pool,
+        file_run(arguments, settings | {"completion_field": field}) as files,
+    ):
+
+        def score(rows: list[Row]) -> _Scored:
+            """A refused call has run nothing, so halving finds the bad rows at little cost."""
+            try:
+                prompts = [row.field(arguments.prompt_field, "--prompt-field") for row in rows]
+                completions = [row.field(field, "--completion-field") for row in rows]
+                pairs = _each_its_own(prompts, "prompt"), _each_its_own(completions, "completion")
+                return list(zip(rows, files.engine.logprob(*pairs, **settings), strict=True))
+            except RequestError as error:
+                if len(rows) == 1:
+                    return [(rows[0], error)]
+            return score(rows[: len(rows) // 2]) + score(rows[len(rows) // 2 :])
+
+        def write(scored: _Scored) -> None:
+            for row, result in scored:
+                if isinstance(result, RequestError):
+                    files.refuse(row, result)
+                else:
+                    files.write(row, [result])
+
+        # While one batch is read or written, the engine has another.
+        running: deque[Future[_Scored]] = deque()
+        for batch in _batches(itertools.islice(files.rows, files.written, None)):
+            running.append(pool.submit(score, batch))
+            if len(running) > 2:
+                write(running.popleft().result())
+        while running:
+            write(running.popleft().result())
+    return 0
+
+
+def _each_its_own(values: list[Any], name: str) -> list[Any]:
+    """The engine would take a list of numbers, or of messages, for one prompt."""
+    for value in values:
+        if not isinstance(value, str | list):
+            raise RequestError(f"the {name} must be text or a list, not {value!r}")
+    return values
+
+
+def _batches(rows: Iterator[Row]) -> Iterator[list[Row]]:
+    """The first are small, so that results show at once."""
+    batch, size, most = [], 0, 8
+    for row in rows:
+        batch.append(row)
+        size += row.size
+        if len(batch) == most or size >= _BATCH_CHARACTERS:
+            yield batch
+            batch, size, most = [], 0, min(2 * most, _BATCH_ROWS)
+    if batch:
+        yield batch
