@@ -86,7 +86,8 @@ def measure(arguments: argparse.Namespace, temperature: float) -> Iterator[tuple
         speculating.update_weights(model)
         if temperature:
             yield "Second epoch, same seed", compare(plain, speculating, open_ended, params)[1]
-        yield "Second epoch", compare(plain, speculating, open_ended, replace(params, seed=1))[1]
+        name = "Second epoch, new seed" if temperature else "Second epoch"
+        yield name, compare(plain, speculating, open_ended, replace(params, seed=1))[1]
 
 
 def main() -> None:

@@ -109,6 +109,8 @@ class Vocabulary:
         self.require_tokenizer(f"{name} is chat messages, which")
         if not all(isinstance(message, Mapping) and "role" in message for message in messages):
             raise RequestError(f'{name}: each chat message must be a dict with a "role"')
+        if not all("content" in each or "tool_calls" in each for each in messages):
+            raise RequestError(f'{name}: each chat message must have "content" or "tool_calls"')
         try:
             render = self.tokenizer.apply_chat_template
             return str(render(list(messages), tokenize=False, add_generation_prompt=True))

@@ -140,6 +140,7 @@ def test_an_output_of_another_run_is_left_as_it_is(command, w1, tmp_path):
         ({"Prompt": "a"}, "'Prompt' but not 'prompt'"),
         ({"prompt": 5, "completion": "a"}, "the prompt must be"),
         ({"prompt": None, "completion": "a"}, "the prompt must be"),
+        ({"prompt": [{"role": "user", "text": "a"}], "completion": "a"}, '"content"'),
         ({"prompt": [999], "completion": "a"}, "the prompt has id 999"),
         ({"prompt": "a" * 3000, "completion": "a"}, "max_model_len"),
     ],

@@ -1,5 +1,6 @@
 """The whole engine on the Triton back end, as far as that can be had without a GPU."""
 
+import math
 from functools import partial
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 from rollout import SamplingParams
 from rollout.engine.execution import runner
 from rollout.engine.execution.graphs import Graphs
+from tests.drafters import open_speculating
 from tests.kernels.conftest import INTERPRETED, _target
 from tests.tiny import exact_logprobs, open_engine, picked, random_ids, tiny_model
 
@@ -24,18 +26,42 @@ class Replay:
         self.hidden.copy_(self._forward())
 
 
-def test_generating_and_scoring_match_transformers(monkeypatch):
+def add_graphs(core):
+    for stepper in core.runner._steppers:
+        stepper._graphs = Graphs(partial(stepper._stage, stepper._backend), core.runner.limits)
+
+
+@pytest.fixture(autouse=True)
+def on_triton(monkeypatch):
     def capture(graphs, forward, pool):
         graph = Replay(forward)
         return graph, graph.hidden
 
-    def add_graphs(core):
-        for stepper in core.runner._steppers:
-            stepper._graphs = Graphs(partial(stepper._stage, stepper._backend), core.runner.limits)
-
     monkeypatch.setattr(runner, "choose_backend", lambda *_: _target("interpreter-float32").ops)
     monkeypatch.setattr(Graphs, "_capture", capture)
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
+
+
+def test_drafts_are_checked_under_graphs_with_every_report():
+    model, prompt = tiny_model(num_hidden_layers=1), random_ids(61)
+    model.lm_head.weight.data[265:] *= 5  # So that the draft, which has no bias, is often right.
+    params = SamplingParams(
+        seed=0, max_tokens=9, top_k=9, logit_bias=dict.fromkeys(range(265), -math.inf),
+        frequency_penalty=0.5, logprob_token_ids=[4], return_mask=True,
+    )  # fmt: skip
+    options = {"max_running": 1, "max_step_tokens": 6, "max_model_len": 128}
+    with open_engine(model, max_running=1, max_model_len=128) as engine:
+        (plain,) = engine.generate([prompt], params)
+    with open_speculating(model, "cpu", model, **options) as engine:
+        engine._loop.call(add_graphs)
+        (drafted,) = engine.generate([prompt], params)
+        assert engine.stats()["accepted_tokens"] > 1
+    assert (drafted.token_ids, drafted.mask) == (plain.token_ids, plain.mask)
+    assert drafted.mask[8].tolist() == list(range(265, 272))
+    assert drafted.chosen_logprobs == pytest.approx(plain.chosen_logprobs, abs=1e-4)
+
+
+def test_generating_and_scoring_match_transformers():
     model = tiny_model(num_hidden_layers=1, attention_bias=True)
     shared = SamplingParams(n=2, seed=0, max_tokens=3, top_k=20, top_logprobs=2)
     params = [shared, SamplingParams(temperature=0, max_tokens=4, min_tokens=2, stop_token_ids=[0])]
