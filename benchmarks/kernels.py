@@ -47,7 +47,7 @@ def time_product(product: Callable[..., object], rows: int, columns: int, depth:
 
 def print_products(backend: Backend, config: Any, heads: Heads) -> None:
     hidden, inner = config.hidden_size, config.intermediate_size
-    products = {
+    products: dict[str, tuple[Callable[..., object], int, int]] = {
         "qkv": (backend.linear, (heads.query + 2 * heads.kv) * heads.dim, hidden),
         "output": (backend.linear, hidden, heads.query * heads.dim),
         "gate and up": (backend.gated_linear, 2 * inner, hidden),

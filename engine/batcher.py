@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -90,17 +91,18 @@ class Batcher:
             handle, version = flights.popleft()
             handle.wait()
             if (drawn := handle.drawn()) is not None:
-                self._commit_draws(handle.plan, drawn, version)
+                self._commit_draws(handle, drawn, version)
             self._commit_scores(handle, version)
 
-    def _commit_draws(self, plan: Plan[Task], drawn: Report, version: int) -> None:
+    def _commit_draws(self, handle: Handle, drawn: Report, version: int) -> None:
+        plan, routed = handle.plan, handle.routed()
         scheduler, tokens, logprobs = self.scheduler, drawn.ids[:, 0], drawn.logprobs[:, 0]
-        has_extras = drawn.logprobs.shape[1] > 1 or drawn.kept is not None
+        has_extras = drawn.logprobs.shape[1] > 1 or drawn.kept is not None or routed
         jobs = scheduler.sequences_of(plan, plan.drawing) if has_extras else []
         lines, ended = scheduler.commit_draws(plan, tokens, logprobs, version)
         try:
             if has_extras:
-                _keep_extras(jobs, drawn, lines)
+                _keep_extras(jobs, lines, drawn, routed)
             if self._speculator is not None and len(lines):
                 entries = plan.drawing[lines]
                 rows, positions = plan.rows[entries], plan.ends[entries]
@@ -148,11 +150,15 @@ class Batcher:
             self.fail([job], error)
 
 
-def _keep_extras(jobs: "list[Job | None]", drawn: Report, lines: NDArray[np.int64]) -> None:
+def _keep_extras(
+    jobs: "list[Job | None]", lines: NDArray[np.int64], drawn: Report, routed: dict[int, Any]
+) -> None:
     owners = ((line, jobs[line]) for line in lines.tolist())
     wanting = [(line, job.task.extras) for line, job in owners if job and job.task.extras]
     for line, extras in wanting:
         extras.append(drawn, line)
+        if line in routed:
+            extras.append_experts(routed[line])
     if masked := {line: extras for line, extras in wanting if extras.wants_mask}:
         for extras, run in zip(masked.values(), compact(drawn.kept[[*masked]]), strict=True):
             extras.append_mask(run)

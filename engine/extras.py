@@ -18,17 +18,22 @@ class Extras:
         self._top, self._chosen = params.top_logprobs, len(params.logprob_token_ids)
         self._wants_entropy = isinstance(params, ScoringParams) and params.entropy
         self.wants_mask = isinstance(params, SamplingParams) and params.return_mask
+        self._wants_experts = isinstance(params, SamplingParams) and params.return_experts
         self.clear()
 
     @classmethod
     def wanted_by(cls, params: SamplingParams | ScoringParams) -> "Extras | None":
-        flag = params.entropy if isinstance(params, ScoringParams) else params.return_mask
+        if isinstance(params, ScoringParams):
+            flag = params.entropy
+        else:
+            flag = params.return_mask or params.return_experts
         return cls(params) if flag or params.top_logprobs or params.logprob_token_ids else None
 
     def clear(self) -> None:
         self._top_ids, self._top_logprobs = array("i"), array("f")
         self._chosen_logprobs, self._entropy = array("f"), array("f")
         self._mask_words, self._mask_sizes = array("i"), array("q")
+        self._first_experts, self._later_experts = np.empty((0, 0, 0), np.uint8), bytearray()
 
     def append(self, report: Report, lines: int | slice) -> None:
         """`report` holds arrays. It may be wider than this job wants, for a neighbour's sake."""
@@ -45,6 +50,13 @@ class Extras:
         self._mask_words.frombytes(run.tobytes())
         self._mask_sizes.append(len(run))
 
+    def append_experts(self, experts: NDArray[Any]) -> None:
+        """A job that was preempted gets all its tokens again, and keeps those it has."""
+        if len(self._first_experts):
+            self._later_experts += experts[-1].tobytes()
+        else:
+            self._first_experts = experts.copy()
+
     def fields(self, vocab_size: int) -> dict[str, Any]:
         """Those that were asked for, under their names in a `Rollout` or a `Score`."""
         found: dict[str, Any] = {}
@@ -57,4 +69,9 @@ class Extras:
             found["entropy"] = self._entropy.tolist()
         if self.wants_mask:
             found["mask"] = Mask(np.array(self._mask_words), np.array(self._mask_sizes), vocab_size)
+        if self._wants_experts:
+            found["experts"] = first = self._first_experts
+            if self._later_experts:
+                later = np.frombuffer(self._later_experts, first.dtype)
+                found["experts"] = np.concatenate((first, later.reshape(-1, *first.shape[1:])))
         return found

@@ -20,11 +20,13 @@ class Backend:
     kv_dtype: torch.dtype | None  # Of the KV pool. None is the model's.
     compile_only: Callable[[], AbstractContextManager[None]] | None
     linear: Callable[[Tensor, Tensor, Tensor | None], Tensor]
-    gated_linear: Callable[[Tensor, Tensor, Tensor | None], Tensor]
-    gate: Callable[[Tensor], Tensor]
-    gate_gradient: Callable[[Tensor, Tensor], Tensor]
+    gated_linear: Callable[[Tensor, Tensor, Tensor | None, bool], Tensor]
+    gate: Callable[[Tensor, bool], Tensor]
+    gate_gradient: Callable[[Tensor, Tensor, bool], Tensor]
     logits: Callable[[Tensor, Tensor], Tensor]
-    add_norm: Callable[[Tensor, Tensor | None, Tensor, float], tuple[Tensor, Tensor]]
+    add_norm: Callable[[Tensor, Tensor | None, Tensor, float, float], tuple[Tensor, Tensor]]
+    route: Callable[[Tensor, int, bool, Tensor | None], tuple[Tensor, Tensor]]
+    mix: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
     rotate_and_store: Callable[
         [Tensor, Tensor, Tensor, Tensor, LayerCache, HeadNorm | None], Tensor
     ]

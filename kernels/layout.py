@@ -3,6 +3,7 @@
 The constants are part of the arithmetic: changing one changes the bits of every result.
 """
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -18,6 +19,9 @@ CHUNK_PAGES = 8
 
 UNIT_MASS = 2.0**40
 """Probability mass is summed as int64 in units of 1 / UNIT_MASS, so the order cannot matter."""
+
+GELU_LINEAR, GELU_CUBIC = 2 * (2 / math.pi) ** 0.5, 2 * (2 / math.pi) ** 0.5 * 0.044715
+"""The tanh form of GELU is x * sigmoid(GELU_LINEAR * x + GELU_CUBIC * x**3)."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,7 @@ class HeadNorm(NamedTuple):
     query: Tensor
     key: Tensor
     eps: float
+    offset: float = 0.0  # Added to both weights.
 
 
 @dataclass(frozen=True)

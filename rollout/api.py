@@ -105,7 +105,8 @@ class Engine:
         try:
             max_length = self._loop.call(lambda core: core.runner.limits.length)
             vocabulary = Vocabulary(found.config.vocab_size, found.tokenizer)
-            self._jobs = Jobs(vocabulary, found.end_ids, max_length, seed)
+            has_experts = bool(self._control.layout.fused)
+            self._jobs = Jobs(vocabulary, found.end_ids, max_length, seed, has_experts=has_experts)
             if load == "checkpoint":
                 self._control.update(read_source(found.weights), UpdateOptions(version=0))
             elif load == "random":

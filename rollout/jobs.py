@@ -43,13 +43,19 @@ class Order:
 
 class Jobs:
     def __init__(
-        self, vocabulary: Vocabulary, end_ids: Iterable[int], max_length: int, seed: int
+        self,
+        vocabulary: Vocabulary,
+        end_ids: Iterable[int],
+        max_length: int,
+        seed: int,
+        *,
+        has_experts: bool,
     ) -> None:
         self.vocabulary = vocabulary
         self._end_ids = tuple(each for each in end_ids if 0 <= each < vocabulary.size)
         self._grammars = Grammars(vocabulary.tokenizer, vocabulary.size)
         self.max_length = max_length
-        self._seed = seed
+        self._seed, self._has_experts = seed, has_experts
         self._seeds_taken = 0
         self._seed_lock = threading.Lock()
 
@@ -173,6 +179,8 @@ class Jobs:
             vocabulary.checked_ids([*params.logit_bias], "logit_bias")
         if params.stop:
             vocabulary.require_tokenizer("a stop string")
+        if params.return_experts and not self._has_experts:
+            raise RequestError("return_experts needs a model with a mixture of experts")
         if params.thinking_budget is not None:
             opening, closing = params.thinking_tokens
             thinking = Thinking(

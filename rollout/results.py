@@ -39,6 +39,7 @@ class Rollout:
         chosen_logprobs: [tokens, ids], of the `logprob_token_ids` in their order.
         mask: The ids that could have been drawn at each position.
         forced: Per token, whether the `thinking_budget` forced it.
+        experts: [tokens, mixtures, experts per token], for the prompt and all but the last token.
     """
 
     prompt_ids: list[int]
@@ -58,6 +59,7 @@ class Rollout:
     chosen_logprobs: NDArray[np.float32] | None = None
     mask: Mask | None = None
     forced: list[bool] | None = None
+    experts: NDArray[np.integer[Any]] | None = None
 
     __eq__ = _same_fields
 

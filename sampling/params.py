@@ -42,6 +42,7 @@ class SamplingParams:
         top_logprobs: Also reports this many likeliest ids at each position.
         logprob_token_ids: Also reports these ids' logprobs at each position.
         return_mask: Also reports the ids that could have been drawn at each position.
+        return_experts: Also reports the experts that each token went to, the prompt's included.
     """
 
     n: int = 1
@@ -69,6 +70,7 @@ class SamplingParams:
     top_logprobs: int = 0
     logprob_token_ids: Sequence[int] = ()
     return_mask: bool = False
+    return_experts: bool = False
 
     def __post_init__(self) -> None:
         checks.choice("logprob_mode", self.logprob_mode, ("tempered", "raw", "filtered"))
@@ -98,6 +100,7 @@ class SamplingParams:
             top_logprobs=checks.integer("top_logprobs", self.top_logprobs, 0),
             logprob_token_ids=_ids("an id in logprob_token_ids", self.logprob_token_ids),
             return_mask=checks.flag("return_mask", self.return_mask),
+            return_experts=checks.flag("return_experts", self.return_experts),
         )
         if self.top_p == 0:
             raise RequestError("top_p must be above 0; for greedy sampling set temperature=0")

@@ -7,7 +7,8 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from rollout.errors import WeightError
-from rollout.weights.entry import Entry, plain_name
+from rollout.weights.entry import Entry
+from rollout.weights.names import plain_name
 
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"

@@ -5,12 +5,18 @@ import hashlib
 import torch
 from torch import Tensor
 
+from rollout.weights.names import part_names
 from rollout.weights.sources import Source, read_source
 
 
 def checksums(source: Source, dtype: torch.dtype) -> dict[str, str]:
     """What `Engine.checksums()` returns once an engine of this dtype has taken these weights."""
-    return {entry.name: _digest(entry.load().to(dtype)) for entry in read_source(source)}
+    digests: dict[str, str] = {}
+    for entry in read_source(source):
+        names = part_names(entry.name, entry.shape) or [entry.name]
+        parts = entry.load().to(dtype).reshape(len(names), -1)
+        digests.update(zip(names, map(_digest, parts), strict=True))
+    return digests
 
 
 def _digest(tensor: Tensor) -> str:

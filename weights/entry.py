@@ -8,9 +8,7 @@ import torch
 from torch import Tensor
 
 from rollout.errors import WeightError
-
-_WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "base_layer"}
-_PREFIXES = ("module.", "base_model.model.")
+from rollout.weights.names import plain_name
 
 Reader = Callable[[Tensor], Tensor]
 
@@ -47,12 +45,13 @@ def whole(tensor: Tensor) -> Tensor:
     return tensor if gather is None else gather()
 
 
-def plain_name(name: str) -> str:
-    """Takes out what DDP, FSDP, activation checkpointing, compile and PEFT add to a name."""
-    name = ".".join(part for part in name.split(".") if part not in _WRAPPERS)
-    while prefix := next((each for each in _PREFIXES if name.startswith(each)), None):
-        name = name.removeprefix(prefix)
-    return name
+def row_count(shape: tuple[int, ...]) -> int:
+    """A tensor is written, and sent, by rows. Those of a stack of matrices are counted through."""
+    return shape[0] * shape[1] if len(shape) == 3 else shape[0]
+
+
+def as_rows(tensor: Tensor) -> Tensor:
+    return tensor.flatten(0, 1) if tensor.ndim == 3 else tensor
 
 
 def name_list(names: Iterable[str], most: int = 8) -> str:

@@ -45,12 +45,17 @@ def random_entries(layout: Layout, seed: int) -> list[Entry]:
     generator = torch.Generator(layout.device).manual_seed(seed % 2**64)
 
     def make(name: str, like: Tensor) -> Tensor:
-        tensor = like.new_empty(like.shape)
+        tensor = like.new_empty(shapes[name])
         is_norm = name.endswith("norm.weight")
         return tensor.fill_(1) if is_norm else tensor.normal_(0, 0.02, generator=generator)
 
-    targets = layout.targets.items()
-    return [Entry(name, tuple(like.shape), partial(make, name, like)) for name, like in targets]
+    shapes, targets = (
+        {name: tuple(layout.shape(name) or ()) for name in layout.targets},
+        layout.targets,
+    )
+    return [
+        Entry(name, shape, partial(make, name, targets[name])) for name, shape in shapes.items()
+    ]
 
 
 def _pair_entry(pair: object) -> Entry:

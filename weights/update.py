@@ -1,7 +1,7 @@
 """One weight update: what it may write, what it has written, and what is left if it fails."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rollout import checks
 from rollout.errors import WeightError
-from rollout.weights.entry import Entry, name_list
+from rollout.weights.entry import Entry, as_rows, name_list, row_count
 from rollout.weights.layout import Layout
 from rollout.weights.sources import Entries
 
@@ -39,7 +39,7 @@ class Update:
         self._layout = layout
         self._partial = options.partial
         self._rows_written: dict[str, int] = {}
-        self._writer: dict[str, str] = {}  # Of tied names, the first to come is the one written.
+        self._writer: dict[str, str] = {}  # By target. Of tied names, the first to come writes.
 
     @property
     def has_written(self) -> bool:
@@ -47,28 +47,31 @@ class Update:
 
     @property
     def complete_targets(self) -> set[str]:
-        targets, writers = self._layout.targets, self._writer.items()
-        return {to for to, name in writers if self._rows_written.get(name) == len(targets[to])}
+        written, shape = self._rows_written.items(), self._layout.shape
+        whole = {name for name, rows in written if rows == row_count(shape(name) or ())}
+        return {target for target, name in self._writer.items() if name in whole}
 
     def check(self, manifest: Manifest, *, whole: bool) -> None:
         """Refuses unknown, repeated and misshapen names, and if `whole`, missing ones."""
-        targets, ties = self._layout.targets, self._layout.ties
-        unknown, misshapen = [], []
+        layout, unknown, misshapen = self._layout, [], []
         for name, shape in manifest:
-            target = targets.get(ties.get(name, name))
-            if target is None:
+            if (wanted := layout.shape(name)) is None:
                 unknown.append(name)
-            elif shape != target.shape:
-                misshapen.append(f"{name} is {list(shape)}, not {list(target.shape)}")
-        counts = Counter(name for name, _ in manifest)
-        twice = [name for name, count in counts.items() if count > 1 or name in self._rows_written]
-        missing = targets.keys() - {ties.get(name, name) for name in counts}
+            elif shape != wanted:
+                misshapen.append(f"{name} is {list(shape)}, not {list(wanted)}")
+        # A tied name may come beside its leader, so here it counts as a target of its own.
+        parts = (layout.covered(name) if name in layout.fused else [name] for name, _ in manifest)
+        counts = Counter(each for some in parts for each in some)
+        twice = [name for name, count in counts.items() if count > 1 or self._has_come(name)]
+        missing: Iterable[str] = ()
+        if whole and not self._partial:
+            missing = layout.targets.keys() - {layout.ties.get(name, name) for name in counts}
         _refuse(
             {
                 "unknown names": unknown,
                 "wrong shapes": misshapen,
                 "names given twice": twice,
-                _MISSING: list(missing) if whole and not self._partial else [],
+                _MISSING: list(missing),
             }
         )
 
@@ -85,20 +88,21 @@ class Update:
 
     def accepts_rows(self, name: str, shape: tuple[int, ...], first: int, count: int) -> bool:
         """Whether these are the next rows that `write` would put in place."""
-        target = self._layout.targets[self._layout.ties.get(name, name)]
         is_next = first == self._rows_written.get(name, 0)
-        return is_next and shape == target.shape and first + count <= len(target)
+        return is_next and shape == self._layout.shape(name) and first + count <= row_count(shape)
 
     def write(self, name: str, rows: Tensor) -> None:
         """Writes the next rows of a tensor that `check` has accepted."""
-        leader = self._layout.ties.get(name, name)
-        first = self._rows_written.get(name, 0)
-        target = self._layout.targets[leader][first : first + len(rows)]
-        if self._writer.setdefault(leader, name) == name:
-            target.copy_(rows)
-        elif not _same(target, rows):
+        view, first, rows = self._layout.view(name), self._rows_written.get(name, 0), as_rows(rows)
+        assert view is not None
+        if first == 0:
+            for target in self._layout.covered(name):
+                self._writer.setdefault(target, name)
+        if (writer := self._writer.get(self._layout.ties.get(name, name), name)) == name:
+            _copy_rows(view, first, rows)
+        elif not _same(view[first : first + len(rows)], rows):
             self._rows_written.clear()  # Neither copy can be trusted, nor can what came with them.
-            raise _tie_error(self._writer[leader], name)
+            raise _tie_error(writer, name)
         self._rows_written[name] = first + len(rows)
 
     def check_complete(self) -> None:
@@ -109,6 +113,9 @@ class Update:
         """The names to write before old and new values can no longer be mixed."""
         names = frozenset(self._layout.targets)
         return names - self.complete_targets or names
+
+    def _has_come(self, name: str) -> bool:
+        return name in self._rows_written or self._writer.get(name) in self._layout.fused
 
 
 def check_ties(entries: list[Entry], ties: Mapping[str, str], dtype: torch.dtype) -> None:
@@ -121,6 +128,16 @@ def check_ties(entries: list[Entry], ties: Mapping[str, str], dtype: torch.dtype
 
 
 _MISSING = "missing names (pass partial=True to update only some tensors)"
+
+
+def _copy_rows(view: Tensor, first: int, rows: Tensor) -> None:
+    if view.ndim < 3 or view.is_contiguous():
+        as_rows(view)[first : first + len(rows)].copy_(rows)
+        return
+    for nth, part in enumerate(view):
+        start = nth * len(part) - first
+        some = rows[max(start, 0) : max(start + len(part), 0)]
+        part[max(-start, 0) :][: len(some)].copy_(some)
 
 
 def _same(stored: Tensor, other: Tensor) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from rollout.engine.models.layers import Decoder
+from rollout.engine.models.layers import Block, Decoder, Mixture
 
 _LEAST_GAIN = 1.05  # The estimates are rough, so a smaller one may be a loss.
 
@@ -22,17 +22,28 @@ class StepCost:
 
     @classmethod
     def of(cls, model: Decoder) -> "StepCost":
-        layers, weights = len(model.blocks), model.weights_per_token
+        """A line mostly goes to experts of its own, so it pays for reading them."""
+        layers, hidden = len(model.blocks), model.head.shape[1]
+        routed = sum(3 * hidden * each.inner * each.count for each in model.mixtures)
+        weights = model.head.numel() + sum(_shared_weights(block) for block in model.blocks)
         if not model.head.is_cuda:
             fixed = weights * 4.5e-10 + layers * 5e-4
-            return cls(fixed, model.vocab_size * 8e-9 + layers * 1e-5, 16, weights * 3.5e-10)
-        reading = weights * model.head.itemsize / 2.8e12 + layers * 22e-6
+            per_line = model.vocab_size * 8e-9 + layers * 1e-5 + routed * 4e-10
+            return cls(fixed, per_line, 16, weights * 3.5e-10)
+        per_weight = model.head.itemsize / 2.8e12
         per_line = weights * 1.3e-15 + model.vocab_size * 5e-12 + layers * 3e-7
-        return cls(reading, per_line, stall=7e-4)
+        return cls(
+            weights * per_weight + layers * 22e-6, per_line + routed * per_weight, stall=7e-4
+        )
 
     def seconds(self, lines: NDArray[np.int64]) -> NDArray[np.float64]:
         tiles = -(-lines // self.tile)
         return np.asarray(self.fixed + self.per_line * lines + self.per_tile * tiles)
+
+
+def _shared_weights(block: Block) -> int:
+    mlp = () if isinstance(block.mlp, Mixture) else (block.mlp.gate_up, block.mlp.down)
+    return sum(each.weight.numel() for each in (block.attention.qkv, block.attention.output, *mlp))
 
 
 def worthwhile_counts(

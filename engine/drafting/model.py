@@ -56,7 +56,7 @@ class ModelDrafter:
 
     def chances(self, last: Tokens) -> NDArray[np.float64]:
         (hits, trials), (all_hits, all_trials) = self._tallies[last.rows].T, self._tallies[-1]
-        usual = (all_hits + 4 * _FIRST_GUESS) / (all_trials + 4)
+        usual = (all_hits + 16 * _FIRST_GUESS) / (all_trials + 16)
         rates = (hits + 8 * usual) / (trials + 8)
         chances: NDArray[np.float64] = rates[:, None] ** np.arange(1, DEPTH + 1)
         return chances

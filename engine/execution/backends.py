@@ -31,11 +31,7 @@ def for_graphs(backend: Backend) -> Backend:
 
 def check_widths(model: Decoder) -> None:
     """The GPU's copy engine reads rows that start at multiples of 16 bytes."""
-    widths = {
-        "hidden_size": model.head.shape[1],
-        "intermediate_size": model.blocks[0].mlp.down.weight.shape[1],
-        "head_dim": model.heads.dim,
-    }
-    for name, width in widths.items():
+    widths = [("hidden_size", model.head.shape[1]), ("head_dim", model.heads.dim)]
+    for name, width in (*widths, *(("intermediate_size", each.mlp.inner) for each in model.blocks)):
         if width % 8:
             raise ModelError(f"on a GPU {name} must be a multiple of 8, not {width}")

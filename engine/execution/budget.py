@@ -27,7 +27,7 @@ def scored_rows_at_once(device: torch.device) -> int:
 
 
 def choose_limits(models: Models, weight_bytes: int, options: Options) -> Limits:
-    model_length = models[0][0].rotary.max_positions
+    model_length = models[0][0].max_positions
     length = options.max_model_len or model_length
     if length > model_length:
         raise ModelError(f"max_model_len={length} exceeds the model's limit of {model_length}")
@@ -60,7 +60,7 @@ def scratch_bytes(models: Models, limits: Limits) -> int:
 def _pages_that_fit(models: Models, weight_bytes: int, limits: Limits, options: Options) -> int:
     on_gpu = options.device.type == "cuda"
     # So far each pool has its spare page alone.
-    page_bytes = sum(Scratch.carve(Carver(), *each, limits).kv.nbytes for each in models)
+    page_bytes = sum(Scratch.carve(Carver(), *each, limits).pool_bytes for each in models)
     if isinstance(options.memory, int):
         budget = options.memory
     elif on_gpu:
@@ -81,7 +81,9 @@ def _pages_that_fit(models: Models, weight_bytes: int, limits: Limits, options: 
 
 def _step_bytes(model: Decoder, limits: Limits, device: torch.device) -> int:
     """A bound on the tensors that one step allocates and frees."""
-    block, hidden = model.blocks[0], model.head.shape[1]
-    widths = 6 * hidden + 2 * len(block.attention.qkv.weight) + len(block.mlp.gate_up.weight)
+    hidden = model.head.shape[1]
+    widths = 5 * hidden + 2 * len(model.blocks[0].attention.qkv.weight)
+    widths += max(each.mlps_per_token * (2 * each.mlp.inner + hidden) for each in model.blocks)
+    widths += 6 * sum(each.count for each in model.mixtures)  # The experts chosen, and stacked.
     logit_rows = 3 * limits.lines + min(scored_rows_at_once(device), limits.step_tokens)
     return limits.step_tokens * widths * model.head.itemsize + 4 * logit_rows * model.vocab_size

@@ -1,11 +1,14 @@
 """The results of a launched step, on their way to the host."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from rollout.engine.execution.routes import Routed
 from rollout.engine.scheduling.plan import Plan, ScoredRun
 from rollout.engine.task import Task
 from rollout.sampling.logprobs import Report
@@ -21,10 +24,17 @@ class ScoredGroup(NamedTuple):
 class Handle:
     """Call `wait` before reading it. The reports then hold arrays."""
 
-    def __init__(self, plan: Plan[Task], drawn: Report | None, scored: list[ScoredGroup]) -> None:
+    def __init__(
+        self,
+        plan: Plan[Task],
+        drawn: Report | None,
+        scored: list[ScoredGroup],
+        routed: Routed | None,
+    ) -> None:
         self.plan = plan
         self._drawn = drawn and drawn.map(_to_host)
         self._scored = [ScoredGroup(runs, report.map(_to_host)) for runs, report in scored]
+        self._routed = routed and routed._replace(experts=_to_host(routed.experts))
         self._done: torch.Event | None = None
 
     def track(self, stream: torch.cuda.Stream) -> None:
@@ -40,6 +50,13 @@ class Handle:
     def drawn(self) -> Report | None:
         """One line per drawing entry."""
         return self._drawn and self._drawn.map(Tensor.numpy)
+
+    def routed(self) -> dict[int, NDArray[Any]]:
+        """By line, for the rows that want them: the experts of the tokens before the drawn one."""
+        if self._routed is None:
+            return {}
+        lines, counts, experts = self._routed
+        return dict(zip(lines.tolist(), np.split(experts.numpy(), counts.cumsum()), strict=False))
 
     def scored(self) -> Iterator[tuple[ScoredRun[Task], Report, slice]]:
         """Each run, with a report and its lines there."""

@@ -19,23 +19,33 @@ PAGES_COPIED_AT_ONCE = 16
 @dataclass(frozen=True)
 class Scratch:
     kv: Tensor  # [layers, (keys, values), pages, kv heads, PAGE, dim]
-    rotary_table: Tensor
+    routes: Tensor  # [pages, PAGE, mixtures, experts per token]
+    rotary_tables: Tensor
     sampler_state: Tensor
     step_inputs: Tensor
     attention_workspace: Tensor
 
     @classmethod
     def carve(cls, carver: Carver, model: Decoder, backend: Backend, limits: Limits) -> "Scratch":
-        heads = model.heads
+        heads, mixtures = model.heads, model.mixtures
         kv_shape = (len(model.blocks), 2, limits.pages + 1, heads.kv, PAGE, heads.dim)
+        routes_shape = (limits.pages + 1, PAGE, len(mixtures), mixtures[0].count if mixtures else 0)
+        has_many = any(len(each.router) > 256 for each in mixtures)
         workspace = backend.workspace_words(heads, limits.lines, limits.length)
         return cls(
             kv=carver.take(kv_shape, backend.kv_dtype or model.head.dtype),
-            rotary_table=carver.take((limits.length, heads.dim), torch.float32),
+            routes=carver.take(routes_shape, torch.int16 if has_many else torch.uint8),
+            rotary_tables=carver.take(
+                (len(model.rotaries), limits.length, heads.dim), torch.float32
+            ),
             sampler_state=carver.take((limits.rows, 3), torch.int64),
             step_inputs=carver.take((4 * limits.step_tokens,), torch.int32),
             attention_workspace=carver.take((workspace,), torch.int32),
         )
+
+    @property
+    def pool_bytes(self) -> int:
+        return self.kv.nbytes + self.routes.nbytes
 
     def layer_caches(self) -> list[LayerCache]:
         return [LayerCache(keys, values) for keys, values in self.kv]
@@ -44,3 +54,5 @@ class Scratch:
         """Copies (from, to) in order, a few at a time to bound the temporary."""
         for pairs in upload(np.array(copies), self.kv.device).split(PAGES_COPIED_AT_ONCE):
             self.kv.index_copy_(2, pairs[:, 1], self.kv.index_select(2, pairs[:, 0]))
+            if self.routes.numel():
+                self.routes.index_copy_(0, pairs[:, 1], self.routes.index_select(0, pairs[:, 0]))

@@ -1,11 +1,11 @@
 """The arithmetic of one of the engine's steps, as the layers ask for it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from rollout.engine.models.layers import Attention, Linear, Norm
+from rollout.engine.models.layers import Attention, Linear, Mixture, Norm
 from rollout.kernels.backend import Backend
 from rollout.kernels.layout import Attend, LayerCache
 
@@ -16,22 +16,29 @@ class PagedStep:
     caches: Sequence[LayerCache]
     positions: Tensor
     slots: Tensor
-    rotary_table: Tensor
+    rotary_tables: Sequence[Tensor]
     attention: Attend
+    experts: list[Tensor] = field(default_factory=list)  # Those that each mixture has chosen.
 
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
         return self.backend.linear(x, layer.weight, layer.bias)
 
-    def gated_linear(self, x: Tensor, layer: Linear) -> Tensor:
-        return self.backend.gated_linear(x, layer.weight, layer.bias)
+    def gated_linear(self, x: Tensor, layer: Linear, gelu: bool) -> Tensor:
+        return self.backend.gated_linear(x, layer.weight, layer.bias, gelu)
+
+    def mix(self, x: Tensor, layer: Mixture) -> Tensor:
+        logits = self.backend.logits(x, layer.router)
+        experts, shares = self.backend.route(logits, layer.count, layer.normalise, None)
+        self.experts.append(experts)
+        return self.backend.mix(x, experts, shares, layer.gate_up, layer.down)
 
     def add_norm(self, x: Tensor, residual: Tensor | None, layer: Norm) -> tuple[Tensor, Tensor]:
-        return self.backend.add_norm(x, residual, layer.weight, layer.eps)
+        return self.backend.add_norm(x, residual, layer.weight, layer.eps, layer.offset)
 
     def attend(self, qkv: Tensor, layer: Attention) -> Tensor:
-        cache = self.caches[layer.index]
+        cache, table = self.caches[layer.index], self.rotary_tables[layer.rotary]
         queries = self.backend.rotate_and_store(
-            qkv, self.rotary_table, self.positions, self.slots, cache, layer.head_norm
+            qkv, table, self.positions, self.slots, cache, layer.head_norm
         )
         mixed = queries.new_empty(queries.shape)
         self.attention(queries, cache, layer.window, mixed)

@@ -13,6 +13,7 @@ from rollout.engine.execution.backends import for_graphs
 from rollout.engine.execution.graphs import Graphs, Staged, rehearsals
 from rollout.engine.execution.handle import Handle, ScoredGroup
 from rollout.engine.execution.inputs import Inputs
+from rollout.engine.execution.routes import Routes
 from rollout.engine.execution.scratch import Scratch
 from rollout.engine.execution.step import PagedStep
 from rollout.engine.models.layers import Decoder
@@ -42,13 +43,14 @@ class Stepper:
         self.model, self._backend, self._scratch, self._limits = model, backend, scratch, limits
         self._vocab_limit, self._stream, self._device = vocab_limit, stream, model.head.device
         self._caches = scratch.layer_caches()
-        self._rotary_table = model.rotary.table(limits.length)
+        self._rotary_tables = model.rotary_tables(limits.length)
+        self._routes = Routes(scratch.routes, limits.rows) if model.mixtures else None
         self._graphs: Graphs | None = None
         self.sampler = Sampler(backend, scratch.sampler_state, model.vocab_size)
 
     def restore(self) -> None:
         """Fills in what a step needs of the scratch, whose contents a sleep loses."""
-        self._scratch.rotary_table.copy_(self._rotary_table)
+        self._scratch.rotary_tables.copy_(self._rotary_tables)
 
     def capture_graphs(self) -> None:
         self._compile()
@@ -63,6 +65,8 @@ class Stepper:
             self._scratch.copy_pages(plan.copies)
         if arrivals := arriving_draws(plan):
             self.sampler.admit(arrivals)
+            if self._routes is not None:
+                self._routes.admit(arrivals)
         inputs = Inputs.of(plan)
         if self._graphs is not None and self._graphs.covers(inputs):
             return self._graphs.run(inputs)
@@ -75,7 +79,8 @@ class Stepper:
             assert isinstance(run.sequence.task.settings, ScoringParams)
             by_settings[run.sequence.task.settings].append(run)
         scored = [self._score(plan, hidden, *group) for group in by_settings.items()]
-        handle = Handle(plan, self._draw(plan, hidden, text) if len(plan.drawing) else None, scored)
+        drawn = self._draw(plan, hidden, text) if len(plan.drawing) else None
+        handle = Handle(plan, drawn, scored, self._routes.read(plan) if self._routes else None)
         if self._stream is not None:
             handle.track(self._stream)
         return handle
@@ -97,11 +102,15 @@ class Stepper:
         attend = backend.plan_attention(
             inputs.spans, self.model.heads, scratch.attention_workspace, self._limits.length
         )
-        step = PagedStep(backend, self._caches, positions, slots, scratch.rotary_table, attend)
 
         def forward() -> Tensor:
             resolved = torch.where(tokens == LAST_DRAWN, self.sampler.last_tokens(rows), tokens)
-            return self.model(resolved, step)
+            tables = scratch.rotary_tables.unbind()
+            step = PagedStep(backend, self._caches, positions, slots, tables, attend)
+            hidden = self.model(resolved, step)
+            if self._routes is not None:
+                self._routes.write(slots, step.experts)
+            return hidden
 
         return Staged(forward, attend.variant)
 

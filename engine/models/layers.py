@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from rollout.engine.models.rotary import Rotary
@@ -14,7 +15,8 @@ class Step(Protocol):
     """One forward pass: the engine's over its KV pool, or the trainer's with gradients."""
 
     def linear(self, x: Tensor, layer: "Linear") -> Tensor: ...
-    def gated_linear(self, x: Tensor, layer: "Linear") -> Tensor: ...
+    def gated_linear(self, x: Tensor, layer: "Linear", gelu: bool) -> Tensor: ...
+    def mix(self, x: Tensor, layer: "Mixture") -> Tensor: ...
     def attend(self, qkv: Tensor, layer: "Attention") -> Tensor: ...
     def add_norm(
         self, x: Tensor, residual: Tensor | None, layer: "Norm"
@@ -31,6 +33,7 @@ class Linear:
 class Norm:
     weight: Tensor
     eps: float
+    offset: float  # Added to the weight.
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class Attention:
     output: Linear
     head_norm: HeadNorm | None
     window: int | None
+    rotary: int  # Which of the model's rotations it uses.
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
         return step.linear(step.attend(step.linear(x, self.qkv), self).flatten(1), self.output)
@@ -50,9 +54,33 @@ class Attention:
 class GatedMLP:
     gate_up: Linear
     down: Linear
+    gelu: bool
+
+    @property
+    def inner(self) -> int:
+        return self.down.weight.shape[1]
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
-        return step.linear(step.gated_linear(x, self.gate_up), self.down)
+        return step.linear(step.gated_linear(x, self.gate_up, self.gelu), self.down)
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """Each token goes to `count` experts, and none is ever dropped."""
+
+    index: int  # Among the model's mixtures.
+    router: Tensor
+    gate_up: Tensor  # [experts, 2 * inner, hidden]
+    down: Tensor  # [experts, hidden, inner]
+    count: int
+    normalise: bool
+
+    @property
+    def inner(self) -> int:
+        return self.down.shape[2]
+
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
+        return step.mix(x, self)
 
 
 @dataclass(frozen=True)
@@ -60,13 +88,24 @@ class Block:
     attention_norm: Norm
     attention: Attention
     mlp_norm: Norm
-    mlp: GatedMLP
+    mlp: GatedMLP | Mixture
+    attention_output_norm: Norm | None
+    mlp_output_norm: Norm | None
+    residual_scale: float
+
+    @property
+    def mlps_per_token(self) -> int:
+        return self.mlp.count if isinstance(self.mlp, Mixture) else 1
 
     def __call__(self, x: Tensor, residual: Tensor | None, step: Step) -> tuple[Tensor, Tensor]:
         """The hidden state is `x + residual`, going in and coming out. The next norm adds them."""
         x, residual = step.add_norm(x, residual, self.attention_norm)
-        x, residual = step.add_norm(self.attention(x, step), residual, self.mlp_norm)
-        return self.mlp(x, step), residual
+        x = self._output(self.attention(x, step), self.attention_output_norm, step)
+        x, residual = step.add_norm(x, residual, self.mlp_norm)
+        return self._output(self.mlp(x, step), self.mlp_output_norm, step), residual
+
+    def _output(self, x: Tensor, norm: Norm | None, step: Step) -> Tensor:
+        return scaled(x if norm is None else step.add_norm(x, None, norm)[0], self.residual_scale)
 
 
 @dataclass(frozen=True)
@@ -75,28 +114,43 @@ class Decoder:
     blocks: Sequence[Block]
     norm: Norm
     head: Tensor
-    rotary: Rotary
+    rotaries: Sequence[Rotary]
+    embedding_scale: float
+    logit_scale: float
 
     @property
     def vocab_size(self) -> int:
         return len(self.head)
 
     @property
-    def weights_per_token(self) -> int:
-        """How many weights a token is multiplied by."""
-        parts = (
-            (b.attention.qkv, b.attention.output, b.mlp.gate_up, b.mlp.down) for b in self.blocks
-        )
-        return self.head.numel() + sum(each.weight.numel() for some in parts for each in some)
+    def max_positions(self) -> int:
+        return min(each.max_positions for each in self.rotaries)
 
     @property
     def heads(self) -> Heads:
         (heads,) = {block.attention.heads for block in self.blocks}
         return heads
 
+    @property
+    def mixtures(self) -> list[Mixture]:
+        return [block.mlp for block in self.blocks if isinstance(block.mlp, Mixture)]
+
+    def rotary_tables(self, positions: int) -> Tensor:
+        return torch.stack([each.table(positions) for each in self.rotaries])
+
+    def scaled_embeddings(self, x: Tensor) -> Tensor:
+        """The factor is rounded to the dtype, as it was when Gemma was trained."""
+        if self.embedding_scale == 1:
+            return x
+        return x * torch.tensor(self.embedding_scale, dtype=x.dtype, device="cpu").item()
+
     def __call__(self, tokens: Tensor, step: Step) -> Tensor:
         """Returns the normed hidden states, which `head` turns into logits."""
-        x, residual = self.embedding.index_select(0, tokens), None
+        x, residual = self.scaled_embeddings(self.embedding.index_select(0, tokens)), None
         for block in self.blocks:
             x, residual = block(x, residual, step)
-        return step.add_norm(x, residual, self.norm)[0]
+        return scaled(step.add_norm(x, residual, self.norm)[0], self.logit_scale)
+
+
+def scaled(x: Tensor, factor: float) -> Tensor:
+    return x if factor == 1 else x * factor

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from rollout.engine.models.dense import Traits, dense_decoder
+from rollout.engine.models.declaration import Traits, declare_decoder
 from rollout.engine.models.layers import Decoder
 from rollout.weights.layout import Layout
 
 
 def build(config: Any, layout: Layout) -> Decoder:
     traits = Traits(windows=[config.sliding_window] * config.num_hidden_layers)
-    return dense_decoder(config, layout, traits)
+    return declare_decoder(config, layout, traits)

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from rollout.engine.models.dense import Traits, dense_decoder, windows_by_layer_type
+from rollout.engine.models.declaration import Traits, declare_decoder, windows_by_layer_type
 from rollout.engine.models.layers import Decoder
 from rollout.weights.layout import Layout
 
 
 def build(config: Any, layout: Layout) -> Decoder:
     traits = Traits(windows=windows_by_layer_type(config), qkv_bias=True)
-    return dense_decoder(config, layout, traits)
+    return declare_decoder(config, layout, traits)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rollout.engine.models.dense import Traits, dense_decoder, windows_by_layer_type
+from rollout.engine.models.declaration import Traits, declare_decoder, windows_by_layer_type
 from rollout.engine.models.layers import Decoder
 from rollout.weights.layout import Layout
 
@@ -14,4 +14,4 @@ def build(config: Any, layout: Layout) -> Decoder:
         output_bias=config.attention_bias,
         head_norm=True,
     )
-    return dense_decoder(config, layout, traits)
+    return declare_decoder(config, layout, traits)

@@ -4,13 +4,33 @@ from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any
 
-from rollout.engine.models import llama, mistral, qwen2, qwen3
+from rollout.engine.models import (
+    gemma3,
+    granitemoe,
+    llama,
+    mistral,
+    mixtral,
+    phi3,
+    qwen2,
+    qwen3,
+    qwen3_moe,
+)
 from rollout.engine.models.layers import Decoder
 from rollout.errors import ModelError
 from rollout.weights.layout import Layout
 
 FAMILIES: Mapping[str, Callable[[Any, Layout], Decoder]] = MappingProxyType(
-    {"llama": llama.build, "mistral": mistral.build, "qwen2": qwen2.build, "qwen3": qwen3.build}
+    {
+        "gemma3_text": gemma3.build,
+        "granitemoe": granitemoe.build,
+        "llama": llama.build,
+        "mistral": mistral.build,
+        "mixtral": mixtral.build,
+        "phi3": phi3.build,
+        "qwen2": qwen2.build,
+        "qwen3": qwen3.build,
+        "qwen3_moe": qwen3_moe.build,
+    }
 )
 
 # Settings that change the mathematics of any family, and that none implements.

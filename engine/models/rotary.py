@@ -42,7 +42,11 @@ def rotary_from(settings: Mapping[str, Any], dim: int, max_positions: int) -> Ro
             return Rotary(_llama3(plain, settings), max_positions)
         case "yarn":
             return _yarn(plain, settings, max_positions)
-    raise ModelError(f"rope_type={kind!r} is not supported; default, linear, llama3 and yarn are")
+        case "longrope":
+            return _longrope(plain, settings, max_positions)
+    raise ModelError(
+        f"rope_type={kind!r} is not supported; default, linear, llama3, yarn and longrope are"
+    )
 
 
 def _blend(plain: Tensor, factor: float, slowed_share: Tensor) -> Tensor:
@@ -56,6 +60,15 @@ def _llama3(plain: Tensor, settings: Mapping[str, Any]) -> Tensor:
     few, many = settings["low_freq_factor"], settings["high_freq_factor"]
     slowed = (many - turns) / (many - few) if many > few else (turns < few).float()
     return _blend(plain, settings["factor"], slowed)
+
+
+def _longrope(plain: Tensor, settings: Mapping[str, Any], max_positions: int) -> Rotary:
+    """Within the original context only. One token more changes the rotation of all before it."""
+    original = settings["original_max_position_embeddings"]
+    factor = settings.get("factor") or max_positions / original
+    magnitude = settings.get("attention_factor") or (1 + math.log(max(factor, 1), original)) ** 0.5
+    slowed = plain / torch.tensor(settings["short_factor"], dtype=torch.float32)
+    return Rotary(slowed, min(original, max_positions), magnitude)
 
 
 def _yarn(plain: Tensor, settings: Mapping[str, Any], max_positions: int) -> Rotary:

@@ -1,11 +1,14 @@
 """Vectorised torch operations, arranged so that every reduction has a fixed shape."""
 
+from functools import partial
+
 import torch
 
 from rollout.kernels.backend import Backend
 from rollout.kernels.cpu import (
     activation,
     attention,
+    experts,
     filters,
     logprobs,
     matmul,
@@ -27,6 +30,8 @@ def backend() -> Backend:
         gate_gradient=activation.gate_gradient,
         logits=products.logits,
         add_norm=norm.add_norm,
+        route=experts.route,
+        mix=partial(experts.mix, products),
         rotate_and_store=rotary.rotate_and_store,
         workspace_words=attention.workspace_words,
         plan_attention=attention.plan_attention,

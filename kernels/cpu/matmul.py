@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rollout.errors import EngineStateError
-from rollout.kernels.cpu.activation import swiglu
+from rollout.kernels.cpu.activation import gated
 
 _TILE = 16
 _HEIGHTS = (256, 128, 64, 48, 32, _TILE)
@@ -24,10 +24,12 @@ class Matmul:
         """x @ weight.T + bias, summed in float32 and rounded once."""
         return self._transposed(x, weight, bias).T.contiguous().to(x.dtype)
 
-    def gated_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """SwiGLU of `linear`, whose even outputs are the gates and whose odd ones are gated."""
+    def gated_linear(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool = False
+    ) -> Tensor:
+        """The activation of `linear`, whose even outputs are the gates of its odd ones."""
         both = self._transposed(x, weight, bias).to(x.dtype)
-        return swiglu(both[0::2], both[1::2]).T.contiguous().to(x.dtype)
+        return gated(both[0::2], both[1::2], gelu).T.contiguous().to(x.dtype)
 
     def logits(self, x: Tensor, weight: Tensor) -> Tensor:
         """x @ weight.T, left in float32."""

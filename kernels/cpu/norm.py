@@ -3,16 +3,16 @@
 from torch import Tensor
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """Normalises the last dimension. The result is float32 and not yet rounded."""
+def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
+    """Normalises the last dimension, with a gain of `weight + offset`. The result is float32."""
     x = x.float()
     variance = (x * x).sum(-1, keepdim=True) / x.shape[-1]
-    return x / (variance + eps).sqrt() * weight.float()
+    return x / (variance + eps).sqrt() * (weight.float() + offset if offset else weight.float())
 
 
 def add_norm(
-    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, offset: float = 0.0
 ) -> tuple[Tensor, Tensor]:
     """Returns the norm of `x + residual`, and that sum. The sum is rounded before the norm."""
     total = x if residual is None else x + residual
-    return rms_norm(total, weight, eps).to(x.dtype), total
+    return rms_norm(total, weight, eps, offset).to(x.dtype), total

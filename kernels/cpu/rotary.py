@@ -25,7 +25,8 @@ def rotate_and_store(
     both, values = heads[:, :-kv_heads].float(), heads[:, -kv_heads:]
     if norm is not None:
         query_gains = norm.query.expand(both.shape[1] - kv_heads, dim)
-        both = rms_norm(both, torch.cat((query_gains, norm.key.expand(kv_heads, dim))), norm.eps)
+        gains = torch.cat((query_gains, norm.key.expand(kv_heads, dim)))
+        both = rms_norm(both, gains, norm.eps, norm.offset)
     cos, sin = table.index_select(0, positions)[:, None].chunk(2, -1)
     low, high = both.chunk(2, -1)
     both = torch.cat((low * cos - high * sin, high * cos + low * sin), -1).to(qkv.dtype)

@@ -6,12 +6,14 @@ from rollout.kernels.backend import Backend
 from rollout.kernels.triton import (
     activation,
     attention,
+    experts,
     filters,
     logprobs,
     matmul,
     norm,
     ranking,
     rotary,
+    routing,
     sample,
 )
 from rollout.kernels.triton.launch import compile_only
@@ -30,6 +32,8 @@ def backend(card: Card | None = None) -> Backend:
         gate_gradient=activation.gate_gradient,
         logits=products.logits,
         add_norm=norm.add_norm,
+        route=routing.route,
+        mix=partial(experts.mix, card),
         rotate_and_store=rotary.rotate_and_store,
         workspace_words=attention.workspace_words,
         plan_attention=partial(attention.plan_attention, card=card),

@@ -5,15 +5,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rollout.kernels import layout
 from rollout.kernels.triton.launch import await_inputs, launch
 
 _PAIRS = tl.constexpr(1024)
+_LINEAR, _CUBIC = tl.constexpr(layout.GELU_LINEAR), tl.constexpr(layout.GELU_CUBIC)
 
 
 @triton.jit
-def swiglu(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
+def gated(gate: tl.tensor, up: tl.tensor, GELU: tl.constexpr) -> tl.tensor:
     gate = gate.to(tl.float32)
-    return gate / (tl.exp(-gate) + 1) * up.to(tl.float32)
+    inner = gate * (gate * gate * _CUBIC + _LINEAR) if GELU else gate
+    return gate / (tl.exp(-inner) + 1) * up.to(tl.float32)
 
 
 @triton.jit
@@ -25,33 +28,39 @@ def _places(pairs: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tenso
 
 
 @triton.jit
-def _gate(both: tl.tensor, out: tl.tensor, pairs: tl.tensor) -> None:
+def _gate(both: tl.tensor, out: tl.tensor, pairs: tl.tensor, GELU: tl.constexpr) -> None:
     await_inputs()
     at, live, both_at, both_live = _places(pairs)
     gates, ups = tl.load(both + both_at, both_live).reshape(_PAIRS, 2).split()
-    tl.store(out + at, swiglu(gates, ups), live)
+    tl.store(out + at, gated(gates, ups, GELU), live)
 
 
 @triton.jit
-def _gate_gradient(both: tl.tensor, gradient: tl.tensor, out: tl.tensor, pairs: tl.tensor) -> None:
+def _gate_gradient(
+    both: tl.tensor, gradient: tl.tensor, out: tl.tensor, pairs: tl.tensor, GELU: tl.constexpr
+) -> None:
     await_inputs()
     at, live, both_at, both_live = _places(pairs)
     gates, ups = tl.load(both + both_at, both_live).to(tl.float32).reshape(_PAIRS, 2).split()
-    share = 1 / (tl.exp(-gates) + 1)
+    inner, growth = gates, gates
+    if GELU:
+        cubic = gates * gates * _CUBIC
+        inner, growth = gates * (cubic + _LINEAR), gates * (3 * cubic + _LINEAR)
+    share = 1 / (tl.exp(-inner) + 1)
     scaled = tl.load(gradient + at, live).to(tl.float32) * share
-    result = tl.interleave(scaled * ups * (1 + gates * (1 - share)), scaled * gates)
+    result = tl.interleave(scaled * ups * (1 + growth * (1 - share)), scaled * gates)
     tl.store(out + both_at, result, both_live)
 
 
-def gate(both: Tensor) -> Tensor:
+def gate(both: Tensor, gelu: bool = False) -> Tensor:
     rows, pairs = len(both), both.shape[1] // 2
     out = both.new_empty(rows, pairs)
-    launch(_gate, (rows, triton.cdiv(pairs, _PAIRS.value)), both, out, pairs, num_warps=4)
+    launch(_gate, (rows, triton.cdiv(pairs, _PAIRS.value)), both, out, pairs, gelu, num_warps=4)
     return out
 
 
-def gate_gradient(both: Tensor, gradient: Tensor) -> Tensor:
+def gate_gradient(both: Tensor, gradient: Tensor, gelu: bool = False) -> Tensor:
     (rows, pairs), out = gradient.shape, torch.empty_like(both)
     grid = (rows, triton.cdiv(pairs, _PAIRS.value))
-    launch(_gate_gradient, grid, both, gradient, out, pairs, num_warps=4)
+    launch(_gate_gradient, grid, both, gradient, out, pairs, gelu, num_warps=4)
     return out

@@ -53,11 +53,11 @@ def plan_attention(
                 heads=heads,
                 max_length=max_length,
                 has_wide=has_wide,
+                card=card,
             )
         )
     if singles < len(spans.counts):
         work, blocks = prefill.work_list(spans.rows(slice(singles, None)), singles, heads)
-        parts.append(
-            partial(prefill.attend, blocks=blocks, work=upload(work, workspace.device), heads=heads)
-        )
+        sent = upload(work, workspace.device)
+        parts.append(partial(prefill.attend, blocks=blocks, work=sent, heads=heads, card=card))
     return _Attention(parts, int(has_wide))

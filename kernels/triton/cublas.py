@@ -45,11 +45,13 @@ class _Products:
             return self._multiply(x, weight)
         return self._ours.linear(x, weight, bias)
 
-    def gated_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def gated_linear(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool = False
+    ) -> Tensor:
         # Ours has the gate for nothing, which outweighs the difference at the least rows.
         if bias is None and len(x) > _LEAST_ROWS and self._serves(x, weight):
-            return self._ours.gate(self._multiply(x, weight))
-        return self._ours.gated_linear(x, weight, bias)
+            return self._ours.gate(self._multiply(x, weight), gelu)
+        return self._ours.gated_linear(x, weight, bias, gelu)
 
     def _serves(self, x: Tensor, weight: Tensor) -> bool:
         if x.itemsize != 2 or len(x) < _LEAST_ROWS or weight.numel() < _LEAST_WEIGHTS:

@@ -21,6 +21,7 @@ from rollout.kernels.triton.softmax_state import (
     whole_tiles,
     whole_total,
 )
+from rollout.kernels.triton.tiling import Card
 
 _HEADER = tl.constexpr(decode_plan.HEADER_WORDS)
 _ITEM = tl.constexpr(decode_plan.ITEM_WORDS)
@@ -150,6 +151,7 @@ def attend(
     heads: Heads,
     max_length: int,
     has_wide: bool,
+    card: Card,
 ) -> None:
     """Fills the first `tokens` rows of `out`. The kernel for narrow items alone needs far fewer
     registers and less shared memory, so more of it runs at once."""
@@ -161,7 +163,7 @@ def attend(
     launch(
         _chunk_states, (heads.kv, programs), queries, *cache, *tiles, work, states, tokens, chunks,
         heads.kv, heads.group, heads.dim, window, narrow, wide if has_wide else None, width,
-        **fold_options(queries.dtype, wide),
+        **fold_options(queries.dtype, wide, width, card),
     )  # fmt: skip
     launch(
         _merge_chunks, (tokens, triton.cdiv(heads.query, 4)), work, states, out, chunks,

@@ -14,7 +14,7 @@ _TILE = tl.constexpr(4096)
 
 
 @triton.jit
-def _exact_sum(terms: tl.tensor) -> tl.tensor:
+def exact_sum(terms: tl.tensor) -> tl.tensor:
     total = tl.sum((terms * UNIT_MASS).to(tl.int64)).to(tl.float32) * (1 / UNIT_MASS)
     return tl.where(tl.max((terms != terms).to(tl.int32)) > 0, float("nan"), total)
 
@@ -42,9 +42,9 @@ def _tile_sums(
     mass = tl.exp(shifted)
     at = sums + (row * tl.num_programs(1) + tile) * 3
     tl.store(at, top)
-    tl.store(at + 1, _exact_sum(mass))
+    tl.store(at + 1, exact_sum(mass))
     if ENTROPY:
-        tl.store(at + 2, _exact_sum(tl.where(mass > 0, -shifted * mass, 0.0)))
+        tl.store(at + 2, exact_sum(tl.where(mass > 0, -shifted * mass, 0.0)))
 
 
 @triton.jit
@@ -60,8 +60,8 @@ def _row_sums(
     spread = top
     if ENTROPY:
         spreads = tl.load(at + 2, tile < TILES, 0.0) + totals * (top - tops)
-        spread = _exact_sum(tl.where(weight > 0, spreads * weight, 0.0))
-    return top, _exact_sum(totals * weight), spread
+        spread = exact_sum(tl.where(weight > 0, spreads * weight, 0.0))
+    return top, exact_sum(totals * weight), spread
 
 
 @triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["scale", "cutoff", "ids"])

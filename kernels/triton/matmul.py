@@ -11,9 +11,11 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from rollout.kernels.triton.activation import swiglu
+from rollout.kernels.triton.activation import gated
 from rollout.kernels.triton.launch import await_inputs, launch
 from rollout.kernels.triton.tiling import Card, choose_tiling
+
+_GELU = tl.constexpr(2)  # GATED is 0 for no gate, 1 for SiLU, or this.
 
 
 @triton.jit
@@ -61,7 +63,7 @@ def _finish(
         total += tl.load(bias + column, column < columns, 0.0).to(tl.float32)[None, :]
     if GATED:
         gate, up = total.to(DTYPE).reshape(total.shape[0], total.shape[1] // 2, 2).split()
-        total = swiglu(gate, up)
+        total = gated(gate, up, GATED == _GELU)
     return total
 
 
@@ -147,27 +149,30 @@ class Matmul:
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return self._into(x.new_empty(len(x), len(weight)), x, weight, bias)
 
-    def gated_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return self._into(x.new_empty(len(x), len(weight) // 2), x, weight, bias)
+    def gated_linear(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool = False
+    ) -> Tensor:
+        return self._into(x.new_empty(len(x), len(weight) // 2), x, weight, bias, 1 + gelu)
 
     def logits(self, x: Tensor, weight: Tensor) -> Tensor:
         return self._into(x.new_empty(len(x), len(weight), dtype=torch.float32), x, weight, None)
 
-    def _into(self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """Fills `out`, through the gate if it is half as wide as the product."""
+    def _into(
+        self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, gating: int = 0
+    ) -> Tensor:
         rows, (columns, depth) = len(x), weight.shape
         tiling = choose_tiling(rows, columns, x.itemsize, out, self.card)
-        tiles, gated = tiling.tiles(rows, columns), out.shape[1] != columns
+        tiles = tiling.tiles(rows, columns)
         wide = 1 << tiling.columns.bit_length() - 1
         inputs = (
             TensorDescriptor.from_tensor(x, [tiling.rows, tiling.depth]),
             TensorDescriptor.from_tensor(weight, [wide, tiling.depth]),
             bias,
         )
-        sizes = (rows, columns, depth, gated)
+        sizes = (rows, columns, depth, gating)
         options = {"num_warps": tiling.warps, "num_stages": tiling.stages}
         if tiling.persistent:  # It stores by halves, which leaves shared memory for one more stage.
-            half = tiling.columns // (4 if gated else 2)
+            half = tiling.columns // (4 if gating else 2)
             halves = TensorDescriptor.from_tensor(out, [tiling.rows, half])
             programs = min(tiles, self.card.processors)
             band = 16 if depth <= 4096 else 8  # Its rows must stay in L2 while the weights pass.

@@ -9,15 +9,21 @@ from rollout.kernels.triton.launch import await_inputs, launch
 
 
 @triton.jit
+def load_gain(at: tl.tensor, live: tl.tensor, OFFSET: tl.constexpr) -> tl.tensor:
+    gain = tl.load(at, live, 0.0).to(tl.float32)
+    return gain if OFFSET == 0 else gain + OFFSET
+
+
+@triton.jit
 def _add_norm(
     x: tl.tensor, residual: tl.tensor, weight: tl.tensor, normed: tl.tensor, total: tl.tensor,
-    eps: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    eps: tl.tensor, OFFSET: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs()
     column = tl.arange(0, BLOCK)
     live = column < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + column
-    gain = tl.load(weight + column, live, 0.0).to(tl.float32)
+    gain = load_gain(weight + column, live, OFFSET)
     row = tl.load(x + at, live, 0.0)
     if residual is not None:
         row = (row.to(tl.float32) + tl.load(residual + at, live, 0.0).to(tl.float32)).to(row.dtype)
@@ -28,14 +34,13 @@ def _add_norm(
 
 
 def add_norm(
-    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, offset: float = 0.0
 ) -> tuple[Tensor, Tensor]:
     rows, width = x.shape
     normed = torch.empty_like(x)
     total = x if residual is None else torch.empty_like(x)
     block = triton.next_power_of_2(width)
     warps = min(max(block // 512, 1), 16)
-    launch(
-        _add_norm, (rows,), x, residual, weight, normed, total, eps, width, block, num_warps=warps
-    )
+    arguments = (x, residual, weight, normed, total, eps, offset, width, block)
+    launch(_add_norm, (rows,), *arguments, num_warps=warps)
     return normed, total

@@ -26,6 +26,7 @@ from rollout.kernels.triton.softmax_state import (
     whole_tiles,
     whole_total,
 )
+from rollout.kernels.triton.tiling import Card
 
 _BLOCK_ROWS = layout.PAGE  # Any more, and a block of one head would cross a page.
 
@@ -96,6 +97,7 @@ def attend(
     blocks: int,
     work: Tensor,
     heads: Heads,
+    card: Card,
 ) -> None:
     """Fills the rows of `out` that the work list names."""
     stacked, width = _stacked(heads), max(16, triton.next_power_of_2(heads.dim))
@@ -103,5 +105,5 @@ def attend(
     launch(
         _prefill, (blocks * heads.query // stacked,), queries, *cache, *tiles, work, out,
         heads.kv, heads.group, heads.dim, window, stacked, _BLOCK_ROWS, width,
-        **fold_options(queries.dtype, _BLOCK_ROWS),
+        **fold_options(queries.dtype, _BLOCK_ROWS, width, card),
     )  # fmt: skip

@@ -9,7 +9,7 @@ from rollout.kernels.triton.launch import await_inputs, launch
 
 GROUP = tl.constexpr(128)
 _GROUPS_AT_ONCE = tl.constexpr(32)
-_LAST = tl.constexpr(-(2**63))
+LAST_RANK = tl.constexpr(-(2**63))
 
 
 @triton.jit
@@ -25,11 +25,11 @@ def _group_maxima(
 
 
 @triton.jit
-def _ranks(values: tl.tensor, ids: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
+def ranks_of(values: tl.tensor, ids: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
     """Integers that order by value, and among equals put the lowest id highest."""
     bits = tl.where(values == 0, 0, values.to(tl.int32, bitcast=True))
     rank = (bits ^ (bits >> 31 & 0x7FFFFFFF)).to(tl.int64) << 32
-    return tl.where(ids < VOCAB, rank + (VOCAB - ids), _LAST)
+    return tl.where(ids < VOCAB, rank + (VOCAB - ids), LAST_RANK)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -40,16 +40,16 @@ def _likeliest(
     await_inputs()
     row, group = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(GROUPS))
     tops = tl.load(group_tops + row * GROUPS + group, group < GROUPS, 0.0)
-    best_left = _ranks(tops, group * GROUP, VOCAB)
+    best_left = ranks_of(tops, group * GROUP, VOCAB)
     taken = tl.full((), 2**63 - 1, tl.int64)
     for nth in range(count):
         best = (VOCAB - tl.max(best_left).to(tl.int32)) // GROUP
         ids = best * GROUP + tl.arange(0, GROUP)
-        ranks = _ranks(tl.load(logits + row * VOCAB + ids, ids < VOCAB, 0.0), ids, VOCAB)
-        taken = tl.max(tl.where(ranks < taken, ranks, _LAST))
+        ranks = ranks_of(tl.load(logits + row * VOCAB + ids, ids < VOCAB, 0.0), ids, VOCAB)
+        taken = tl.max(tl.where(ranks < taken, ranks, LAST_RANK))
         # Only a row that holds NaN can run out of ranks.
         tl.store(out + row * count + nth, tl.minimum(VOCAB - taken.to(tl.int32), VOCAB - 1))
-        runner_up = tl.max(tl.where(ranks < taken, ranks, _LAST))
+        runner_up = tl.max(tl.where(ranks < taken, ranks, LAST_RANK))
         best_left = tl.where(group == best, runner_up, best_left)
 
 

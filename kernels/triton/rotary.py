@@ -6,12 +6,13 @@ from torch import Tensor
 
 from rollout.kernels.layout import HeadNorm, LayerCache
 from rollout.kernels.triton.launch import PAGE, await_inputs, launch
+from rollout.kernels.triton.norm import load_gain
 
 
 @triton.jit
 def _rotate(
     source: tl.tensor, target: tl.tensor, angles: tl.tensor, gain: tl.tensor, eps: tl.tensor,
-    HEADS: tl.constexpr, TARGET_STRIDE: tl.constexpr, DIM: tl.constexpr,
+    OFFSET: tl.constexpr, HEADS: tl.constexpr, TARGET_STRIDE: tl.constexpr, DIM: tl.constexpr,
 ) -> None:  # fmt: skip
     HALF: tl.constexpr = DIM // 2
     head = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
@@ -23,8 +24,8 @@ def _rotate(
     sin = tl.load(angles + HALF + pair, pair < HALF, 0.0)
     if gain is not None:
         inverse = tl.rsqrt(tl.sum(low * low + high * high, 1) / DIM + eps)[:, None]
-        low = low * inverse * tl.load(gain + pair, pair < HALF, 0.0).to(tl.float32)
-        high = high * inverse * tl.load(gain + HALF + pair, pair < HALF, 0.0).to(tl.float32)
+        low = low * inverse * load_gain(gain + pair, pair < HALF, OFFSET)
+        high = high * inverse * load_gain(gain + HALF + pair, pair < HALF, OFFSET)
     tl.store(target + head * TARGET_STRIDE + pair, low * cos - high * sin, live)
     tl.store(target + head * TARGET_STRIDE + HALF + pair, high * cos + low * sin, live)
 
@@ -33,14 +34,15 @@ def _rotate(
 def _rotate_and_store(
     qkv: tl.tensor, table: tl.tensor, positions: tl.tensor, slots: tl.tensor, queries: tl.tensor,
     keys: tl.tensor, values: tl.tensor, query_gain: tl.tensor, key_gain: tl.tensor, eps: tl.tensor,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr,
+    OFFSET: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs()
     token = tl.program_id(0).to(tl.int64)
     source = qkv + token * ((HEADS + 2 * KV_HEADS) * DIM)
     angles = table + tl.load(positions + token).to(tl.int64) * DIM
     if tl.program_id(1) == 0:
-        _rotate(source, queries + token * (HEADS * DIM), angles, query_gain, eps, HEADS, DIM, DIM)
+        target = queries + token * (HEADS * DIM)
+        _rotate(source, target, angles, query_gain, eps, OFFSET, HEADS, DIM, DIM)
     else:
         slot = tl.load(slots + token).to(tl.int64)
         at = (slot // PAGE * (KV_HEADS * PAGE) + slot % PAGE) * DIM
@@ -48,7 +50,8 @@ def _rotate_and_store(
         column = tl.arange(0, triton.next_power_of_2(DIM))[None, :]
         live = (head < KV_HEADS) & (column < DIM)
         value = tl.load(source + (HEADS + KV_HEADS + head) * DIM + column, live)
-        _rotate(source + HEADS * DIM, keys + at, angles, key_gain, eps, KV_HEADS, PAGE * DIM, DIM)
+        own = source + HEADS * DIM
+        _rotate(own, keys + at, angles, key_gain, eps, OFFSET, KV_HEADS, PAGE * DIM, DIM)
         tl.store(values + at + head * (PAGE * DIM) + column, value, live)
 
 
@@ -63,7 +66,7 @@ def rotate_and_store(
     _, kv_heads, _, dim = cache.keys.shape
     tokens, heads = len(qkv), qkv.shape[1] // dim - 2 * kv_heads
     queries = qkv.new_empty(tokens, heads, dim)
-    gains = norm or (None, None, 0.0)
+    gains = norm or (None, None, 0.0, 0.0)
     arguments = (qkv, table, positions, slots, queries, *cache, *gains, heads, kv_heads, dim)
     launch(_rotate_and_store, (tokens, 2), *arguments, num_warps=4)
     return queries

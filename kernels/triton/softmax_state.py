@@ -13,16 +13,20 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from rollout.kernels.layout import LayerCache
 from rollout.kernels.triton.launch import CHUNK_PAGES, PAGE
+from rollout.kernels.triton.tiling import Card
 
 _NO_SCORE = tl.constexpr(-1e30)  # Finite, so that two empty states merge without inf - inf.
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
 
-def fold_options(dtype: torch.dtype, rows: int) -> dict[str, int]:
+def fold_options(dtype: torch.dtype, rows: int, width: int, card: Card) -> dict[str, int]:
     """How to launch a kernel that folds tiles for this many rows."""
     if dtype == torch.float32:  # No tensor cores, so the operands need many threads' registers.
         return {"num_warps": 16, "num_stages": 1}
-    return {"num_warps": max(4, rows // 16), "num_stages": 3}
+    return {
+        "num_warps": max(4, rows // 16),
+        "num_stages": 2 if card.is_small and width > 128 else 3,
+    }
 
 
 def whole_tiles(cache: LayerCache, width: int) -> list[TensorDescriptor]:

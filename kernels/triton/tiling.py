@@ -56,6 +56,21 @@ _LADDERS = (
 )
 _TALL = (_SMALL, _MEDIUM, Tiling(128, 128, 64, 4, 6), _LARGE, _WIDE)
 
+# For at most so many slots per expert, on average. An expert with more takes several tiles.
+_GROUPED = (
+    (12, Tiling(16, 64, 128, 4, 3)),
+    (24, Tiling(32, 64, 128, 4, 3)),
+    (96, Tiling(64, 64, 64, 4, 4)),
+)
+
+
+def choose_grouped_tiling(slots: float, is_gated: bool, item_bytes: int, card: Card) -> Tiling:
+    """A gated tile has `columns` of the gates and as many of the rest."""
+    tiling = next((each for most, each in _GROUPED if slots <= most), Tiling(128, 128, 64, 8, 4))
+    tiling = _FLOAT32 if item_bytes == 4 else tiling
+    stage_bytes = (tiling.rows + tiling.columns * (1 + is_gated)) * tiling.depth * item_bytes
+    return tiling._replace(stages=min(tiling.stages, card.shared_bytes // stage_bytes))
+
 
 def choose_tiling(rows: int, columns: int, item_bytes: int, out: Tensor, card: Card) -> Tiling:
     tiling = _FLOAT32 if item_bytes == 4 else _preferred(rows, columns, card)

@@ -42,6 +42,7 @@ _SAMPLING: flags.Flags = {
     "top_logprobs": {"type": int},
     "logprob_token_ids": {"nargs": "+", "action": "extend", "type": int, "metavar": "ID"},
     "return_mask": SWITCH,
+    "return_experts": SWITCH,
 }
 
 

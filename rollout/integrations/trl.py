@@ -45,6 +45,10 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         _check_version()
         with _without_vllm(args):
             super().__init__(model, reward_funcs, args, *others, **named)
+        if getattr(self, "aux_loss_enabled", False):
+            raise ModelError(
+                "an aligned model has no load-balancing loss: set router_aux_loss_coef=0"
+            )
         params = sampling_params(self)
         options = _engine_options(self) | dict(engine_options or {})
         self.engine = Engine(self.model, load="empty", **options)

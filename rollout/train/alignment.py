@@ -90,5 +90,7 @@ def _unwrapped(layer: nn.Module) -> nn.Module:
 
 def _warn_of_dropout(root: Any) -> None:
     rates = [each.p for each in root.modules() if isinstance(each, nn.Dropout)]
-    if any(rates) or getattr(root.config, "attention_dropout", None):
-        warnings.warn("an aligned model applies no dropout, as the sampler has none", stacklevel=3)
+    rates += [getattr(root.config, n, 0) for n in ("attention_dropout", "router_jitter_noise")]
+    if any(rates):
+        message = "an aligned model applies no dropout or router jitter, as the sampler has none"
+        warnings.warn(message, stacklevel=3)

@@ -16,14 +16,10 @@ from rollout.train.attention import PackedAttention
 class Arithmetic:
     def __init__(self, model: Decoder, dtype: object, vocab_limit: object) -> None:
         """`model` is on the meta device."""
-        self._model, self._dtype = model, dtype
+        self.model, self._dtype = model, dtype
         self.vocab_limit = check_vocab_limit(vocab_limit, model.vocab_size)
         self._backends: dict[torch.device, Backend] = {}
         self._tables: dict[torch.device, Tensor] = {}
-
-    @property
-    def vocab_size(self) -> int:
-        return self._model.vocab_size
 
     def dtype(self, device: torch.device) -> torch.dtype:
         return resolve_dtype(self._dtype, device)
@@ -31,19 +27,21 @@ class Arithmetic:
     def backend(self, device: torch.device) -> Backend:
         if device not in self._backends:
             if resolve_device(device).type == "cuda":
-                check_widths(self._model)
+                check_widths(self.model)
             self._backends[device] = backend_for(device)
         return self._backends[device]
 
     def attention(self, lengths: NDArray[np.int64], device: torch.device) -> PackedAttention:
-        longest, rotary = int(lengths.max()), self._model.rotary
-        if longest > rotary.max_positions:
+        longest, limit = int(lengths.max()), self.model.max_positions
+        if longest > limit:
             raise RequestError(
-                f"a sequence has {longest} tokens, over the model's limit of {rotary.max_positions}"
+                f"a sequence has {longest} tokens, over the model's limit of {limit}"
             )
-        if len(self._tables.get(device, ())) < longest:
+        if device not in self._tables or self._tables[device].shape[1] < longest:
             with torch.inference_mode(False):  # It is kept, and a later call may need gradients.
-                self._tables[device] = rotary.table(2 ** longest.bit_length()).to(device)
+                self._tables[device] = self.model.rotary_tables(2 ** longest.bit_length()).to(
+                    device
+                )
         return PackedAttention(
-            lengths, self._model.heads, self._tables[device], self.backend(device)
+            lengths, self.model.heads, self._tables[device], self.backend(device)
         )

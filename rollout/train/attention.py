@@ -1,5 +1,7 @@
 """Attention over packed sequences: the engine's kernels forward, and torch's backward."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -11,15 +13,24 @@ from rollout.kernels.layout import PAGE, HeadNorm, Heads, LayerCache, Spans, unr
 from rollout.kernels.transfer import upload
 
 
+class Settings(NamedTuple):
+    """A layer without its weights, which must not be kept for the backward pass."""
+
+    window: int | None
+    rotary: int
+    eps: float = 0.0
+    offset: float = 0.0
+
+
 class PackedAttention:
     """Planned once for some sequences that lie end to end, and used by every layer."""
 
     def __init__(
-        self, lengths: NDArray[np.int64], heads: Heads, rotary_table: Tensor, backend: Backend
+        self, lengths: NDArray[np.int64], heads: Heads, rotary_tables: Tensor, backend: Backend
     ) -> None:
-        self._backend, self._heads, self._table = backend, heads, rotary_table
+        self._backend, self._heads, self._tables = backend, heads, rotary_tables
         self._lengths = lengths.tolist()
-        device, tiles = rotary_table.device, -(-lengths // PAGE)
+        device, tiles = rotary_tables.device, -(-lengths // PAGE)
         pages = ((np.cumsum(tiles) - tiles)[:, None] + np.arange(tiles.max())).astype(np.int32)
         sequence, positions = unroll(lengths)
         self._pages = int(tiles.sum())
@@ -32,26 +43,26 @@ class PackedAttention:
         workspace = torch.empty(words, dtype=torch.int32, device=device)
         self._attend = backend.plan_attention(spans, heads, workspace, 1)
 
-    def kernel(self, window: int | None, eps: float, qkv: Tensor, *gains: Tensor) -> Tensor:
+    def kernel(self, layer: Settings, qkv: Tensor, *gains: Tensor) -> Tensor:
         """Goes through a KV pool that lasts for this call. `gains` are the head norm's, if any."""
         shape = (2, self._pages, self._heads.kv, PAGE, self._heads.dim)
         cache = LayerCache(*qkv.new_empty(shape, dtype=self._backend.kv_dtype or qkv.dtype))
-        norm = HeadNorm(gains[0], gains[1], eps) if gains else None
+        norm = HeadNorm(gains[0], gains[1], layer.eps, layer.offset) if gains else None
         queries = self._backend.rotate_and_store(
-            qkv, self._table, self._positions, self._slots, cache, norm
+            qkv, self._tables[layer.rotary], self._positions, self._slots, cache, norm
         )
         mixed = queries.new_empty(queries.shape)
-        self._attend(queries, cache, window, mixed)
+        self._attend(queries, cache, layer.window, mixed)
         return mixed
 
-    def formula(self, window: int | None, eps: float, qkv: Tensor, *gains: Tensor) -> Tensor:
-        heads = self._heads
+    def formula(self, layer: Settings, qkv: Tensor, *gains: Tensor) -> Tensor:
+        heads, window, table = self._heads, layer.window, self._tables[layer.rotary]
         counts = [heads.query, heads.kv, heads.kv]
         queries, keys, values = qkv.view(len(qkv), -1, heads.dim).split(counts, 1)
         if gains:
-            queries = F.rms_norm(queries, [heads.dim], gains[0], eps)
-            keys = F.rms_norm(keys, [heads.dim], gains[1], eps)
-        cos, sin = self._table[self._positions, None].to(qkv.dtype).chunk(2, -1)
+            queries = F.rms_norm(queries, [heads.dim], gains[0] + layer.offset, layer.eps)
+            keys = F.rms_norm(keys, [heads.dim], gains[1] + layer.offset, layer.eps)
+        cos, sin = table[self._positions, None].to(qkv.dtype).chunk(2, -1)
         cos, sin = torch.cat((cos, cos), -1), torch.cat((-sin, sin), -1)
         queries, keys = (
             torch.addcmul(each * cos, each.roll(heads.dim // 2, -1), sin)

@@ -9,9 +9,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from rollout.engine.models.layers import scaled
 from rollout.errors import ModelError, RequestError
 from rollout.kernels.transfer import upload
 from rollout.train.arithmetic import Arithmetic
@@ -43,15 +46,18 @@ def causal_lm(
     *,
     logits_to_keep: int | Tensor = 0,
     scored: Scored | None = None,
+    experts: NDArray[np.int32] | None = None,
     **options: Any,
 ) -> Any:
     from transformers.modeling_outputs import CausalLMOutputWithPast
 
     head = partial(_call_as, self.lm_head, _head, getattr(self, MARK))
     as_tuple = options.pop("return_dict", True) is False
-    hidden = self.model(
-        input_ids, attention_mask, position_ids, past_key_values, inputs_embeds, **options
-    ).last_hidden_state
+    if labels is not None and getattr(self.config, "output_router_logits", False):
+        options.setdefault("output_router_logits", True)  # The loss would have a term from them.
+    inputs = (input_ids, attention_mask, position_ids, past_key_values, inputs_embeds)
+    hidden = self.model(*inputs, experts=experts, **options).last_hidden_state
+    hidden = scaled(hidden, getattr(self, MARK).arithmetic.model.logit_scale)
     if scored is not None:
         return head(hidden[0].index_select(0, upload(scored.places, hidden.device)), scored)
     kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
@@ -69,6 +75,8 @@ def decoder(
     position_ids: Tensor | None = None,
     past_key_values: Any = None,
     inputs_embeds: Tensor | None = None,
+    *,
+    experts: NDArray[np.int32] | None = None,
     **options: Any,
 ) -> Any:
     """The hidden state of a padding token is zero."""
@@ -78,7 +86,7 @@ def decoder(
         raise RequestError(
             "an aligned model keeps no KV cache: generate with the Engine, or call train.unalign"
         )
-    for name in ("output_attentions", "output_hidden_states"):
+    for name in ("output_attentions", "output_hidden_states", "output_router_logits"):
         if options.get(name):
             raise RequestError(f"an aligned model has no {name}; call train.unalign first")
     if (input_ids is None) == (inputs_embeds is None):
@@ -86,18 +94,25 @@ def decoder(
     if hasattr(self.embed_tokens, "lora_embedding_A"):
         raise ModelError("an aligned model cannot have a LoRA adapter on embed_tokens")
 
-    embedded = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
+    # Gemma's embedding module has the factor inside, where it would apply before the rounding.
+    has_factor, aligned = hasattr(self.embed_tokens, "embed_scale"), getattr(self, MARK)
+    embed = (
+        partial(_call_as, self.embed_tokens, _embed, aligned) if has_factor else self.embed_tokens
+    )
+    embedded = embed(input_ids) if inputs_embeds is None else inputs_embeds
     (rows, length, width), device = embedded.shape, embedded.device
     places, lengths = find_sequences((rows, length), attention_mask, position_ids)
     real = upload(places, device) if len(places) < rows * length else None
     hidden = embedded.flatten(0, 1) if real is None else embedded.flatten(0, 1)[real]
-    arithmetic = getattr(self, MARK).arithmetic
+    arithmetic, routing = aligned.arithmetic, None if experts is None else upload(experts, device)
     with as_on_the_engine(device):
-        step = TrainingStep(arithmetic.backend(device), arithmetic.attention(lengths, device))
-    hidden = hidden.to(arithmetic.dtype(device))
+        backend, attention = arithmetic.backend(device), arithmetic.attention(lengths, device)
+    step, hidden = TrainingStep(backend, attention, routing), hidden.to(arithmetic.dtype(device))
+    if inputs_embeds is None or not has_factor:
+        hidden = arithmetic.model.scaled_embeddings(hidden)
     for layer in self.layers:
         hidden = layer(hidden, step=step, stored=_adapter_dtypes(layer))
-    hidden = _call_as(self.norm, _norm, getattr(self, MARK), hidden)
+    hidden = _call_as(self.norm, _norm, aligned, hidden)
     if real is not None:
         hidden = hidden.new_zeros(rows * length, width).index_copy(0, real, hidden)
     return BaseModelOutputWithPast(last_hidden_state=hidden.view(rows, length, width))
@@ -141,6 +156,10 @@ def _call_as(module: Any, forward: Callable[..., Any], aligned: Aligned, *inputs
         del vars(module)["forward"]
         if own is not None:
             vars(module)["forward"] = own
+
+
+def _embed(module: Any, aligned: Aligned, ids: Tensor) -> Tensor:
+    return torch.nn.functional.embedding(ids, module.weight, module.padding_idx)
 
 
 def _norm(module: Any, aligned: Aligned, hidden: Tensor) -> Tensor:

@@ -19,6 +19,7 @@ class Place(NamedTuple):
     size: tuple[int, ...]
     stride: tuple[int, ...]
     offset: int
+    shape: tuple[int, ...]  # The parameter's own.
 
 
 @dataclass(frozen=True)
@@ -29,19 +30,26 @@ class Fusion:
     def join(self, parts: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
         """Rounds as `Engine.update_weights` does."""
         first = parts[0]
-        is_laid_out = len(parts) == 1 and first.is_contiguous() and first.data_ptr() % 16 == 0
-        if is_laid_out and first.dtype == dtype:
+        is_whole = [each.size for each in self.places.values()] == [self.shape]
+        if (
+            is_whole
+            and first.is_contiguous()
+            and first.data_ptr() % 16 == 0
+            and first.dtype == dtype
+        ):
             return first
         whole = first.new_empty(self.shape, dtype=dtype)
-        for view, part in zip(self.split(whole), parts, strict=True):
-            view.copy_(part)
+        for view, part in zip(self._views(whole), parts, strict=True):
+            view.copy_(part.reshape(view.shape))
         return whole
 
     def split(self, whole: Tensor) -> list[Tensor]:
-        start = int(whole.storage_offset())
-        return [
-            whole.as_strided(size, stride, start + at) for size, stride, at in self.places.values()
-        ]
+        pairs = zip(self._views(whole), self.places.values(), strict=True)
+        return [view.reshape(place.shape) for view, place in pairs]
+
+    def _views(self, whole: Tensor) -> list[Tensor]:
+        start, places = int(whole.storage_offset()), self.places.values()
+        return [whole.as_strided(each.size, each.stride, start + each.offset) for each in places]
 
 
 class Weight(NamedTuple):
@@ -63,22 +71,22 @@ class Outline:
     @classmethod
     def of(cls, layer: Any, layout: Layout, prefix: str) -> "Outline":
         """`layer` holds `layout`'s tensors, and their names start with `prefix`."""
-        tied = {name: layout.targets[leader] for name, leader in layout.ties.items()}
-        views = {
-            name.removeprefix(prefix): view
-            for name, view in (layout.targets | tied).items()
-            if name.startswith(prefix)
-        }
+        names = [n for n in (*layout.targets, *layout.ties, *layout.fused) if n.startswith(prefix)]
+        parts = {part for name in names if name in layout.fused for part in layout.covered(name)}
+        own = {name.removeprefix(prefix): name for name in names if name not in parts}
+        views: dict[str, Any] = {name: layout.view(full) for name, full in own.items()}
+        shapes = {name: tuple(layout.shape(full) or ()) for name, full in own.items()}
 
         def fusion(whole: Tensor) -> Fusion:
             places = {
-                name: Place(tuple(view.shape), view.stride(), int(view.storage_offset()))
+                name: Place(
+                    tuple(view.shape), view.stride(), int(view.storage_offset()), shapes[name]
+                )
                 for name, view in views.items()
                 if view is whole or view._base is whole
             }
             return Fusion(tuple(whole.shape), places)
 
-        shapes = {name: tuple(view.shape) for name, view in views.items()}
         return cls(prefix, _replaced(layer, Tensor, fusion), shapes)
 
     def check(self, module: nn.Module) -> None:

@@ -57,15 +57,16 @@ class Product(Function):
 
 class Gate(Function):
     @staticmethod
-    def forward(context: Any, backend: Backend, both: Tensor) -> Tensor:
-        context.backend = backend
+    def forward(context: Any, backend: Backend, both: Tensor, gelu: bool) -> Tensor:
+        context.backend, context.gelu = backend, gelu
         context.save_for_backward(both)
-        return backend.gate(both)
+        return backend.gate(both, gelu)
 
     @staticmethod
     @once_differentiable
     def backward(context: Any, gradient: Tensor) -> Any:
-        return None, context.backend.gate_gradient(*context.saved_tensors, gradient.contiguous())
+        (both,) = context.saved_tensors
+        return None, context.backend.gate_gradient(both, gradient.contiguous(), context.gelu), None
 
 
 class Exact(Function):
@@ -85,7 +86,9 @@ class Exact(Function):
     @staticmethod
     @once_differentiable
     def backward(context: Any, gradient: Tensor) -> Any:
-        inputs = [each.detach().requires_grad_() for each in context.saved_tensors]
+        pairs = zip(context.saved_tensors, context.needs_input_grad[2:], strict=True)
+        inputs = [each.detach().requires_grad_(is_wanted) for each, is_wanted in pairs]
         with torch.enable_grad(), torch.autocast(gradient.device.type, enabled=False):
             result = context.formula(*inputs)
-        return None, None, *torch.autograd.grad(result, inputs, gradient)
+        found = iter(torch.autograd.grad(result, [x for x in inputs if x.requires_grad], gradient))
+        return None, None, *(next(found) if each.requires_grad else None for each in inputs)

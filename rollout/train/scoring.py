@@ -12,6 +12,7 @@ from rollout.kernels.layout import unroll
 from rollout.prompts import Prompt, Vocabulary, as_batch
 from rollout.sampling.params import ScoringParams
 from rollout.train.alignment import causal_lm_in
+from rollout.train.experts import checked_experts
 from rollout.train.forwards import MARK
 from rollout.train.head import Scored
 from rollout.train.masks import Masks, checked_masks
@@ -27,6 +28,7 @@ def logprob(
     *,
     temperature: float = 1.0,
     masks: Masks | None = None,
+    experts: Iterable[Any] | None = None,
     entropy: Literal[False] = False,
 ) -> list[Tensor]: ...
 
@@ -39,6 +41,7 @@ def logprob(
     *,
     temperature: float = 1.0,
     masks: Masks | None = None,
+    experts: Iterable[Any] | None = None,
     entropy: Literal[True],
 ) -> tuple[list[Tensor], list[Tensor]]: ...
 
@@ -50,6 +53,7 @@ def logprob(
     *,
     temperature: float = 1.0,
     masks: Masks | None = None,
+    experts: Iterable[Any] | None = None,
     entropy: bool = False,
 ) -> list[Tensor] | tuple[list[Tensor], list[Tensor]]:
     """Returns one float32 tensor per completion: its tokens' logprobs, with the sampler's bits.
@@ -62,12 +66,15 @@ def logprob(
         masks: For each completion, the ids that its softmax is taken over: its `Rollout.mask`, or
             for each token some ids or None, or None. With a rollout's mask the result is its
             `filtered` logprobs.
+        experts: Each completion's `Rollout.experts`. Its tokens go to those, whatever the router
+            now prefers, with the shares that it now gives them.
         entropy: Returns (logprobs, entropies) instead. Both have gradients.
     """
     params, root = ScoringParams(temperature, entropy=entropy), causal_lm_in(model)
     if MARK not in vars(root):
         raise ModelError("the model is not aligned: call train.align(model) first")
-    vocabulary = Vocabulary(getattr(root, MARK).arithmetic.vocab_size, None)
+    outline = getattr(root, MARK).arithmetic.model
+    vocabulary = Vocabulary(outline.vocab_size, None)
     pairs = _checked_pairs(prompts, completions, vocabulary)
     mask = None if masks is None else checked_masks(masks, [each for _, each in pairs], vocabulary)
     if not pairs:
@@ -84,6 +91,7 @@ def logprob(
         input_ids=torch.from_numpy(np.concatenate(inputs)[None]).to(device, torch.int64),
         position_ids=torch.from_numpy(unroll(lengths)[1][None]),
         scored=scored,
+        experts=None if experts is None else checked_experts(experts, lengths.tolist(), outline),
     )
     logprobs = list(logprobs.split(counts))
     return (logprobs, list(entropies.split(counts))) if entropy else logprobs

@@ -9,9 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rollout.engine.models.layers import Attention, Linear, Norm
+from rollout.engine.models.layers import Attention, Linear, Mixture, Norm
 from rollout.kernels.backend import Backend
-from rollout.train.attention import PackedAttention
+from rollout.train.attention import PackedAttention, Settings
+from rollout.train.experts import mixture_formula
 from rollout.train.gradients import Exact, Gate, Join, Product
 
 
@@ -27,9 +28,16 @@ class TrainingStep:
     """Its layers hold a `Weight` for each tensor. It is no dataclass, or FSDP would look inside
     and round the rotary table."""
 
-    def __init__(self, backend: Backend, attention: PackedAttention | None = None) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        attention: PackedAttention | None = None,
+        experts: Tensor | None = None,
+    ) -> None:
+        """`experts` is [mixtures, tokens, slots], if the routing is replayed."""
         self._backend = backend
         self._attention = attention
+        self._experts = experts
 
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
         weight: Any = layer.weight
@@ -37,8 +45,22 @@ class TrainingStep:
         out: Tensor = Product.apply(self._backend.linear, x, bias, weight.fusion, *weight.parts)
         return out
 
-    def gated_linear(self, x: Tensor, layer: Linear) -> Tensor:
-        out: Tensor = Gate.apply(self._backend, self.linear(x, layer))
+    def gated_linear(self, x: Tensor, layer: Linear, gelu: bool) -> Tensor:
+        out: Tensor = Gate.apply(self._backend, self.linear(x, layer), gelu)
+        return out
+
+    def mix(self, x: Tensor, layer: Mixture) -> Tensor:
+        backend, logits = self._backend, self.logits(x, layer.router)
+        given = None if self._experts is None else self._experts[layer.index]
+        experts, shares = backend.route(logits.detach(), layer.count, layer.normalise, given)
+        weights: tuple[Any, ...] = (layer.gate_up, layer.down)
+
+        def kernel(x: Tensor, _: Tensor, *parts: Tensor) -> Tensor:
+            pairs = zip(weights, parts, strict=True)
+            return backend.mix(x, experts, shares, *(w.fusion.join([p], x.dtype) for w, p in pairs))
+
+        formula = partial(mixture_formula, experts, layer.normalise)
+        out: Tensor = Exact.apply(kernel, formula, x, logits, *(each.parts[0] for each in weights))
         return out
 
     def logits(self, x: Tensor, weight: Any) -> Tensor:
@@ -49,13 +71,13 @@ class TrainingStep:
         return out
 
     def add_norm(self, x: Tensor, residual: Tensor | None, layer: Norm) -> tuple[Tensor, Tensor]:
-        eps = layer.eps
+        eps, offset = layer.eps, layer.offset
 
         def kernel(total: Tensor, gain: Tensor) -> Tensor:
-            return self._backend.add_norm(total, None, gain, eps)[0]
+            return self._backend.add_norm(total, None, gain, eps, offset)[0]
 
         def formula(total: Tensor, gain: Tensor) -> Tensor:
-            return F.rms_norm(total, gain.shape, gain, eps)
+            return F.rms_norm(total, gain.shape, gain + offset, eps)
 
         total = x if residual is None else x + residual
         return Exact.apply(kernel, formula, total, _joined(layer.weight, x.dtype)), total
@@ -64,11 +86,8 @@ class TrainingStep:
         attention, norm = self._attention, layer.head_norm
         assert attention is not None
         gains = [_joined(each, qkv.dtype) for each in (norm.query, norm.key)] if norm else []
-        settings = (layer.window, norm.eps if norm else 0.0)
-        kernel, formula = (
-            partial(attention.kernel, *settings),
-            partial(attention.formula, *settings),
-        )
+        settings = Settings(layer.window, layer.rotary, *(norm[2:] if norm else ()))
+        kernel, formula = partial(attention.kernel, settings), partial(attention.formula, settings)
         out: Tensor = Exact.apply(kernel, formula, qkv, *gains)
         return out
 

@@ -1,10 +1,10 @@
-"""SmolLM2-135M-Instruct against transformers."""
+"""Real models against transformers."""
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from rollout import SamplingParams
+from rollout import SamplingParams, train
 from tests.tiny import SMOL, exact_logprobs, open_engine, picked, trace
 
 pytestmark = pytest.mark.hub
@@ -45,6 +45,25 @@ def test_it_answers_and_keeps_the_promise(device):
     assert [each.logprobs for each in scores] == [each.logprobs for each in rollouts]
     with open_engine(SMOL, device, max_step_tokens=50, cuda_graphs=False) as engine:
         assert trace(engine.generate(CHATS[1], params)) == trace(rollouts[3:6])
+
+
+@pytest.mark.slow
+def test_a_real_mixture_of_experts(device):
+    name = "ibm-granite/granite-3.1-1b-a400m-instruct"
+    params = SamplingParams(n=2, seed=0, max_tokens=12, return_experts=True)
+    with open_engine(name, device, dtype="float32", cuda_graphs=False) as engine:
+        (answer,) = engine.generate(CHATS[0], SamplingParams(temperature=0, max_tokens=12))
+        rollouts = engine.generate(CHATS, params)
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    error = (reported(rollouts) - logprobs_under(model, rollouts)).abs().max()
+    print(f"largest error in float32: {error:.1e}; {answer.text!r}")
+    assert error < 1e-3
+    assert "Paris" in answer.text
+    ids = [each.prompt_ids for each in rollouts], [each.token_ids for each in rollouts]
+    train.align(model.to(device), dtype="float32")
+    with torch.no_grad():
+        replayed = train.logprob(model, *ids, experts=[each.experts for each in rollouts])
+    assert torch.equal(torch.cat(replayed).cpu(), reported(rollouts))
 
 
 @pytest.mark.gpu

@@ -11,6 +11,7 @@ SHAPES = [
     (Heads(9, 3, 64), None),
     (Heads(8, 2, 128), 100),
     (Heads(7, 1, 24), 520),
+    pytest.param(Heads(4, 1, 256), 512, marks=pytest.mark.gpu),
 ]
 
 

@@ -33,13 +33,16 @@ def test_products_match_float64(target, rows, columns, depth, with_bias):
     target.assert_close(target.ops.gated_linear(x, weight, bias), gated)
 
 
-def test_the_gate_alone_has_the_fused_bits_and_the_right_gradient(target):
+@pytest.mark.parametrize("gelu", [False, True])
+def test_the_gate_alone_has_the_fused_bits_and_the_right_gradient(target, gelu):
     x, weight = target.randn(5, 72), target.randn(2 * 1100, 72, seed=1, scale=0.3)
     both, gradient = target.ops.linear(x, weight, None), target.randn(5, 1100, seed=2)
-    assert torch.equal(target.ops.gate(both), target.ops.gated_linear(x, weight, None))
+    assert torch.equal(target.ops.gate(both, gelu), target.ops.gated_linear(x, weight, None, gelu))
     exact = both.double().requires_grad_()
-    (F.silu(exact[:, 0::2]) * exact[:, 1::2]).backward(gradient.double())
-    target.assert_close(target.ops.gate_gradient(both, gradient), exact.grad)
+    gates = F.gelu(exact[:, 0::2], approximate="tanh") if gelu else F.silu(exact[:, 0::2])
+    (result := gates * exact[:, 1::2]).backward(gradient.double())
+    target.assert_close(target.ops.gate(both, gelu), result.detach())
+    target.assert_close(target.ops.gate_gradient(both, gradient, gelu), exact.grad)
 
 
 @pytest.mark.parametrize(

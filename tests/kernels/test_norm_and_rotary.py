@@ -15,23 +15,27 @@ def test_add_norm(target, width):
     alone, _ = target.ops.add_norm(x[4:5], residual[4:5], gain, 1e-6)
     assert torch.equal(alone, normed[4:5])
     target.assert_close(target.ops.add_norm(total, None, gain, 1e-6)[0], normed.double())
+    from_one = F.rms_norm(x.double(), (width,), gain.double() + 1, 1e-6)
+    target.assert_close(target.ops.add_norm(x, None, gain, 1e-6, 1.0)[0], from_one)
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "dim", "normed"), [(9, 3, 24, False), (4, 2, 128, True)]
+    ("heads", "kv_heads", "dim", "offset"), [(9, 3, 24, None), (4, 2, 128, 0.0), (4, 1, 256, 1.0)]
 )
-def test_rotate_and_store(target, heads, kv_heads, dim, normed):
+def test_rotate_and_store(target, heads, kv_heads, dim, offset):
+    normed = offset is not None
     positions = target.tensor([0, 5, 63, 64, 99], torch.int32)
     slots = target.tensor([130, 7, 63, 64, 191], torch.int32)
     qkv = target.randn(5, (heads + 2 * kv_heads) * dim)
     angles = target.randn(100, dim // 2, seed=1, dtype=torch.float32)
     table = torch.cat((angles.cos(), angles.sin()), 1)
-    norm = HeadNorm(target.randn(dim, seed=2), target.randn(dim, seed=3), 1e-6) if normed else None
+    gains = target.randn(dim, seed=2), target.randn(dim, seed=3)
+    norm = HeadNorm(*gains, 1e-6, offset) if normed else None
     cache = target.cache(3, kv_heads, dim)
     queries = target.ops.rotate_and_store(qkv, table, positions, slots, cache, norm)
 
     def expected(x, gain):
-        x = F.rms_norm(x, (dim,), gain.double(), 1e-6) if normed else x
+        x = F.rms_norm(x, (dim,), gain.double() + offset, 1e-6) if normed else x
         turn = torch.complex(*table[positions, None].double().chunk(2, -1))
         turned = torch.complex(*x.chunk(2, -1)) * turn
         return torch.cat((turned.real, turned.imag), -1)

@@ -47,7 +47,7 @@ def compiled(monkeypatch):
 def launch_everything(card, dtype):
     from rollout.kernels.triton import backend
 
-    ops, heads, vocab = backend(card), Heads(32, 8, 128), 151_936
+    ops, vocab = backend(card), 151_936
 
     def empty(*shape, dtype=dtype):
         return torch.empty(shape, dtype=dtype)
@@ -61,15 +61,27 @@ def launch_everything(card, dtype):
         ops.logits(x, weight)
     ops.gate_gradient(empty(2, 64), ops.gate(empty(2, 64)))
     ops.add_norm(empty(2, 4096), empty(2, 4096), empty(4096), 1e-6)
+    ops.gated_linear(x, weight, None, True)
+    ops.gate_gradient(empty(2, 64), ops.gate(empty(2, 64), True), True)
+    ops.add_norm(empty(2, 1152), None, empty(1152), 1e-6, 1.0)
+    for tokens in (1, 20, 80, 4096):
+        experts, shares = ops.route(empty(tokens, 8, dtype=torch.float32), 8, True, None)
+        ops.mix(empty(tokens, 2048), experts, shares, empty(8, 1536, 2048), empty(8, 2048, 768))
 
-    ints, cache = empty(3, dtype=torch.int32), LayerCache(*empty(2, 2, 8, PAGE, 128))
-    norm, table = HeadNorm(empty(128), empty(128), 1e-6), empty(9, 128, dtype=torch.float32)
-    queries = ops.rotate_and_store(empty(3, 48 * 128), table, ints, ints, cache, norm)
+    ints = empty(3, dtype=torch.int32)
     spans = Spans(np.array([0, 0]), np.array([1, 2]), np.zeros((2, 1), np.int32))
-    workspace = empty(ops.workspace_words(heads, 8, 640), dtype=torch.int32)
     shared = Spans(np.full(8, 600), np.ones(8, np.int64), np.zeros((8, 10), np.int32))
-    for each in (spans, shared):
-        ops.plan_attention(each, heads, workspace, 640)(queries, cache, None, queries)
+    for heads, offset, window in ((Heads(32, 8, 128), 0.0, None), (Heads(4, 1, 256), 1.0, 512)):
+        cache = LayerCache(*empty(2, 2, heads.kv, PAGE, heads.dim))
+        norm = HeadNorm(empty(heads.dim), empty(heads.dim), 1e-6, offset)
+        qkv, table = (
+            empty(3, (heads.query + 2 * heads.kv) * heads.dim),
+            empty(9, heads.dim, dtype=torch.float32),
+        )
+        queries = ops.rotate_and_store(qkv, table, ints, ints, cache, norm)
+        workspace = empty(ops.workspace_words(heads, 8, 640), dtype=torch.int32)
+        for each in (spans, shared):
+            ops.plan_attention(each, heads, workspace, 640)(queries, cache, window, queries)
 
     logits, floats = empty(3, vocab, dtype=torch.float32), empty(3, dtype=torch.float32)
     state = empty(3, 3, dtype=torch.int64)

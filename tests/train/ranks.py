@@ -6,7 +6,9 @@ import torch
 import torch.distributed as dist
 
 from rollout import train
-from rollout.weights.entry import plain_name, whole
+from rollout.weights.entry import whole
+from rollout.weights.names import plain_name
+from tests.api.test_experts import moe
 from tests.tiny import open_engine, random_ids, tiny_model
 from tests.weights.actors import lora_model
 
@@ -15,7 +17,9 @@ def share(rank):
     return [random_ids(3 + 70 * rank)], [random_ids(9 - rank, seed=1)]
 
 
-def policy():
+def policy(wrapping):
+    if wrapping.endswith("-moe"):
+        return moe(0, "granitemoe").train()
     return tiny_model(0, "qwen2", tie_word_embeddings=True).train()
 
 
@@ -55,8 +59,8 @@ class Rank:
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-        model = (lora_model(0) if wrapping == "fsdp2-lora" else policy()).to(self._device)
-        if wrapping == "ddp":
+        model = (lora_model(0) if wrapping == "fsdp2-lora" else policy(wrapping)).to(self._device)
+        if wrapping.startswith("ddp"):
             return torch.nn.parallel.DistributedDataParallel(train.align(model, dtype=dtype))
         if wrapping == "fsdp2-checkpointed":
             model.gradient_checkpointing_enable()

@@ -5,6 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from rollout import SamplingParams, to_batch, train
+from tests.engine.test_models import VARIANTS
 from tests.tiny import SMOL, open_engine, random_ids, tiny_model
 from tests.weights.actors import lora_model
 
@@ -14,6 +15,7 @@ FAMILIES = {
     "llama": {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True},
     "mistral": {"sliding_window": 70},
     "qwen2": {},
+    **dict(VARIANTS[each] for each in ("qwen3-moe", "mixtral", "granitemoe", "gemma3", "phi3")),
 }
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from rollout import train
+from rollout.weights.names import plain_name
 from tests.processes import Child
 from tests.train.ranks import Rank, policy, share
 
@@ -17,19 +18,25 @@ def ranks(tmp_path_factory, device):
 
 @pytest.mark.parametrize(
     ("wrapping", "dtype"),
-    [("ddp", "bfloat16"), ("fsdp2", "float32"), ("fsdp2-checkpointed", "bfloat16")],
+    [
+        ("ddp", "bfloat16"),
+        ("fsdp2", "float32"),
+        ("fsdp2-checkpointed", "bfloat16"),
+        ("ddp-moe", "float32"),
+        ("fsdp2-moe", "bfloat16"),
+    ],
 )
 def test_ranks_keep_the_bits_and_average_their_gradients(ranks, device, wrapping, dtype):
     for rank in ranks:
         rank.start("step", wrapping, dtype)
-    alone = train.align(policy().to(device), dtype=dtype)
+    alone = train.align(policy(wrapping).to(device), dtype=dtype)
     for index in range(2):
         (train.logprob(alone, *share(index))[0].sum() / 2).backward()
     for gradients, (before, after) in [rank.finish() for rank in ranks]:
         assert before[0] == before[1] != after[0] == after[1]
         for name, parameter in alone.named_parameters():
             exact = parameter.grad.cpu()
-            error = (torch.from_numpy(gradients[name]) - exact).norm() / exact.norm()
+            error = (torch.from_numpy(gradients[plain_name(name)]) - exact).norm() / exact.norm()
             assert error < 4 * torch.finfo(getattr(torch, dtype)).eps + 1e-5, name
 
 

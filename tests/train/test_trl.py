@@ -6,6 +6,7 @@ from itertools import pairwise
 import pytest
 
 from rollout import ModelError, RequestError
+from tests.api.test_experts import moe
 from tests.processes import Child
 from tests.tiny import EOS, VOCAB, scripted_model, tiny_model, tiny_tokenizer
 from tests.train.trl_runs import GAP, Runs
@@ -55,6 +56,14 @@ def test_with_a_penalty_and_a_regex(runs, folder):
     assert [each[GAP] for each in logs] == [0] * 3
     texts = [tiny_tokenizer().decode(ids) for batch in batches for ids in batch]
     assert all(text[:4].isdigit() and text[4:] == "<e>" for text in texts)
+
+
+def test_with_a_mixture_of_experts(runs, tmp_path):
+    folder = saved(tmp_path, moe(), tiny_tokenizer())
+    with pytest.raises(ModelError, match="router_aux_loss_coef=0"):
+        runs.call("build", folder, {})
+    logs, _, _ = runs.call("train", folder, {"router_aux_loss_coef": 0.0})
+    assert [each[GAP] for each in logs] == [0] * 3
 
 
 def test_with_lora(runs, folder):

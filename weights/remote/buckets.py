@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rollout import checks
 from rollout.errors import TransferError, WeightError
-from rollout.weights.entry import Entry
+from rollout.weights.entry import Entry, as_rows
 from rollout.weights.update import Update
 
 
@@ -27,8 +27,12 @@ class Piece(NamedTuple):
         return cls(name, tuple(shape), first_row, checks.integer("rows", rows, 1, TransferError))
 
     @property
+    def row_shape(self) -> tuple[int, ...]:
+        return self.shape[2:] if len(self.shape) == 3 else self.shape[1:]
+
+    @property
     def elements(self) -> int:
-        return self.rows * math.prod(self.shape[1:])
+        return self.rows * math.prod(self.row_shape)
 
 
 def pack(entries: Iterable[Entry], claim: Callable[[], Tensor]) -> Iterator[list[Piece]]:
@@ -38,12 +42,13 @@ def pack(entries: Iterable[Entry], claim: Callable[[], Tensor]) -> Iterator[list
     """
     bucket, pieces = claim(), list[Piece]()
     for entry in entries:
-        tensor, first, width = entry.load(), 0, math.prod(entry.shape[1:])
+        tensor = as_rows(entry.load())
+        first, width = 0, math.prod(tensor.shape[1:])
         if not tensor.ndim or not tensor.numel():
             raise WeightError(f"{entry.name} has shape {list(entry.shape)}, which no weight has")
         while first < len(tensor):
             if rows := min(len(tensor) - first, len(bucket) // width):
-                bucket[: rows * width].view(rows, *entry.shape[1:]).copy_(
+                bucket[: rows * width].view(rows, *tensor.shape[1:]).copy_(
                     tensor[first : first + rows]
                 )
                 pieces.append(Piece(entry.name, entry.shape, first, rows))
@@ -68,4 +73,4 @@ def check_pieces(pieces: list[Piece], update: Update) -> None:
 
 def unpack(bucket: Tensor, pieces: list[Piece], update: Update) -> None:
     for piece, flat in zip(pieces, bucket.split([each.elements for each in pieces]), strict=True):
-        update.write(piece.name, flat.view(piece.rows, *piece.shape[1:]))
+        update.write(piece.name, flat.view(piece.rows, *piece.row_shape))

@@ -1,0 +1,12 @@
+"""Phi-3, and Phi-4 which has its architecture: Mistral, with fused tensors in the checkpoint."""
+
+from typing import Any
+
+from rollout.engine.models.declaration import Traits, declare_decoder
+from rollout.engine.models.layers import Decoder
+from rollout.weights.layout import Layout
+
+
+def build(config: Any, layout: Layout) -> Decoder:
+    traits = Traits(windows=[config.sliding_window] * config.num_hidden_layers, fused_names=True)
+    return declare_decoder(config, layout, traits)

@@ -1,0 +1,55 @@
+"""Tensors that come whole or in parts, under any family's names."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from rollout import WeightError, WeightSender, checksums
+from tests.api.test_experts import moe
+from tests.tiny import fresh_probe, open_engine, probe
+
+EXPERTS = "model.layers.0.mlp.experts"
+
+
+@pytest.mark.parametrize("variant", ["qwen3-moe", "mixtral", "granitemoe", "phi3", "gemma3"])
+def test_every_source_gives_the_same_weights(tmp_path, device, variant):
+    old, new = moe(0, variant), moe(1, variant)
+    new.save_pretrained(tmp_path)  # Under the names of the family's own checkpoints.
+    stored, expected = load_file(tmp_path / "model.safetensors"), fresh_probe(new, device)
+    assert (stored.keys() <= new.state_dict().keys()) == (variant in ("phi3", "gemma3"))
+    assert fresh_probe(tmp_path, device) == expected
+    with (
+        open_engine(old, device) as engine,
+        WeightSender(engine.listen(), transport="gloo", bucket_bytes=7000) as sender,
+    ):
+        dtype = torch.float32 if device == "cpu" else torch.bfloat16
+        for send in (engine.update_weights, sender.send):
+            for source in (new, stored, reversed(stored.items())):
+                engine.sleep(level=2)
+                engine.wake()
+                send(source)
+                assert probe(engine) == expected
+        assert engine.checksums() == checksums(new, dtype) == checksums(stored, dtype)
+    with open_engine(tmp_path, device, load="random", cuda_graphs=False) as engine:
+        assert probe(engine) != expected
+
+
+def test_parts_and_wholes_may_mix_but_not_overlap():
+    weights, part = moe(1).state_dict(), f"{EXPERTS}.3.down_proj.weight"
+    down = weights.pop(f"{EXPERTS}.down_proj")
+    parts = {f"{EXPERTS}.{nth}.down_proj.weight": each for nth, each in enumerate(down)}
+    with open_engine(moe()) as engine:
+        before = probe(engine)
+        with pytest.raises(WeightError, match=f"missing.*{part}"):
+            engine.update_weights(weights | {k: v for k, v in parts.items() if k != part})
+        with pytest.raises(WeightError, match=rf"{EXPERTS}.down_proj is \[7, 40, 64\]"):
+            engine.update_weights(weights | {f"{EXPERTS}.down_proj": down.mT})
+        both = [(part, down[3]), (f"{EXPERTS}.down_proj", down)]
+        with pytest.raises(WeightError, match=f"twice: {part}"):
+            engine.update_weights(both, partial=True)
+        assert probe(engine) == before
+        for stream in (iter(both), reversed(both)):
+            with pytest.raises(WeightError, match=f"twice: {part}"):
+                engine.update_weights(stream, partial=True)
+        engine.update_weights(weights | parts)
+        assert probe(engine) == fresh_probe(moe(1))

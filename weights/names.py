@@ -1,0 +1,39 @@
+"""The names under which a tensor may come, as data."""
+
+import re
+
+_WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "base_layer"}
+_PREFIXES = ("module.", "base_model.model.")
+
+# Mixtral's and Granite's names for a mixture of experts become Qwen's, in this order.
+_RENAMES = tuple(
+    (re.compile(old), new)
+    for old, new in {
+        r"\bblock_sparse_moe\.": "mlp.",
+        r"\bmlp\.router(\.layer)?\.weight$": "mlp.gate.weight",
+        r"\bmlp\.input_linear\.weight$": "mlp.experts.gate_up_proj",
+        r"\bmlp\.output_linear\.weight$": "mlp.experts.down_proj",
+        r"(?<=\d\.)w1(?=\.weight$)": "gate_proj",
+        r"(?<=\d\.)w3(?=\.weight$)": "up_proj",
+        r"(?<=\d\.)w2(?=\.weight$)": "down_proj",
+    }.items()
+)
+_FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+
+
+def plain_name(name: str) -> str:
+    """Takes out what DDP, FSDP, checkpointing, compile and PEFT add, and renames a mixture's."""
+    name = ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+    while prefix := next((each for each in _PREFIXES if name.startswith(each)), None):
+        name = name.removeprefix(prefix)
+    for pattern, new in _RENAMES:
+        name = pattern.sub(new, name)
+    return name
+
+
+def part_names(name: str, shape: tuple[int, ...]) -> list[str]:
+    """For all experts in one tensor, the names of its equal parts from the top down. Else none."""
+    owner, _, kind = name.rpartition(".")
+    if len(shape) != 3 or not owner.endswith("experts") or kind not in _FUSED:
+        return []
+    return [f"{owner}.{nth}.{part}.weight" for nth in range(shape[0]) for part in _FUSED[kind]]
