@@ -33,14 +33,18 @@ class Rollout:
         *,
         attention: Any = "invariant",
         speculation: str | None = None,
+        adapter_rank: int = 0,
         text: bool = False,
         **sampling: Any,
     ) -> None:
         tokenizer = _made_up_tokenizer(model) if text else None
         self.engine = Engine(
             model, tokenizer=tokenizer, device=device, load="random", attention=attention,
-            speculation=speculation,
+            speculation=speculation, max_adapters=int(adapter_rank > 0),
         )  # fmt: skip
+        self._adapter = sampling["adapter"] = "policy" if adapter_rank else None
+        if self._adapter:
+            self.engine.load_adapter(self._adapter, _random_adapter(model, device, adapter_rank))
         self._params = partial(SamplingParams, ignore_eos=True, **sampling)
 
     def generate(self, work: Generation) -> int:
@@ -50,7 +54,9 @@ class Rollout:
 
     def score(self, work: Scoring) -> int:
         heads, tails = [each[:1] for each in work.sequences], [each[1:] for each in work.sequences]
-        return sum(len(each.logprobs) for each in self.engine.logprob(heads, tails))
+        return sum(
+            len(each.logprobs) for each in self.engine.logprob(heads, tails, adapter=self._adapter)
+        )
 
     def close(self) -> None:
         self.engine.close()
@@ -129,6 +135,7 @@ SYSTEMS: Mapping[str, Callable[[str, str], System]] = {
     "rollout-text": partial(Rollout, text=True),
     "rollout-penalised": partial(Rollout, repetition_penalty=1.1, presence_penalty=0.5),
     "rollout-masks": partial(Rollout, top_p=0.95, top_k=50, return_mask=True),
+    "rollout-adapter": partial(Rollout, adapter_rank=16),
     "rollout-suffix": partial(Rollout, speculation="suffix"),
     "rollout-flashinfer": partial(Rollout, attention="flashinfer"),
     "transformers": Transformers,
@@ -147,6 +154,18 @@ def _made_up_tokenizer(model: str) -> Any:
     inner = Tokenizer(models.BPE(dict(zip(words, range(size), strict=False)), []))
     inner.decoder = decoders.ByteLevel()
     return PreTrainedTokenizerFast(tokenizer_object=inner)
+
+
+def _random_adapter(model: str, device: str, rank: int) -> Any:
+    """On every projection. The base weights are not needed, so they are never made."""
+    from peft import LoraConfig, get_peft_model
+
+    config = LoraConfig(r=rank, target_modules="all-linear")
+    adapted = get_peft_model(random_transformers_model(model, "meta"), config)
+    for name, module in adapted.named_modules():
+        if ".lora_" in name and isinstance(module, torch.nn.Linear):
+            module.to_empty(device=device).reset_parameters()
+    return adapted
 
 
 def random_transformers_model(model: str, device: str) -> Any:

@@ -97,7 +97,8 @@ class Batcher:
     def _commit_draws(self, handle: Handle, drawn: Report, version: int) -> None:
         plan, routed = handle.plan, handle.routed()
         scheduler, tokens, logprobs = self.scheduler, drawn.ids[:, 0], drawn.logprobs[:, 0]
-        has_extras = drawn.logprobs.shape[1] > 1 or drawn.kept is not None or routed
+        has_extras = drawn.logprobs.shape[1] > 1 or drawn.kept is not None or bool(routed)
+        has_extras |= self._policy.adapters is not None
         jobs = scheduler.sequences_of(plan, plan.drawing) if has_extras else []
         lines, ended = scheduler.commit_draws(plan, tokens, logprobs, version)
         try:
@@ -129,6 +130,8 @@ class Batcher:
                 if run.offset == 0:  # A preempted job is scored again from its start.
                     extras.clear()
                 extras.append(report, lines)
+                if job.task.adapter is not None:
+                    extras.adapter_versions.append(job.task.adapter.version)
             if self.scheduler.commit_scores(plan, run, report.logprobs[lines, 0], version):
                 job.task.listener.ended(job)
 
@@ -154,12 +157,14 @@ def _keep_extras(
     jobs: "list[Job | None]", lines: NDArray[np.int64], drawn: Report, routed: dict[int, Any]
 ) -> None:
     owners = ((line, jobs[line]) for line in lines.tolist())
-    wanting = [(line, job.task.extras) for line, job in owners if job and job.task.extras]
-    for line, extras in wanting:
+    wanting = [(line, job.task.extras, job.task) for line, job in owners if job and job.task.extras]
+    for line, extras, task in wanting:
+        if task.adapter is not None:
+            extras.adapter_versions.append(task.adapter.version)
         extras.append(drawn, line)
         if line in routed:
             extras.append_experts(routed[line])
-    if masked := {line: extras for line, extras in wanting if extras.wants_mask}:
+    if masked := {line: extras for line, extras, _ in wanting if extras.wants_mask}:
         for extras, run in zip(masked.values(), compact(drawn.kept[[*masked]]), strict=True):
             extras.append_mask(run)
 

@@ -8,12 +8,15 @@ from typing import TYPE_CHECKING
 import torch
 
 from rollout import checks
+from rollout.engine.adapters import join
 from rollout.engine.core import Core
 from rollout.engine.execution.memory import TAGS
 from rollout.engine.loop import Loop
+from rollout.engine.options import Options
 from rollout.engine.state import State
-from rollout.errors import EngineStateError, RequestError
+from rollout.errors import EngineStateError, RequestError, WeightError
 from rollout.weights.checksums import checksums
+from rollout.weights.lora import read_lora
 from rollout.weights.sources import Entries
 from rollout.weights.update import Update, UpdateOptions
 
@@ -22,10 +25,11 @@ if TYPE_CHECKING:
 
 
 class Control:
-    def __init__(self, loop: Loop) -> None:
-        self._loop = loop
+    def __init__(self, loop: Loop, options: Options) -> None:
+        self._loop, self._options = loop, options
         self._turn = threading.RLock()
         self.layout = loop.call(lambda core: core.runner.layout)
+        self.outline, self.adapters = loop.call(lambda core: (core.runner.outline, core.adapters))
         self.version = 0
         self._receivers: list[Receiver] = []
 
@@ -79,6 +83,20 @@ class Control:
                 blame = str(error) if by_sender else None
                 self._loop.post(lambda core: core.update_failed(lost, blame))
                 raise
+
+    def load_adapter(self, name: str, source: object, version: int | None) -> int:
+        if not isinstance(name, str) or not name:
+            raise WeightError(f"an adapter's name must be a non-empty string, not {name!r}")
+        version = UpdateOptions(version).version
+        with self._my_turn():
+            self.adapters.place(name)  # Refuses before anything is read.
+            joined = join(read_lora(source), *self.outline, self._options.max_adapter_rank)
+            return self._loop.call(lambda core: core.load_adapter(name, joined, version))
+
+    def unload_adapter(self, name: str) -> None:
+        with self._my_turn():
+            if adapter := self.adapters.find(name):
+                self._loop.call(lambda core: core.unload_adapter(adapter))
 
     def listen(self, address: str, secret: str | None) -> str:
         from rollout.weights.remote.receiver import Receiver  # Loads ZeroMQ.

@@ -7,14 +7,15 @@ from typing import Any
 
 import torch
 
+from rollout.engine.adapters import Adapter, Adapters, Joined
 from rollout.engine.batcher import Batcher
-from rollout.engine.execution.memory import TAGS, WEIGHTS
+from rollout.engine.execution.memory import KV_CACHE, TAGS, WEIGHTS
 from rollout.engine.execution.runner import Runner
 from rollout.engine.execution.stored import StoredModel
 from rollout.engine.options import Options
 from rollout.engine.state import State
 from rollout.engine.task import Job
-from rollout.errors import EngineStateError
+from rollout.errors import EngineStateError, RequestError
 
 _COUNTERS = (
     "steps", "prompt_tokens", "cached_tokens", "generated_tokens", "scored_tokens", "preemptions",
@@ -26,6 +27,7 @@ class Core:
     def __init__(self, config: Any, options: Options, draft: StoredModel | None) -> None:
         self.runner = Runner(config, options, draft)
         self.batcher = Batcher(self.runner)
+        self.adapters = Adapters(options.max_adapters)
         self.state = State(missing=frozenset(self.runner.layout.targets))
         self._held: list[Job] = []  # Submitted during a pause, so a drain leaves them out.
         self._drained: Future[None] | None = None
@@ -42,10 +44,12 @@ class Core:
             self._finish_drain()
 
     def add(self, jobs: Iterable[Job]) -> None:
-        if self.state.paused:
-            self._held.extend(jobs)
-        else:
-            for job in jobs:
+        for job in jobs:
+            if (adapter := job.task.adapter) and not adapter.is_loaded:
+                self.batcher.fail([job], RequestError(f"adapter {adapter.name!r} was unloaded"))
+            elif self.state.paused:
+                self._held.append(job)
+            else:
                 self.batcher.scheduler.add(job)
 
     def require_ready(self) -> None:
@@ -133,6 +137,26 @@ class Core:
             assert refusal is not None
             self.batcher.fail([job for job in self._unfinished() if job.task.blocks], refusal)
 
+    def load_adapter(self, name: str, joined: Joined, version: int | None) -> int:
+        """Running requests on an adapter that is replaced are computed again."""
+        adapter = self.adapters.place(name)
+        self.batcher.collect()
+        for job in reversed(self.batcher.scheduler.running):
+            if job.task.adapter is adapter:
+                self.batcher.scheduler.preempt(job)
+        self._store(adapter, joined)
+        self.adapters.loaded(adapter, version)
+        return adapter.version
+
+    def unload_adapter(self, adapter: Adapter) -> None:
+        self.batcher.collect()
+        if count := sum(job.task.adapter is adapter for job in self._unfinished()):
+            raise EngineStateError(
+                f"adapter {adapter.name!r} has {count} unfinished samples: wait, or abort them"
+            )
+        self._store(adapter, None)
+        self.adapters.remove(adapter)
+
     def stats(self) -> dict[str, int]:
         scheduler, state, limits = self.batcher.scheduler, self.state, self.runner.limits
         running = len(scheduler.running)
@@ -156,6 +180,11 @@ class Core:
     def _may_launch(self) -> bool:
         running = not self.state.paused or self._drained is not None
         return running and self.state.can_compute and not self.batcher.scheduler.is_empty
+
+    def _store(self, adapter: Adapter, joined: Joined | None) -> None:
+        pool = self.runner.policy.adapters
+        assert pool is not None
+        pool.store(adapter.slot, joined, is_awake=KV_CACHE not in self.state.asleep)
 
     def _finish_drain(self) -> None:
         if self._drained is not None:

@@ -27,6 +27,7 @@ class Extras:
             flag = params.entropy
         else:
             flag = params.return_mask or params.return_experts
+        flag = flag or params.adapter is not None
         return cls(params) if flag or params.top_logprobs or params.logprob_token_ids else None
 
     def clear(self) -> None:
@@ -34,6 +35,7 @@ class Extras:
         self._chosen_logprobs, self._entropy = array("f"), array("f")
         self._mask_words, self._mask_sizes = array("i"), array("q")
         self._first_experts, self._later_experts = np.empty((0, 0, 0), np.uint8), bytearray()
+        self.adapter_versions = array("q")
 
     def append(self, report: Report, lines: int | slice) -> None:
         """`report` holds arrays. It may be wider than this job wants, for a neighbour's sake."""

@@ -24,6 +24,8 @@ class Options:
     cuda_graphs: bool
     attention: str
     speculates: bool
+    max_adapters: int
+    max_adapter_rank: int
     vocab_limit: int | None = None
 
     def __post_init__(self) -> None:
@@ -35,8 +37,9 @@ class Options:
                 f"memory must be a share (a float up to 1.0) or bytes (an int), not {memory!r}"
             )
         checked: dict[str, object] = {"memory": int(memory) if is_bytes else float(memory)}
-        for name in ("max_running", "max_step_tokens"):
+        for name in ("max_running", "max_step_tokens", "max_adapter_rank"):
             checked[name] = checks.integer(name, getattr(self, name), 1, ModelError)
+        checked["max_adapters"] = checks.integer("max_adapters", self.max_adapters, 0, ModelError)
         for name in ("kv_tokens", "max_model_len"):
             if getattr(self, name) is not None:
                 checked[name] = checks.integer(name, getattr(self, name), 2, ModelError)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
+from rollout.engine.adapters import Adapter
 from rollout.engine.extras import Extras
 from rollout.engine.scheduling.sequence import Output, Sequence
 from rollout.sampling.draw import Draw
@@ -23,6 +24,7 @@ class Listener(Protocol):
 class Task:
     settings: Draw | ScoringParams
     extras: Extras | None
+    adapter: Adapter | None
     listener: Listener
     blocks: bool = False  # Whether a caller is blocked until the job ends.
     streamed: int | None = None  # Tokens given to `progressed`. None if nobody is following.

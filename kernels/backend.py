@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rollout.kernels.layout import Attend, HeadNorm, Heads, LayerCache, Spans
+from rollout.kernels.layout import Adapt, Attend, HeadNorm, Heads, LayerCache, Spans
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class Backend:
     add_norm: Callable[[Tensor, Tensor | None, Tensor, float, float], tuple[Tensor, Tensor]]
     route: Callable[[Tensor, int, bool, Tensor | None], tuple[Tensor, Tensor]]
     mix: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
+    plan_adapters: Callable[[Tensor, int], Adapt]
     rotate_and_store: Callable[
         [Tensor, Tensor, Tensor, Tensor, LayerCache, HeadNorm | None], Tensor
     ]

@@ -89,6 +89,21 @@ class Attend(Protocol):
         """`queries` and `out` are [tokens, heads, dim]. A query sees its last `window` keys."""
 
 
+class LowRank(NamedTuple):
+    """The adapters of one linear layer, by slot. Beyond its own rank each is zero."""
+
+    down: Tensor  # [slots, rank, inputs]
+    up: Tensor  # [slots, outputs, rank]
+    ranks: list[int]
+
+
+class Adapt(Protocol):
+    """Each token's adapter, planned once for a step and called by every linear layer."""
+
+    def __call__(self, x: Tensor, adapters: LowRank, out: Tensor) -> None:
+        """Adds `up @ (down @ x)` to `out`. The inner product is rounded, and then the sum."""
+
+
 def unroll(counts: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """Lists every (i, j) with j < counts[i], in order, as two arrays."""
     owner = np.repeat(np.arange(len(counts)), counts)

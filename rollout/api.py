@@ -49,6 +49,7 @@ class Engine:
         speculation: "suffix", or a draft model given as `model` is. It affects speed only.
         vocab_limit: Ids from this one up have no probability, in sampling and in scoring. For a
             model whose head is padded beyond its tokenizer, pass `len(tokenizer)`.
+        max_adapters, max_adapter_rank: The room that is kept for `load_adapter`.
     """
 
     def __init__(
@@ -70,6 +71,8 @@ class Engine:
         attention: Literal["invariant", "flashinfer"] = "invariant",
         speculation: str | os.PathLike[str] | nn.Module | None = None,
         vocab_limit: int | None = None,
+        max_adapters: int = 0,
+        max_adapter_rank: int = 16,
     ) -> None:
         checks.choice("load", load, ("checkpoint", "random", "empty"), ModelError)
         seed = checks.integer("seed", seed, error=ModelError)
@@ -86,6 +89,8 @@ class Engine:
             cuda_graphs=cuda_graphs,
             attention=attention,
             speculates=speculation is not None,
+            max_adapters=max_adapters,
+            max_adapter_rank=max_adapter_rank,
         )
         if attention == "flashinfer":
             warnings.warn(
@@ -100,13 +105,20 @@ class Engine:
         if speculation not in (None, "suffix"):
             draft = load_draft(speculation, found, options.dtype, is_random=load == "random")
         self._loop = Loop(functools.partial(Core, found.config, options, draft))
-        self._control = Control(self._loop)
+        self._control = Control(self._loop, options)
         self._finalizer = weakref.finalize(self, self._control.close)
         try:
             max_length = self._loop.call(lambda core: core.runner.limits.length)
             vocabulary = Vocabulary(found.config.vocab_size, found.tokenizer)
-            has_experts = bool(self._control.layout.fused)
-            self._jobs = Jobs(vocabulary, found.end_ids, max_length, seed, has_experts=has_experts)
+            has_experts = bool(self._control.outline[0].mixtures)
+            self._jobs = Jobs(
+                vocabulary,
+                found.end_ids,
+                max_length,
+                seed,
+                self._control.adapters,
+                has_experts=has_experts,
+            )
             if load == "checkpoint":
                 self._control.update(read_source(found.weights), UpdateOptions(version=0))
             elif load == "random":
@@ -127,6 +139,11 @@ class Engine:
     def fingerprint(self) -> str:
         """Names the device type, dtype and library versions for which results are bit-identical."""
         return fingerprint(self._options)
+
+    @property
+    def adapters(self) -> dict[str, int]:
+        """The version of each adapter that is loaded."""
+        return {name: each.version for name, each in self._control.adapters.by_name.items()}
 
     @property
     def tokenizer(self) -> Any:
@@ -182,9 +199,10 @@ class Engine:
         top_logprobs: int = 0,
         entropy: bool = False,
         logprob_token_ids: Sequence[int] = (),
+        adapter: str | None = None,
     ) -> list[Score]:
         """Scores each completion after its prompt, with the bits that `generate` reports."""
-        params = ScoringParams(temperature, top_logprobs, entropy, logprob_token_ids)
+        params = ScoringParams(temperature, top_logprobs, entropy, logprob_token_ids, adapter)
         call = BlockingCall(self._loop)
         pairs = as_batch(prompts, "prompts"), as_batch(completions, "completions")
         jobs = self._jobs.scorings(*pairs, params, call)
@@ -220,6 +238,21 @@ class Engine:
         """
         options = UpdateOptions(version, partial, in_flight)
         return self._control.update(read_source(source), options)
+
+    def load_adapter(
+        self, name: str, source: nn.Module | str | os.PathLike[str], *, version: int | None = None
+    ) -> int:
+        """Loads or replaces a LoRA adapter between two steps, and returns its version.
+
+        Args:
+            source: A PEFT model, of which only the active adapter is read, or an adapter's folder.
+            version: By default 0 for a new name, and then one more each time.
+        """
+        return self._control.load_adapter(name, source, version)
+
+    def unload_adapter(self, name: str) -> None:
+        """Frees an adapter's room. It must have no unfinished request."""
+        self._control.unload_adapter(name)
 
     def listen(self, address: str = "tcp://127.0.0.1:*", *, secret: str | None = None) -> str:
         """Accepts `WeightSender`s until the engine closes, and returns the address to give them.

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from rollout.engine.adapters import Adapter, Adapters
 from rollout.engine.extras import Extras
 from rollout.engine.scheduling.sequence import Sequence
 from rollout.engine.task import Job, Listener, Task
@@ -29,6 +30,7 @@ class Rules(NamedTuple):
     stop_ids: tuple[int, ...]
     thinking: Thinking | None
     grammar: Grammar | None
+    adapter: Adapter | None
 
 
 @dataclass(frozen=True)
@@ -48,13 +50,14 @@ class Jobs:
         end_ids: Iterable[int],
         max_length: int,
         seed: int,
+        adapters: Adapters,
         *,
         has_experts: bool,
     ) -> None:
         self.vocabulary = vocabulary
         self._end_ids = tuple(each for each in end_ids if 0 <= each < vocabulary.size)
         self._grammars = Grammars(vocabulary.tokenizer, vocabulary.size)
-        self.max_length = max_length
+        self.max_length, self._adapters = max_length, adapters
         self._seed, self._has_experts = seed, has_experts
         self._seeds_taken = 0
         self._seed_lock = threading.Lock()
@@ -86,7 +89,7 @@ class Jobs:
         """Takes a seed if the order has none, so call it only once nothing can be refused."""
         params, prompt = order.params, order.prompt
         seed = self._next_seed() if params.seed is None else params.seed
-        stop_ids, thinking, grammar = order.rules
+        stop_ids, thinking, grammar, adapter = order.rules
         decode = self.vocabulary.text_with_special_tokens
         stop_text = StopStrings(params.stop, decode) if params.stop else None
         room = self.max_length - len(prompt)
@@ -95,6 +98,7 @@ class Jobs:
                 Task(
                     Draw(params, seed, index, stop_ids, len(prompt), thinking, grammar),
                     Extras.wanted_by(params),
+                    adapter,
                     listener,
                     blocks,
                 ),
@@ -103,6 +107,7 @@ class Jobs:
                 min_tokens=params.min_tokens,
                 stop_ids=stop_ids,
                 stop_text=stop_text,
+                salt=adapter.salt if adapter else bytes,
             )
             for index in range(params.first_sample, params.first_sample + params.n)
         ]
@@ -115,7 +120,7 @@ class Jobs:
                 f"there are {len(prompts)} prompts but {len(completions)} completions"
             )
         self._check_reports(params)
-        jobs = []
+        jobs, adapter = [], self._adapters.find(params.adapter)
         for index, pair in enumerate(zip(prompts, completions, strict=True)):
             name = _name("prompt", index, len(prompts))
             prompt = self.vocabulary.prompt_ids(pair[0], name)
@@ -125,8 +130,10 @@ class Jobs:
                     f"{name} and its completion have {len(prompt) + len(given)} tokens, "
                     f"over max_model_len={self.max_length}"
                 )
-            task = Task(params, Extras.wanted_by(params), listener, blocks=True)
-            jobs.append(Sequence(task, prompt, given=given))
+            task = Task(params, Extras.wanted_by(params), adapter, listener, blocks=True)
+            jobs.append(
+                Sequence(task, prompt, given=given, salt=adapter.salt if adapter else bytes)
+            )
         return jobs
 
     def rollout(self, job: Job, prompt_index: int) -> Rollout:
@@ -147,15 +154,17 @@ class Jobs:
             seed=draw.seed,
             cached_tokens=job.cached_tokens or 0,
             forced=draw.thinking.forced(job.prompt, tokens) if draw.thinking else None,
+            adapter_versions=_adapter_versions(job),
             **self._extras(job),
         )
 
     def score(self, job: Job, idle_version: int) -> Score:
         """`idle_version` stands in for an empty completion, which is never run."""
-        versions = job.output.versions
+        versions, adapter = job.output.versions, job.task.adapter
         return Score(
             logprobs=job.output.logprobs.tolist(),
             version=int(versions[0]) if len(versions) else idle_version,
+            adapter_version=(_adapter_versions(job) or [adapter.version])[0] if adapter else None,
             **self._extras(job),
         )
 
@@ -194,7 +203,7 @@ class Jobs:
                 "an output that follows a grammar ends with a stop id, and there is none: "
                 "drop ignore_eos, or set stop_token_ids"
             )
-        return Rules(stop_ids, thinking, grammar)
+        return Rules(stop_ids, thinking, grammar, self._adapters.find(params.adapter))
 
     def _check_reports(self, params: SamplingParams | ScoringParams) -> None:
         if (count := params.top_logprobs) > (size := self.vocabulary.size):
@@ -206,6 +215,11 @@ class Jobs:
         with self._seed_lock:
             self._seeds_taken += 1
             return nth_seed(self._seed, self._seeds_taken)
+
+
+def _adapter_versions(job: Job) -> list[int] | None:
+    task = job.task
+    return task.extras.adapter_versions.tolist() if task.adapter and task.extras else None
 
 
 def _name(kind: str, index: int, count: int) -> str:

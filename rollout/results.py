@@ -40,6 +40,7 @@ class Rollout:
         mask: The ids that could have been drawn at each position.
         forced: Per token, whether the `thinking_budget` forced it.
         experts: [tokens, mixtures, experts per token], for the prompt and all but the last token.
+        adapter_versions: Per token, the version of the adapter that drew it.
     """
 
     prompt_ids: list[int]
@@ -60,6 +61,7 @@ class Rollout:
     mask: Mask | None = None
     forced: list[bool] | None = None
     experts: NDArray[np.integer[Any]] | None = None
+    adapter_versions: list[int] | None = None
 
     __eq__ = _same_fields
 
@@ -74,6 +76,7 @@ class Score:
     top_logprobs: NDArray[np.float32] | None = None
     chosen_logprobs: NDArray[np.float32] | None = None
     entropy: list[float] | None = None
+    adapter_version: int | None = None
 
     __eq__ = _same_fields
 

@@ -43,6 +43,7 @@ class SamplingParams:
         logprob_token_ids: Also reports these ids' logprobs at each position.
         return_mask: Also reports the ids that could have been drawn at each position.
         return_experts: Also reports the experts that each token went to, the prompt's included.
+        adapter: The name of a loaded adapter to sample with. None is the base model.
     """
 
     n: int = 1
@@ -71,6 +72,7 @@ class SamplingParams:
     logprob_token_ids: Sequence[int] = ()
     return_mask: bool = False
     return_experts: bool = False
+    adapter: str | None = None
 
     def __post_init__(self) -> None:
         checks.choice("logprob_mode", self.logprob_mode, ("tempered", "raw", "filtered"))
@@ -121,6 +123,7 @@ class ScoringParams:
     top_logprobs: int = 0
     entropy: bool = False
     logprob_token_ids: Sequence[int] = ()
+    adapter: str | None = None
 
     def __post_init__(self) -> None:
         self.__dict__.update(

@@ -6,6 +6,15 @@ import torch
 from tests.tiny import fresh_probe, open_engine, tiny_model
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # For the child processes, where TRL runs.
+if "PYTEST_XDIST_WORKER" in os.environ:  # The workers have a core each.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """Some tests need the whole GPU, so with one they all run in turn."""
+    return 0 if torch.cuda.is_available() else min(len(os.sched_getaffinity(0)), 4)
 
 
 def pytest_runtest_setup(item):

@@ -15,33 +15,35 @@ from rollout.errors import WeightError
 from rollout.weights.entry import Entry, Reader, tensor_entry, whole
 
 
-def module_entries(module: nn.Module, read: Reader = whole) -> list[Entry]:
-    """A parameter that two layers share is listed once, under its first name."""
-    return list(_walk(module, "", set(), read))
+def module_entries(module: nn.Module, read: Reader = whole, *, merge: bool = True) -> list[Entry]:
+    """A parameter that two layers share is listed once, under its first name.
+
+    Without `merge`, LoRA adapters are left out.
+    """
+    return list(_walk(module, "", set(), read, merge))
 
 
-def _walk(module: Any, prefix: str, seen: set[int], read: Reader) -> Iterator[Entry]:
+def _walk(module: Any, prefix: str, seen: set[int], read: Reader, merge: bool) -> Iterator[Entry]:
     children = dict(module.named_children())  # Wrappers forward attributes, but not children.
     if {"lora_A", "base_layer"} <= children.keys():
-        adapters = _unmerged_adapters(module, prefix)
-        if adapters:
+        if merge and (adapters := unmerged_adapters(module, prefix)):
             yield from _merged_entries(module, prefix, adapters, read)
         else:
-            yield from _walk(module.base_layer, prefix, seen, read)
+            yield from _walk(module.base_layer, prefix, seen, read, merge)
     elif {"modules_to_save", "original_module"} <= children.keys():
         active = [] if module.disable_adapters else module.active_adapters
         copies = [module.modules_to_save[name] for name in active if name in module.modules_to_save]
-        yield from _walk(copies[0] if copies else module.original_module, prefix, seen, read)
+        yield from _walk(copies[0] if copies else module.original_module, prefix, seen, read, merge)
     else:
         for name, parameter in module.named_parameters(recurse=False):
             if id(parameter) not in seen:
                 seen.add(id(parameter))
                 yield tensor_entry(prefix + name, parameter, read)
         for name, child in children.items():
-            yield from _walk(child, f"{prefix}{name}.", seen, read)
+            yield from _walk(child, f"{prefix}{name}.", seen, read, merge)
 
 
-def _unmerged_adapters(layer: Any, prefix: str) -> list[str]:
+def unmerged_adapters(layer: Any, prefix: str) -> list[str]:
     if layer.merged and layer.disable_adapters:
         raise WeightError(
             f"{prefix[:-1]} has a merged but disabled adapter; call unmerge_adapter()"

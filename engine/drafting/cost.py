@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from rollout.engine.models.layers import Block, Decoder, Mixture
+from rollout.engine.models.layers import Decoder
 
 _LEAST_GAIN = 1.05  # The estimates are rough, so a smaller one may be a loss.
 
@@ -25,7 +25,7 @@ class StepCost:
         """A line mostly goes to experts of its own, so it pays for reading them."""
         layers, hidden = len(model.blocks), model.head.shape[1]
         routed = sum(3 * hidden * each.inner * each.count for each in model.mixtures)
-        weights = model.head.numel() + sum(_shared_weights(block) for block in model.blocks)
+        weights = model.head.numel() + sum(each.weight.numel() for each in model.linears)
         if not model.head.is_cuda:
             fixed = weights * 4.5e-10 + layers * 5e-4
             per_line = model.vocab_size * 8e-9 + layers * 1e-5 + routed * 4e-10
@@ -39,11 +39,6 @@ class StepCost:
     def seconds(self, lines: NDArray[np.int64]) -> NDArray[np.float64]:
         tiles = -(-lines // self.tile)
         return np.asarray(self.fixed + self.per_line * lines + self.per_tile * tiles)
-
-
-def _shared_weights(block: Block) -> int:
-    mlp = () if isinstance(block.mlp, Mixture) else (block.mlp.gate_up, block.mlp.down)
-    return sum(each.weight.numel() for each in (block.attention.qkv, block.attention.output, *mlp))
 
 
 def worthwhile_counts(

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -18,10 +19,10 @@ class Staged(NamedTuple):
     """A forward pass whose inputs have been copied to their fixed addresses."""
 
     forward: Callable[[], Tensor]
-    variant: int
+    variant: int  # Steps of one size and variant launch the same kernels.
 
 
-def rehearsals(limits: Limits) -> list[Inputs]:
+def rehearsals(limits: Limits, has_adapters: bool = False) -> list[Inputs]:
     """Idle steps of every size, largest first: with no chunk shared, and with one shared by all.
 
     The sizes are whole matmul tiles, as a tile that is taller than its matrix loads slowly.
@@ -30,18 +31,21 @@ def rehearsals(limits: Limits) -> list[Inputs]:
     sizes = (1, 16, 32, *range(64, most, 64))
     starts = {0, min(CHUNK_PAGES * PAGE, limits.length) - 1}
     return [
-        Inputs.idle([1] * size, start)
+        replace(Inputs.idle([1] * size, start), is_adapted=is_adapted)
         for size in (most, *(size for size in reversed(sizes) if size < most))
         for start in starts
+        for is_adapted in {False, has_adapters}
     ]
 
 
 class Graphs:
-    def __init__(self, stage: Callable[[Inputs], Staged], limits: Limits) -> None:
+    def __init__(
+        self, stage: Callable[[Inputs], Staged], limits: Limits, has_adapters: bool = False
+    ) -> None:
         self._stage = stage
         self._captured: dict[tuple[int, int], tuple[torch.cuda.CUDAGraph, Tensor]] = {}
         pool = torch.cuda.graph_pool_handle()  # Only one graph runs at a time.
-        for inputs in rehearsals(limits):
+        for inputs in rehearsals(limits, has_adapters):
             forward, variant = stage(inputs)
             if (inputs.tokens, variant) not in self._captured:
                 self._captured[inputs.tokens, variant] = self._capture(forward, pool)

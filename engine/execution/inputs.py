@@ -1,6 +1,6 @@
 """Lays a plan out as the arrays that the forward pass reads."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from rollout.kernels.layout import PAGE, Spans, unroll
 class Inputs:
     spans: Spans
     columns: NDArray[np.int32]  # [(token, row, position, slot), tokens]
+    is_adapted: bool = False  # Whether any row has an adapter.
 
     @classmethod
     def of(cls, plan: Plan[Any]) -> "Inputs":
@@ -54,4 +55,6 @@ class Inputs:
         spans = Spans(
             extended(spans.starts, 0), extended(spans.counts, 1), extended(spans.pages, SPARE_PAGE)
         )
-        return Inputs(spans, np.ascontiguousarray(extended(self.columns.T, 0).T))
+        return replace(
+            self, spans=spans, columns=np.ascontiguousarray(extended(self.columns.T, 0).T)
+        )

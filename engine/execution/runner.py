@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from rollout.engine.execution import budget
+from rollout.engine.execution.adapter_pool import AdapterPool
 from rollout.engine.execution.backends import choose_backend
 from rollout.engine.execution.memory import KV_CACHE, Memory
 from rollout.engine.execution.regions import Carver
@@ -32,9 +33,12 @@ class Runner:
             torch.cuda.set_stream(self._stream)
 
         weights, rest = Carver(), Carver()
-        outlines = [declare(config, weights, options.dtype)[0]]
+        self.outline = declare(config, weights, options.dtype)
+        outlines = [self.outline[0]]
         if draft is not None:
             outlines.append(declare(draft.config, rest, options.dtype)[0])
+        if options.max_adapters:
+            AdapterPool(rest, *self.outline, options)
         models = [(each, choose_backend(each, options)) for each in outlines]
         self.limits = budget.choose_limits(models, weights.size + rest.size, options)
         kv_bytes = rest.size + budget.scratch_bytes(models, self.limits)
@@ -53,9 +57,11 @@ class Runner:
             if draft is not None:  # It must propose no id that the policy lacks.
                 model, _ = declare(draft.config, rest, options.dtype)
                 placed.append((model, options.vocab_limit or policy.vocab_size))
+            pool = AdapterPool(rest, *self.outline, options) if options.max_adapters else None
             for (model, limit), (_, backend) in zip(placed, models, strict=True):
                 scratch = Scratch.carve(rest, model, backend, self.limits)
-                stepper = Stepper(model, backend, scratch, self.limits, limit, self._stream)
+                own = pool if model is policy else None
+                stepper = Stepper(model, backend, scratch, self.limits, limit, own, self._stream)
                 self._steppers.append(stepper)
             self._restore()
             if self._stream is not None and options.cuda_graphs:

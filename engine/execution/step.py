@@ -1,13 +1,13 @@
 """The arithmetic of one of the engine's steps, as the layers ask for it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor
 
 from rollout.engine.models.layers import Attention, Linear, Mixture, Norm
 from rollout.kernels.backend import Backend
-from rollout.kernels.layout import Attend, LayerCache
+from rollout.kernels.layout import Adapt, Attend, LayerCache, LowRank
 
 
 @dataclass(frozen=True)
@@ -18,12 +18,19 @@ class PagedStep:
     slots: Tensor
     rotary_tables: Sequence[Tensor]
     attention: Attend
+    adapters: tuple[Adapt, Mapping[str, LowRank]] | None
     experts: list[Tensor] = field(default_factory=list)  # Those that each mixture has chosen.
 
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
-        return self.backend.linear(x, layer.weight, layer.bias)
+        out = self.backend.linear(x, layer.weight, layer.bias)
+        if self.adapters is not None:
+            adapt, by_linear = self.adapters
+            adapt(x, by_linear[layer.name], out)
+        return out
 
     def gated_linear(self, x: Tensor, layer: Linear, gelu: bool) -> Tensor:
+        if self.adapters is not None:
+            return self.backend.gate(self.linear(x, layer), gelu)
         return self.backend.gated_linear(x, layer.weight, layer.bias, gelu)
 
     def mix(self, x: Tensor, layer: Mixture) -> Tensor:

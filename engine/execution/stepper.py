@@ -1,6 +1,7 @@
 """Turns plans into launches of one model."""
 
 from collections import defaultdict
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rollout.engine.execution import budget
+from rollout.engine.execution.adapter_pool import AdapterPool
 from rollout.engine.execution.backends import for_graphs
 from rollout.engine.execution.graphs import Graphs, Staged, rehearsals
 from rollout.engine.execution.handle import Handle, ScoredGroup
@@ -38,10 +40,12 @@ class Stepper:
         scratch: Scratch,
         limits: Limits,
         vocab_limit: int | None,
+        adapters: AdapterPool | None,
         stream: torch.cuda.Stream | None,
     ) -> None:
         self.model, self._backend, self._scratch, self._limits = model, backend, scratch, limits
         self._vocab_limit, self._stream, self._device = vocab_limit, stream, model.head.device
+        self.adapters = adapters
         self._caches = scratch.layer_caches()
         self._rotary_tables = model.rotary_tables(limits.length)
         self._routes = Routes(scratch.routes, limits.rows) if model.mixtures else None
@@ -51,10 +55,13 @@ class Stepper:
     def restore(self) -> None:
         """Fills in what a step needs of the scratch, whose contents a sleep loses."""
         self._scratch.rotary_tables.copy_(self._rotary_tables)
+        if self.adapters is not None:
+            self.adapters.restore()
 
     def capture_graphs(self) -> None:
         self._compile()
-        self._graphs = Graphs(partial(self._stage, for_graphs(self._backend)), self._limits)
+        stage = partial(self._stage, for_graphs(self._backend))
+        self._graphs = Graphs(stage, self._limits, self.adapters is not None)
 
     def drop_graphs(self) -> None:
         self._graphs = None
@@ -68,6 +75,10 @@ class Stepper:
             if self._routes is not None:
                 self._routes.admit(arrivals)
         inputs = Inputs.of(plan)
+        if self.adapters is not None:
+            if plan.admitted:
+                self.adapters.admit(plan)
+            inputs = replace(inputs, is_adapted=self.adapters.is_used_by(plan.rows))
         if self._graphs is not None and self._graphs.covers(inputs):
             return self._graphs.run(inputs)
         return self._stage(self._backend, inputs).forward()
@@ -90,8 +101,9 @@ class Stepper:
         backend, limits = self._backend, self._limits
         assert backend.compile_only is not None
         prefills = [min(2**power, limits.step_tokens, limits.length) for power in range(9, 14)]
+        decodes = rehearsals(limits, self.adapters is not None)
         with backend.compile_only():
-            for inputs in (*rehearsals(limits), *(Inputs.idle([each]) for each in {*prefills})):
+            for inputs in (*decodes, *(Inputs.idle([each]) for each in {*prefills})):
                 zeros = np.zeros_like(inputs.spans.starts)
                 logits = self._logits(self._stage(backend, inputs).forward()[: len(zeros)])
                 self.sampler.sample(logits, Lines(zeros, zeros, zeros, np.empty(0, np.int32)))
@@ -106,13 +118,16 @@ class Stepper:
         def forward() -> Tensor:
             resolved = torch.where(tokens == LAST_DRAWN, self.sampler.last_tokens(rows), tokens)
             tables = scratch.rotary_tables.unbind()
-            step = PagedStep(backend, self._caches, positions, slots, tables, attend)
+            adapters = None
+            if inputs.is_adapted and (pool := self.adapters):
+                adapters = backend.plan_adapters(pool.slots_of(rows), pool.slots), pool.by_linear
+            step = PagedStep(backend, self._caches, positions, slots, tables, attend, adapters)
             hidden = self.model(resolved, step)
             if self._routes is not None:
                 self._routes.write(slots, step.experts)
             return hidden
 
-        return Staged(forward, attend.variant)
+        return Staged(forward, 2 * attend.variant + inputs.is_adapted)
 
     def _logits(self, hidden: Tensor) -> Tensor:
         return head_logits(self._backend, hidden, self.model.head, self._vocab_limit)

@@ -127,6 +127,7 @@ def _attention(
         return {f"{name}.{part}_proj.{kind}": count * heads.dim for part, count in counts.items()}
 
     qkv = Linear(
+        f"{name}.qkv_proj",
         layout.stacked(heights("weight"), config.hidden_size),
         layout.stacked(heights("bias")) if traits.qkv_bias else None,
     )
@@ -165,9 +166,9 @@ def _mlp(config: Any, layout: Layout, traits: Traits, index: int) -> GatedMLP | 
     if traits.mlp_bias:
         bias = layout.interleaved(f"{gate}.bias", f"{up}.bias", inner)
     down = _linear(layout, f"{name}.down_proj", hidden, inner, traits.mlp_bias)
-    return GatedMLP(Linear(weight, bias), down, gelu)
+    return GatedMLP(Linear(f"{name}.gate_up_proj", weight, bias), down, gelu)
 
 
 def _linear(layout: Layout, name: str, height: int, width: int, bias: bool) -> Linear:
     weight = layout.single(f"{name}.weight", height, width)
-    return Linear(weight, layout.single(f"{name}.bias", height) if bias else None)
+    return Linear(name, weight, layout.single(f"{name}.bias", height) if bias else None)

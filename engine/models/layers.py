@@ -25,6 +25,7 @@ class Step(Protocol):
 
 @dataclass(frozen=True)
 class Linear:
+    name: str
     weight: Tensor
     bias: Tensor | None
 
@@ -94,6 +95,12 @@ class Block:
     residual_scale: float
 
     @property
+    def linears(self) -> tuple[Linear, ...]:
+        """Those that every token goes through."""
+        mlp = () if isinstance(self.mlp, Mixture) else (self.mlp.gate_up, self.mlp.down)
+        return (self.attention.qkv, self.attention.output, *mlp)
+
+    @property
     def mlps_per_token(self) -> int:
         return self.mlp.count if isinstance(self.mlp, Mixture) else 1
 
@@ -134,6 +141,10 @@ class Decoder:
     @property
     def mixtures(self) -> list[Mixture]:
         return [block.mlp for block in self.blocks if isinstance(block.mlp, Mixture)]
+
+    @property
+    def linears(self) -> list[Linear]:
+        return [linear for block in self.blocks for linear in block.linears]
 
     def rotary_tables(self, positions: int) -> Tensor:
         return torch.stack([each.table(positions) for each in self.rotaries])

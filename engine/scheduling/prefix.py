@@ -26,9 +26,9 @@ class PrefixCache:
         self._page_size = page_size
         self._unwritten: set[bytes] = set()
 
-    def keys(self, tokens: NDArray[np.int32]) -> list[bytes]:
+    def keys(self, tokens: NDArray[np.int32], salt: bytes) -> list[bytes]:
         """One key per page, the last of which may be partly filled."""
-        digest, keys = blake2b(digest_size=16), []
+        digest, keys = blake2b(digest_size=16, salt=salt), []
         for start in range(0, len(tokens), self._page_size):
             digest.update(tokens[start : start + self._page_size].tobytes())
             keys.append(digest.digest())

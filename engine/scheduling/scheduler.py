@@ -244,7 +244,7 @@ class Scheduler(Generic[Task]):
             if forming.budget == 0 or self._rows.free_count == deferred:
                 break
             tokens = sequence.tokens()
-            keys = self._cache.keys(tokens) if self.limits.prefix_cache else []
+            keys = self._cache.keys(tokens, sequence.salt()) if self.limits.prefix_cache else []
             most = len(tokens if sequence.given is None else sequence.prompt) - 1
             match = self._cache.match(keys, len(tokens), most)
             if match is None:
@@ -357,6 +357,7 @@ class Scheduler(Generic[Task]):
         pages = rows.held_pages(row)
         if self._keys.pop(row, None) is not None:
             full = min(rows.computed[row], rows.known[row]) // size
-            self._cache.publish(self._cache.keys(rows.tokens[row, : full * size]), pages[:full])
+            keys = self._cache.keys(rows.tokens[row, : full * size], rows.sequences[row].salt())
+            self._cache.publish(keys, pages[:full])
         self._pool.release(pages)
         rows.vacate(row)

@@ -43,6 +43,7 @@ class Sequence(Generic[Task]):
     stop_ids: tuple[int, ...] = ()
     stop_text: Callable[[NDArray[np.int32]], str | None] | None = None
     given: NDArray[np.int32] | None = None  # A completion to score, instead of drawing one.
+    salt: Callable[[], bytes] = bytes  # KV is shared only under equal salts. Fixed while it runs.
 
     output: Output = field(default_factory=Output.empty)
     ending: Ending | None = None

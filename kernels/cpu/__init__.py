@@ -7,6 +7,7 @@ import torch
 from rollout.kernels.backend import Backend
 from rollout.kernels.cpu import (
     activation,
+    adapters,
     attention,
     experts,
     filters,
@@ -32,6 +33,7 @@ def backend() -> Backend:
         add_norm=norm.add_norm,
         route=experts.route,
         mix=partial(experts.mix, products),
+        plan_adapters=partial(adapters.plan_adapters, products),
         rotate_and_store=rotary.rotate_and_store,
         workspace_words=attention.workspace_words,
         plan_attention=attention.plan_attention,

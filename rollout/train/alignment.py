@@ -3,11 +3,12 @@
 import warnings
 from collections.abc import Callable
 from types import MethodType
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import nn
 
+from rollout import checks
 from rollout.engine.models.registry import build_model
 from rollout.engine.options import resolve_dtype
 from rollout.errors import ModelError
@@ -21,7 +22,11 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def align(
-    model: Model, *, dtype: str | torch.dtype = "auto", vocab_limit: int | None = None
+    model: Model,
+    *,
+    dtype: str | torch.dtype = "auto",
+    vocab_limit: int | None = None,
+    lora: Literal["merged", "adapter"] = "merged",
 ) -> Model:
     """Makes this model's forward pass run on the engine's kernels, with gradients, and returns it.
 
@@ -31,8 +36,11 @@ def align(
         model: A transformers causal language model, bare or inside DDP, FSDP2 or PEFT.
         dtype: The engine's. "auto" is bfloat16 on a GPU and float32 on a CPU, as it is there.
         vocab_limit: The engine's too. The logits of ids from this one up are -inf.
+        lora: How the engine gets a PEFT model's adapter: "merged" by `update_weights`, or as an
+            "adapter" by `load_adapter`. The two round differently.
     """
     resolve_dtype(dtype, torch.device("cpu"))
+    checks.choice("lora", lora, ("merged", "adapter"), ModelError)
     root = causal_lm_in(model)
     layout = Layout(lambda shape: torch.empty(shape, device="meta"))
     decoder = build_model(root.config, layout)
@@ -54,7 +62,7 @@ def align(
         changes.append((_unwrapped(module), forwards.block, outline))
     _warn_of_dropout(root)
 
-    arithmetic = Arithmetic(decoder, dtype, vocab_limit)
+    arithmetic = Arithmetic(decoder, dtype, vocab_limit, merges=lora == "merged")
     unalign(root)
     for module, forward, outline in changes:
         setattr(module, MARK, Aligned(arithmetic, outline, vars(module).get("forward")))

@@ -14,9 +14,10 @@ from rollout.train.attention import PackedAttention
 
 
 class Arithmetic:
-    def __init__(self, model: Decoder, dtype: object, vocab_limit: object) -> None:
+    def __init__(self, model: Decoder, dtype: object, vocab_limit: object, *, merges: bool) -> None:
         """`model` is on the meta device."""
         self.model, self._dtype = model, dtype
+        self.merges = merges
         self.vocab_limit = check_vocab_limit(vocab_limit, model.vocab_size)
         self._backends: dict[torch.device, Backend] = {}
         self._tables: dict[torch.device, Tensor] = {}

@@ -120,7 +120,7 @@ def decoder(
 
 def block(self: Any, hidden: Tensor, *, step: TrainingStep, stored: set[str]) -> Tensor:
     """`stored` is what `_adapter_dtypes` gave before the module's hooks ran."""
-    if stored != _adapter_dtypes(self):
+    if getattr(self, MARK).arithmetic.merges and stored != _adapter_dtypes(self):
         warnings.warn(
             "mixed precision rounds this LoRA adapter before it is merged, and the engine merges "
             "it unrounded, so their logprobs differ; store the model in that precision instead",
@@ -191,4 +191,4 @@ def _inputs(module: Any, aligned: Aligned, hidden: Tensor) -> tuple[Any, Tensor]
             f"{hidden.dtype}; let mixed precision, train.align and the Engine have one dtype"
         )
     rows = hidden.flatten(0, -2).to(dtype).contiguous()
-    return aligned.outline.bind(module, rows.device), rows
+    return aligned.outline.bind(module, rows, merge=aligned.arithmetic.merges), rows

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from rollout.errors import ModelError
 from rollout.weights.entry import is_sharded, name_list
 from rollout.weights.layout import Layout
+from rollout.weights.lora import Lora, module_lora
+from rollout.weights.low_rank import joined_factors, rows_of
 from rollout.weights.modules import module_entries
 
 
@@ -43,6 +45,15 @@ class Fusion:
             view.copy_(part.reshape(view.shape))
         return whole
 
+    def factors(self, lora: Lora, dtype: torch.dtype) -> tuple[Tensor, Tensor] | None:
+        """An adapter's (down, up) for this tensor, as `Engine.load_adapter` joins them."""
+        parts = [
+            (rows_of(place.size, place.stride, place.offset), factors)
+            for name, place in self.places.items()
+            for factors in lora.get(name, ())
+        ]
+        return joined_factors(parts, self.shape[0], dtype) if parts else None
+
     def split(self, whole: Tensor) -> list[Tensor]:
         pairs = zip(self._views(whole), self.places.values(), strict=True)
         return [view.reshape(place.shape) for view, place in pairs]
@@ -58,6 +69,7 @@ class Weight(NamedTuple):
 
     fusion: Fusion
     parts: tuple[Tensor, ...]
+    factors: tuple[Tensor, Tensor] | None  # Of an adapter that is not merged.
 
 
 @dataclass(frozen=True)
@@ -89,17 +101,28 @@ class Outline:
 
         return cls(prefix, _replaced(layer, Tensor, fusion), shapes)
 
+    @property
+    def adaptable(self) -> set[str]:
+        linears = getattr(self.layer, "linears", ())
+        return {name for each in linears for name in each.weight.places}
+
     def check(self, module: nn.Module) -> None:
         """A module that is not yet materialised is checked when it first runs."""
         if not any(each.is_meta for each in module.parameters()):
             self._require_shapes({each.name: each.shape for each in module_entries(module)})
 
-    def bind(self, module: nn.Module, device: torch.device) -> Any:
+    def bind(self, module: nn.Module, like: Tensor, *, merge: bool) -> Any:
         """The layer with a `Weight` for each tensor, from the module's parameters as they are now.
 
-        A LoRA adapter is merged in as `Engine.update_weights` merges it.
+        A LoRA adapter is merged in as `Engine.update_weights` merges it, or else kept apart.
         """
-        tensors = {each.name: each.load() for each in module_entries(module, self._gathered)}
+        entries, device = module_entries(module, self._gathered, merge=merge), like.device
+        tensors = {each.name: each.load() for each in entries}
+        lora = {} if merge else module_lora(module, self._gathered)
+        if others := lora.keys() - self.adaptable:
+            raise ModelError(
+                f"only a merged adapter can change {name_list(self.prefix + n for n in others)}"
+            )
         self._require_shapes({name: tuple(each.shape) for name, each in tensors.items()})
         if elsewhere := {each.device for each in tensors.values()} - {device}:
             raise ModelError(
@@ -108,7 +131,8 @@ class Outline:
             )
 
         def weight(fusion: Fusion) -> Weight:
-            return Weight(fusion, tuple(tensors[name] for name in fusion.places))
+            parts = tuple(tensors[name] for name in fusion.places)
+            return Weight(fusion, parts, fusion.factors(lora, like.dtype))
 
         return _replaced(self.layer, Fusion, weight)
 

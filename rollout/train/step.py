@@ -11,6 +11,7 @@ from torch import Tensor
 
 from rollout.engine.models.layers import Attention, Linear, Mixture, Norm
 from rollout.kernels.backend import Backend
+from rollout.kernels.layout import LowRank
 from rollout.train.attention import PackedAttention, Settings
 from rollout.train.experts import mixture_formula
 from rollout.train.gradients import Exact, Gate, Join, Product
@@ -43,6 +44,8 @@ class TrainingStep:
         weight: Any = layer.weight
         bias = None if layer.bias is None else _joined(layer.bias, x.dtype)
         out: Tensor = Product.apply(self._backend.linear, x, bias, weight.fusion, *weight.parts)
+        if weight.factors is not None:
+            out = Exact.apply(self._adapted, _adapted_formula, out, x, *weight.factors)
         return out
 
     def gated_linear(self, x: Tensor, layer: Linear, gelu: bool) -> Tensor:
@@ -90,6 +93,15 @@ class TrainingStep:
         kernel, formula = partial(attention.kernel, settings), partial(attention.formula, settings)
         out: Tensor = Exact.apply(kernel, formula, qkv, *gains)
         return out
+
+    def _adapted(self, out: Tensor, x: Tensor, down: Tensor, up: Tensor) -> Tensor:
+        adapt = self._backend.plan_adapters(x.new_zeros(len(x), dtype=torch.int32), 1)
+        adapt(x, LowRank(down[None], up[None], [len(down)]), out := out.clone())
+        return out
+
+
+def _adapted_formula(out: Tensor, x: Tensor, down: Tensor, up: Tensor) -> Tensor:
+    return out + x @ down.T @ up.T
 
 
 def _joined(weight: Any, dtype: torch.dtype) -> Tensor:

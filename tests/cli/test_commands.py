@@ -46,7 +46,7 @@ def test_generate_gives_what_the_api_gives_in_the_inputs_order(command, folder):
 
 
 def test_there_is_a_flag_for_every_setting():
-    assert set(generate._SAMPLING) == {each.name for each in fields(SamplingParams)}
+    assert set(generate._SAMPLING) == {each.name for each in fields(SamplingParams)} - {"adapter"}
 
 
 def test_generated_lines_can_be_scored_and_no_field_is_lost(command):

@@ -9,6 +9,7 @@ import torch
 from rollout import SamplingParams
 from rollout.engine.execution import runner
 from rollout.engine.execution.graphs import Graphs
+from tests.api.test_adapters import adapted
 from tests.drafters import open_speculating
 from tests.engine.test_models import VARIANTS
 from tests.kernels.conftest import INTERPRETED, _target
@@ -29,7 +30,8 @@ class Replay:
 
 def add_graphs(core):
     for stepper in core.runner._steppers:
-        stepper._graphs = Graphs(partial(stepper._stage, stepper._backend), core.runner.limits)
+        stage = partial(stepper._stage, stepper._backend)
+        stepper._graphs = Graphs(stage, core.runner.limits, stepper.adapters is not None)
 
 
 @pytest.fixture(autouse=True)
@@ -41,6 +43,19 @@ def on_triton(monkeypatch):
     monkeypatch.setattr(runner, "choose_backend", lambda *_: _target("interpreter-float32").ops)
     monkeypatch.setattr(Graphs, "_capture", capture)
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
+
+
+def test_an_adapter_and_the_base_model_share_a_graph():
+    base = tiny_model(num_hidden_layers=1)
+    models = {None: base, "a": adapted(base, r=4)}
+    params = [SamplingParams(max_tokens=n, adapter=name) for n, name in ((4, None), (3, "a"))]
+    with open_engine(base, max_running=2, max_model_len=64, max_adapters=1) as engine:
+        engine._loop.call(add_graphs)
+        engine.load_adapter("a", models["a"])
+        rollouts = engine.generate([[5, 6]] * 2, params)
+    for each, model in zip(rollouts, models.values(), strict=True):
+        exact = picked(exact_logprobs(model, [5, 6], each.token_ids), each.token_ids)
+        assert each.logprobs == pytest.approx(exact.tolist(), abs=1e-4)
 
 
 def test_drafts_are_checked_under_graphs_with_every_report():

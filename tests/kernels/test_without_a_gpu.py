@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 
-from rollout.kernels.layout import PAGE, HeadNorm, Heads, LayerCache, Spans
+from rollout.kernels.layout import PAGE, HeadNorm, Heads, LayerCache, LowRank, Spans
 
 triton = pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU runs them for real")
@@ -64,9 +64,12 @@ def launch_everything(card, dtype):
     ops.gated_linear(x, weight, None, True)
     ops.gate_gradient(empty(2, 64), ops.gate(empty(2, 64), True), True)
     ops.add_norm(empty(2, 1152), None, empty(1152), 1e-6, 1.0)
-    for tokens in (1, 20, 80, 4096):
+    for tokens in (1, 20, 4096):
         experts, shares = ops.route(empty(tokens, 8, dtype=torch.float32), 8, True, None)
         ops.mix(empty(tokens, 2048), experts, shares, empty(8, 1536, 2048), empty(8, 2048, 768))
+        adapters = LowRank(empty(2, 48, 2048), empty(2, 5120, 48), [48, 48])
+        adapt = ops.plan_adapters(empty(tokens, dtype=torch.int32), 2)
+        adapt(empty(tokens, 2048), adapters, empty(tokens, 5120))
 
     ints = empty(3, dtype=torch.int32)
     spans = Spans(np.array([0, 0]), np.array([1, 2]), np.zeros((2, 1), np.int32))

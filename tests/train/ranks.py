@@ -49,6 +49,15 @@ class Rank:
             pairs.append((after.tolist(), engine.logprob(*share(self._rank))[0].logprobs))
         return gradients, pairs
 
+    def logprobs_with_an_adapter(self, dtype):
+        model = train.align(self._wrapped("fsdp2-lora", dtype), dtype=dtype, lora="adapter")
+        with open_engine(tiny_model(), self._device, dtype=dtype, max_adapters=1) as engine:
+            engine.load_adapter("a", model)
+            (score,) = engine.logprob(*share(self._rank), adapter="a")
+        (logprobs,) = train.logprob(model, *share(self._rank))
+        logprobs.sum().backward()
+        return score.logprobs, logprobs.tolist()
+
     def warnings_with_lora(self, dtype):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")

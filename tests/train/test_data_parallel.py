@@ -45,3 +45,10 @@ def test_a_warning_where_fsdp_rounds_an_adapter_before_its_merge(ranks, dtype):
     for rank in ranks:
         rank.start("warnings_with_lora", dtype)
     assert [bool(rank.finish()) for rank in ranks] == [dtype == "bfloat16"] * 2
+
+
+def test_an_unmerged_adapter_keeps_the_bits_under_mixed_precision(ranks):
+    for rank in ranks:
+        rank.start("logprobs_with_an_adapter", "bfloat16")
+    for sampler, trainer in [rank.finish() for rank in ranks]:
+        assert sampler == trainer

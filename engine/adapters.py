@@ -1,0 +1,109 @@
+"""The adapters that are loaded: their names, versions and slots, and how one is read in."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from rollout.engine.models.layers import Decoder
+from rollout.errors import RequestError, WeightError
+from rollout.weights.entry import name_list
+from rollout.weights.layout import Layout
+from rollout.weights.lora import Lora
+from rollout.weights.low_rank import joined_factors, rows_of
+
+Joined = Mapping[str, tuple[Tensor, Tensor]]
+"""(down, up) on the host, by the name of each `Linear` that an adapter changes."""
+
+
+@dataclass(eq=False)
+class Adapter:
+    """It stays one object when its weights are replaced. Only the engine's thread changes it."""
+
+    name: str
+    slot: int
+    version: int = -1
+    load: int = 0  # Counts all the engine's loads, so it tells any two sets of weights apart.
+    is_loaded: bool = True
+
+    def salt(self) -> bytes:
+        return self.load.to_bytes(8)
+
+
+class Adapters:
+    """Any thread may look one up."""
+
+    def __init__(self, slots: int) -> None:
+        self._slots, self._loads = slots, 0
+        self.by_name: Mapping[str, Adapter] = {}  # Replaced whole, never changed.
+
+    def find(self, name: object) -> Adapter | None:
+        if name is None:
+            return None
+        if not isinstance(name, str) or (adapter := self.by_name.get(name)) is None:
+            loaded = name_list(self.by_name) or "none"
+            raise RequestError(f"no adapter {name!r} is loaded; those loaded are: {loaded}")
+        return adapter
+
+    def place(self, name: str) -> Adapter:
+        """The adapter of this name, or a new one in a free slot that is not yet listed."""
+        if name in self.by_name:
+            return self.by_name[name]
+        if not (free := set(range(self._slots)) - {each.slot for each in self.by_name.values()}):
+            raise WeightError(
+                f"there is no room for adapter {name!r}: unload one, or raise "
+                f"max_adapters={self._slots}"
+            )
+        return Adapter(name, min(free))
+
+    def loaded(self, adapter: Adapter, version: int | None) -> None:
+        self._loads += 1
+        adapter.load = self._loads
+        adapter.version = adapter.version + 1 if version is None else version
+        self.by_name = {**self.by_name, adapter.name: adapter}
+
+    def remove(self, adapter: Adapter) -> None:
+        adapter.is_loaded = False
+        self.by_name = {name: each for name, each in self.by_name.items() if each is not adapter}
+
+
+def linear_parts(model: Decoder, layout: Layout) -> dict[str, list[str]]:
+    """By each `Linear`'s name, the targets in its weight. The model must be on the meta device."""
+    names = {id(each.weight): each.name for each in model.linears}
+    parts: dict[str, list[str]] = {name: [] for name in names.values()}
+    for target, view in layout.targets.items():
+        if (name := names.get(id(view if view._base is None else view._base))) is not None:
+            parts[name].append(target)
+    return parts
+
+
+def join(lora: Lora, model: Decoder, layout: Layout, most_rank: int) -> Joined:
+    """Checks an adapter against a model on the meta device, and copies it to the host."""
+    parts = linear_parts(model, layout)
+    if others := lora.keys() - {target for some in parts.values() for target in some}:
+        raise WeightError(
+            "an adapter may change the projections of attention and of dense MLPs, but not "
+            f"{name_list(others)}; to have it merged, pass the PEFT model to update_weights"
+        )
+    for name, factors in lora.items():
+        (outputs, inputs), rank = layout.shape(name) or (), sum(len(each.down) for each in factors)
+        for down, up, _ in factors:
+            if (*down.shape, *up.shape) != (len(down), inputs, outputs, len(down)):
+                shapes = f"{list(up.shape)} and {list(down.shape)}"
+                raise WeightError(f"factors of {shapes} do not fit {name}, {[outputs, inputs]}")
+        if rank > most_rank:
+            raise WeightError(f"{name} has rank {rank}, over max_adapter_rank={most_rank}")
+    joined = {}
+    for linear in model.linears:
+        views = [(name, layout.targets[name]) for name in parts[linear.name] if name in lora]
+        placed = [
+            (rows_of(view.shape, view.stride(), int(view.storage_offset())), factors)
+            for name, view in views
+            for factors in lora[name]
+        ]
+        if placed:
+            with torch.no_grad():
+                down, up = joined_factors(placed, len(linear.weight), linear.weight.dtype)
+            joined[linear.name] = down.cpu(), up.cpu()
+    return joined

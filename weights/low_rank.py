@@ -1,0 +1,42 @@
+"""An adapter's factors for one of the engine's fused weights. The trainer joins them likewise."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rollout.weights.lora import Factors
+
+RANK_STEP = 16  # What one tensor-core instruction sums, so that more padding changes no bit.
+
+
+def padded_rank(rank: int) -> int:
+    return -(-rank // RANK_STEP) * RANK_STEP
+
+
+def rows_of(size: Sequence[int], stride: Sequence[int], offset: int) -> Tensor:
+    """The rows of a fused weight that a view of it holds, given as `as_strided` takes it."""
+    width = size[-1]
+    rows = torch.tensor([offset // width], device="cpu")
+    for count, step in zip(size[:-1], stride[:-1], strict=True):
+        rows = (rows[:, None] + torch.arange(count, device="cpu") * (step // width)).flatten()
+    return rows
+
+
+def joined_factors(
+    parts: Sequence[tuple[Tensor, Factors]], height: int, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """One (down, up) for the factors of some rows each, with the scales in `up`.
+
+    A factor is rounded before it is scaled, so it is the same if mixed precision got there first.
+    """
+    downs, ups = [], []
+    for rows, (down, up, scale) in parts:
+        scaled = (up.to(dtype).float() * scale).to(dtype)
+        at = rows.to(up.device, non_blocking=True)
+        ups.append(scaled.new_zeros(height, len(down)).index_copy(0, at, scaled))
+        downs.append(down.to(dtype))
+    rank = sum(map(len, downs))
+    padding = padded_rank(rank) - rank
+    return F.pad(torch.cat(downs), (0, 0, 0, padding)), F.pad(torch.cat(ups, 1), (0, padding))
