@@ -23,6 +23,7 @@ class Options:
     prefix_cache: bool
     cuda_graphs: bool
     attention: str
+    kv_dtype: str
     speculates: bool
     max_adapters: int
     max_adapter_rank: int
@@ -46,6 +47,8 @@ class Options:
         for name in ("prefix_cache", "cuda_graphs"):
             checked[name] = checks.flag(name, getattr(self, name), ModelError)
         self.__dict__.update(checked)
+        if is_fp8(self.kv_dtype) and self.attention == "flashinfer":
+            raise ModelError('attention="flashinfer" does not take kv_dtype="fp8"')
         checks.choice("attention", self.attention, ("invariant", "flashinfer"), ModelError)
         if self.attention == "flashinfer":
             if self.device.type != "cuda" or self.dtype == torch.float32:
@@ -54,6 +57,10 @@ class Options:
                 raise ModelError(
                     'attention="flashinfer" needs: pip install "rollout-engine[flashinfer]"'
                 )
+
+
+def is_fp8(kv_dtype: object) -> bool:
+    return checks.choice("kv_dtype", kv_dtype, ("auto", "fp8"), ModelError) == "fp8"
 
 
 def check_vocab_limit(limit: object, vocab_size: int) -> int | None:

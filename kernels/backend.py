@@ -17,7 +17,7 @@ from rollout.kernels.layout import Adapt, Attend, HeadNorm, Heads, LayerCache, S
 
 @dataclass(frozen=True)
 class Backend:
-    kv_dtype: torch.dtype | None  # Of the KV pool. None is the model's.
+    fixed_kv_dtype: torch.dtype | None  # Holds the KV pool's values, however they were rounded.
     compile_only: Callable[[], AbstractContextManager[None]] | None
     linear: Callable[[Tensor, Tensor, Tensor | None], Tensor]
     gated_linear: Callable[[Tensor, Tensor, Tensor | None, bool], Tensor]
@@ -39,6 +39,9 @@ class Backend:
     logprobs: Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
     entropy: Callable[[Tensor, Tensor], Tensor]
     likeliest: Callable[[Tensor, int], Tensor]
+
+    def kv_dtype(self, dtype: torch.dtype, *, fp8: bool) -> torch.dtype:
+        return self.fixed_kv_dtype or (torch.float8_e4m3fn if fp8 else dtype)
 
 
 def backend_for(device: torch.device) -> Backend:

@@ -60,9 +60,9 @@ class _Attention:
 
     def __call__(self, queries: Tensor, cache: LayerCache, window: int | None, out: Tensor) -> None:
         if singles := self.singles:
-            self.decoders[singles, window].run(queries[:singles], cache, out=out[:singles])
+            self.decoders[singles, window].run(queries[:singles], cache[:2], out=out[:singles])
         if singles < len(queries):
-            self.prefillers[window].run(queries[singles:], cache, out=out[singles:])
+            self.prefillers[window].run(queries[singles:], cache[:2], out=out[singles:])
 
 
 class _Planner:

@@ -20,6 +20,10 @@ CHUNK_PAGES = 8
 UNIT_MASS = 2.0**40
 """Probability mass is summed as int64 in units of 1 / UNIT_MASS, so the order cannot matter."""
 
+FP8_HEADROOM, FP8_LEAST_EXPONENT = 7, 127 - 14
+"""An FP8 scale has the exponent of its largest value less the first, which puts that value between
+128 and 256. It is at least the second, as float32 stores it, which float16 can hold too."""
+
 GELU_LINEAR, GELU_CUBIC = 2 * (2 / math.pi) ** 0.5, 2 * (2 / math.pi) ** 0.5 * 0.044715
 """The tanh form of GELU is x * sigmoid(GELU_LINEAR * x + GELU_CUBIC * x**3)."""
 
@@ -46,6 +50,7 @@ class LayerCache(NamedTuple):
 
     keys: Tensor
     values: Tensor
+    scales: Tensor | None = None  # With FP8: [pages, kv heads, (keys, values), PAGE].
 
 
 class HeadNorm(NamedTuple):

@@ -46,6 +46,7 @@ class Engine:
         max_model_len: By default, the smaller of the model's limit and the KV pool.
         max_running, max_step_tokens, prefix_cache, cuda_graphs: These affect speed only.
         attention: "flashinfer" uses that library's attention, which gives up the fixed bits.
+        kv_dtype: "fp8" rounds the keys and values, so that the pool holds twice the tokens.
         speculation: "suffix", or a draft model given as `model` is. It affects speed only.
         vocab_limit: Ids from this one up have no probability, in sampling and in scoring. For a
             model whose head is padded beyond its tokenizer, pass `len(tokenizer)`.
@@ -69,6 +70,7 @@ class Engine:
         prefix_cache: bool = True,
         cuda_graphs: bool = True,
         attention: Literal["invariant", "flashinfer"] = "invariant",
+        kv_dtype: Literal["auto", "fp8"] = "auto",
         speculation: str | os.PathLike[str] | nn.Module | None = None,
         vocab_limit: int | None = None,
         max_adapters: int = 0,
@@ -88,6 +90,7 @@ class Engine:
             prefix_cache=prefix_cache,
             cuda_graphs=cuda_graphs,
             attention=attention,
+            kv_dtype=kv_dtype,
             speculates=speculation is not None,
             max_adapters=max_adapters,
             max_adapter_rank=max_adapter_rank,

@@ -1,5 +1,7 @@
 """Picks the back end for a model, and refuses a model that it cannot run."""
 
+import torch
+
 from rollout.engine.models.layers import Decoder
 from rollout.engine.options import Options
 from rollout.errors import ModelError
@@ -8,7 +10,7 @@ from rollout.kernels.backend import Backend, backend_for
 
 def choose_backend(model: Decoder, options: Options) -> Backend:
     if options.device.type == "cuda":
-        check_widths(model)
+        check_for_gpu(model, options.device, fp8=options.kv_dtype == "fp8")
     backend = backend_for(options.device)
     if options.attention != "flashinfer":
         return backend
@@ -29,8 +31,13 @@ def for_graphs(backend: Backend) -> Backend:
     return backend if Card.current().is_small else with_cublas(backend)
 
 
-def check_widths(model: Decoder) -> None:
+def check_for_gpu(model: Decoder, device: torch.device, *, fp8: bool) -> None:
     """The GPU's copy engine reads rows that start at multiples of 16 bytes."""
+    if fp8 and (model.heads.dim % 16 or torch.cuda.get_device_capability(device) < (8, 9)):
+        raise ModelError(
+            'kv_dtype="fp8" needs an Ada or Hopper GPU or a later one, and a head_dim that is a '
+            "multiple of 16"
+        )
     widths = [("hidden_size", model.head.shape[1]), ("head_dim", model.heads.dim)]
     for name, width in (*widths, *(("intermediate_size", each.mlp.inner) for each in model.blocks)):
         if width % 8:

@@ -50,24 +50,25 @@ def choose_limits(models: Models, weight_bytes: int, options: Options) -> Limits
     return replace(limits, length=min(length, pool_tokens), pages=-(-pool_tokens // PAGE))
 
 
-def scratch_bytes(models: Models, limits: Limits) -> int:
+def scratch_bytes(models: Models, limits: Limits, options: Options) -> int:
     carver = Carver()
     for model, backend in models:
-        Scratch.carve(carver, model, backend, limits)
+        Scratch.carve(carver, model, backend, limits, fp8=options.kv_dtype == "fp8")
     return carver.size
 
 
 def _pages_that_fit(models: Models, weight_bytes: int, limits: Limits, options: Options) -> int:
     on_gpu = options.device.type == "cuda"
     # So far each pool has its spare page alone.
-    page_bytes = sum(Scratch.carve(Carver(), *each, limits).pool_bytes for each in models)
+    fp8 = options.kv_dtype == "fp8"
+    page_bytes = sum(Scratch.carve(Carver(), *each, limits, fp8=fp8).pool_bytes for each in models)
     if isinstance(options.memory, int):
         budget = options.memory
     elif on_gpu:
         budget = int(options.memory * torch.cuda.mem_get_info()[0])
     else:
         return max(1, _CPU_POOL_BYTES // page_bytes)
-    working = scratch_bytes(models, limits)
+    working = scratch_bytes(models, limits, options)
     working += max(_step_bytes(model, limits, options.device) for model, _ in models)
     working += PAGES_COPIED_AT_ONCE * page_bytes + on_gpu * len(models) * _GPU_OVERHEAD_BYTES
     if (pages := (budget - weight_bytes - working) // page_bytes) < 1:

@@ -41,7 +41,7 @@ class Runner:
             AdapterPool(rest, *self.outline, options)
         models = [(each, choose_backend(each, options)) for each in outlines]
         self.limits = budget.choose_limits(models, weights.size + rest.size, options)
-        kv_bytes = rest.size + budget.scratch_bytes(models, self.limits)
+        kv_bytes = rest.size + budget.scratch_bytes(models, self.limits, options)
         try:
             self.memory = Memory(weights.size, kv_bytes, options.device)
         except (torch.OutOfMemoryError, OSError) as error:
@@ -59,7 +59,9 @@ class Runner:
                 placed.append((model, options.vocab_limit or policy.vocab_size))
             pool = AdapterPool(rest, *self.outline, options) if options.max_adapters else None
             for (model, limit), (_, backend) in zip(placed, models, strict=True):
-                scratch = Scratch.carve(rest, model, backend, self.limits)
+                scratch = Scratch.carve(
+                    rest, model, backend, self.limits, fp8=options.kv_dtype == "fp8"
+                )
                 own = pool if model is policy else None
                 stepper = Stepper(model, backend, scratch, self.limits, limit, own, self._stream)
                 self._steppers.append(stepper)

@@ -1,6 +1,7 @@
 """The device tensors that are not weights. All have fixed addresses, and none is worth saving."""
 
 from dataclasses import dataclass
+from itertools import zip_longest
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ PAGES_COPIED_AT_ONCE = 16
 @dataclass(frozen=True)
 class Scratch:
     kv: Tensor  # [layers, (keys, values), pages, kv heads, PAGE, dim]
+    kv_scales: Tensor  # [layers, pages, kv heads, (keys, values), PAGE], or without FP8 no layers
     routes: Tensor  # [pages, PAGE, mixtures, experts per token]
     rotary_tables: Tensor
     sampler_state: Tensor
@@ -26,14 +28,18 @@ class Scratch:
     attention_workspace: Tensor
 
     @classmethod
-    def carve(cls, carver: Carver, model: Decoder, backend: Backend, limits: Limits) -> "Scratch":
+    def carve(
+        cls, carver: Carver, model: Decoder, backend: Backend, limits: Limits, *, fp8: bool
+    ) -> "Scratch":
         heads, mixtures = model.heads, model.mixtures
         kv_shape = (len(model.blocks), 2, limits.pages + 1, heads.kv, PAGE, heads.dim)
+        scales_shape = (len(model.blocks) * fp8, limits.pages + 1, heads.kv, 2, PAGE)
         routes_shape = (limits.pages + 1, PAGE, len(mixtures), mixtures[0].count if mixtures else 0)
         has_many = any(len(each.router) > 256 for each in mixtures)
         workspace = backend.workspace_words(heads, limits.lines, limits.length)
         return cls(
-            kv=carver.take(kv_shape, backend.kv_dtype or model.head.dtype),
+            kv=carver.take(kv_shape, backend.kv_dtype(model.head.dtype, fp8=fp8)),
+            kv_scales=carver.take(scales_shape, model.head.dtype),
             routes=carver.take(routes_shape, torch.int16 if has_many else torch.uint8),
             rotary_tables=carver.take(
                 (len(model.rotaries), limits.length, heads.dim), torch.float32
@@ -45,14 +51,16 @@ class Scratch:
 
     @property
     def pool_bytes(self) -> int:
-        return self.kv.nbytes + self.routes.nbytes
+        return self.kv.nbytes + self.kv_scales.nbytes + self.routes.nbytes
 
     def layer_caches(self) -> list[LayerCache]:
-        return [LayerCache(keys, values) for keys, values in self.kv]
+        layers = zip_longest(self.kv, self.kv_scales)
+        return [LayerCache(keys, values, scales) for (keys, values), scales in layers]
 
     def copy_pages(self, copies: tuple[tuple[int, int], ...]) -> None:
         """Copies (from, to) in order, a few at a time to bound the temporary."""
-        for pairs in upload(np.array(copies), self.kv.device).split(PAGES_COPIED_AT_ONCE):
-            self.kv.index_copy_(2, pairs[:, 1], self.kv.index_select(2, pairs[:, 0]))
-            if self.routes.numel():
-                self.routes.index_copy_(0, pairs[:, 1], self.routes.index_select(0, pairs[:, 0]))
+        kv = self.kv.view(torch.uint8) if self.kv.itemsize == 1 else self.kv  # Few ops take FP8.
+        for pairs in upload(np.array(copies), kv.device).split(PAGES_COPIED_AT_ONCE):
+            for pool, pages in ((kv, 2), (self.kv_scales, 1), (self.routes, 0)):
+                if pool.numel():
+                    pool.index_copy_(pages, pairs[:, 1], pool.index_select(pages, pairs[:, 0]))

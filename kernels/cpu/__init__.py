@@ -23,7 +23,7 @@ from rollout.kernels.cpu import (
 def backend() -> Backend:
     products = matmul.Matmul()
     return Backend(
-        kv_dtype=torch.float32,
+        fixed_kv_dtype=torch.float32,
         compile_only=None,
         linear=products.linear,
         gated_linear=products.gated_linear,

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from rollout.kernels.cpu.fp8 import through_fp8
 from rollout.kernels.cpu.norm import rms_norm
 from rollout.kernels.layout import PAGE, HeadNorm, LayerCache
 
@@ -30,9 +31,12 @@ def rotate_and_store(
     cos, sin = table.index_select(0, positions)[:, None].chunk(2, -1)
     low, high = both.chunk(2, -1)
     both = torch.cat((low * cos - high * sin, high * cos + low * sin), -1).to(qkv.dtype)
+    keys = both[:, -kv_heads:]
+    if cache.scales is not None:  # The pool stays float32, so the scales need not be kept.
+        keys, values = through_fp8(keys), through_fp8(values)
 
     page, place = slots // PAGE, slots % PAGE
     transposed_keys = cache.keys.view(-1, kv_heads, dim, PAGE)  # As attention reads them.
-    transposed_keys[page, :, :, place] = both[:, -kv_heads:].float()
+    transposed_keys[page, :, :, place] = keys.float()
     cache.values[page, :, place] = values.float()
     return both[:, :-kv_heads]

@@ -25,7 +25,7 @@ def backend(card: Card | None = None) -> Backend:
     card = card or Card.current()
     products = matmul.Matmul(card)
     return Backend(
-        kv_dtype=None,
+        fixed_kv_dtype=None,
         compile_only=compile_only,
         linear=products.linear,
         gated_linear=products.gated_linear,

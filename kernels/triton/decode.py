@@ -32,7 +32,7 @@ _MERGED_AT_ONCE = tl.constexpr(8)
 @triton.jit
 def _item_state(
     item: tl.tensor, kv_head: tl.tensor, queries: tl.tensor, keys: tl.tensor, values: tl.tensor,
-    work: tl.tensor, states: tl.tensor, max_chunks: tl.tensor,
+    scales: tl.tensor, work: tl.tensor, states: tl.tensor, max_chunks: tl.tensor,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr,
     ROWS: tl.constexpr, WIDTH: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -55,7 +55,7 @@ def _item_state(
 
     if WIDE:
         top, total, mixed, _, _, _ = fold_whole_tiles(
-            item_queries, positions, keys, values, pages, first_tile, last_tile + 1,
+            item_queries, positions, keys, values, scales, pages, first_tile, last_tile + 1,
             kv_head, KV_HEADS, DIM, WINDOW,
         )  # fmt: skip
     else:
@@ -66,7 +66,7 @@ def _item_state(
             page = tl.load(pages + tl.minimum(tile + 1, last_tile))
             top, totals, mixed = fold_masked_tile(
                 top, totals, mixed, item_queries, positions,
-                keys, values, held, tile, end, DIM, WINDOW,
+                keys, values, scales, held, tile, end, DIM, WINDOW,
             )  # fmt: skip
         total = whole_total(totals)
     chunk = token * max_chunks + last_tile // CHUNK_PAGES
@@ -78,7 +78,7 @@ def _item_state(
 
 @triton.jit(do_not_specialize=["tokens", "max_chunks"])
 def _chunk_states(
-    queries: tl.tensor, keys: tl.tensor, values: tl.tensor,
+    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, scales: tl.tensor,
     whole_keys: tl.tensor_descriptor, whole_values: tl.tensor_descriptor,
     work: tl.tensor, states: tl.tensor, tokens: tl.tensor, max_chunks: tl.tensor,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr,
@@ -90,12 +90,12 @@ def _chunk_states(
         item = work + _HEADER + 2 * tokens + index * _ITEM
         if WIDE_ROWS is not None and index < tl.load(work + 1):
             _item_state(
-                item, kv_head, queries, whole_keys, whole_values, work, states, max_chunks,
+                item, kv_head, queries, whole_keys, whole_values, scales, work, states, max_chunks,
                 KV_HEADS, GROUP, DIM, WINDOW, WIDE_ROWS, WIDTH, WIDE=True,
             )  # fmt: skip
         else:
             _item_state(
-                item, kv_head, queries, keys, values, work, states, max_chunks,
+                item, kv_head, queries, keys, values, scales, work, states, max_chunks,
                 KV_HEADS, GROUP, DIM, WINDOW, NARROW_ROWS, WIDTH, WIDE=False,
             )  # fmt: skip
 

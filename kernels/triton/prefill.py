@@ -33,7 +33,7 @@ _BLOCK_ROWS = layout.PAGE  # Any more, and a block of one head would cross a pag
 
 @triton.jit
 def _prefill(
-    queries: tl.tensor, keys: tl.tensor, values: tl.tensor,
+    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, scales: tl.tensor,
     whole_keys: tl.tensor_descriptor, whole_values: tl.tensor_descriptor,
     work: tl.tensor, out: tl.tensor,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr,
@@ -56,14 +56,14 @@ def _prefill(
 
     last_tile = start // PAGE
     top, total, mixed, chunk_top, chunk_totals, chunk_mixed = fold_whole_tiles(
-        block_queries, positions, whole_keys, whole_values,
+        block_queries, positions, whole_keys, whole_values, scales,
         pages, first_visible_tile(start, WINDOW), last_tile, kv_head, KV_HEADS, DIM, WINDOW,
     )  # fmt: skip
     # Only the block's own tile has slots that are unwritten, or later than a query.
     own = tl.load(pages + last_tile) * KV_HEADS + kv_head
     chunk_top, chunk_totals, chunk_mixed = fold_masked_tile(
         chunk_top, chunk_totals, chunk_mixed, block_queries, positions,
-        keys, values, own, last_tile, end, DIM, WINDOW,
+        keys, values, scales, own, last_tile, end, DIM, WINDOW,
     )  # fmt: skip
     _, total, mixed = merge_states(
         top, total, mixed, chunk_top, whole_total(chunk_totals), chunk_mixed

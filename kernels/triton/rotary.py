@@ -4,14 +4,33 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rollout.kernels import layout
 from rollout.kernels.layout import HeadNorm, LayerCache
 from rollout.kernels.triton.launch import PAGE, await_inputs, launch
 from rollout.kernels.triton.norm import load_gain
 
+_HEADROOM, _LEAST_EXPONENT = (
+    tl.constexpr(layout.FP8_HEADROOM),
+    tl.constexpr(layout.FP8_LEAST_EXPONENT),
+)
+
+
+@triton.jit
+def _store_scales(sizes: tl.tensor, scales: tl.tensor, HEADS: tl.constexpr) -> tl.tensor:
+    """Stores each head's FP8 scale, and returns one over it."""
+    head = tl.arange(0, sizes.shape[0])
+    exponent = (tl.max(sizes, 1).to(tl.int32, bitcast=True) >> 23 & 255) - _HEADROOM
+    exponent = tl.maximum(exponent, _LEAST_EXPONENT)
+    tl.store(
+        scales + head * (2 * PAGE), (exponent << 23).to(tl.float32, bitcast=True), head < HEADS
+    )
+    return (254 - exponent << 23).to(tl.float32, bitcast=True)[:, None]
+
 
 @triton.jit
 def _rotate(
-    source: tl.tensor, target: tl.tensor, angles: tl.tensor, gain: tl.tensor, eps: tl.tensor,
+    source: tl.tensor, target: tl.tensor, scales: tl.tensor,
+    angles: tl.tensor, gain: tl.tensor, eps: tl.tensor,
     OFFSET: tl.constexpr, HEADS: tl.constexpr, TARGET_STRIDE: tl.constexpr, DIM: tl.constexpr,
 ) -> None:  # fmt: skip
     HALF: tl.constexpr = DIM // 2
@@ -26,14 +45,21 @@ def _rotate(
         inverse = tl.rsqrt(tl.sum(low * low + high * high, 1) / DIM + eps)[:, None]
         low = low * inverse * load_gain(gain + pair, pair < HALF, OFFSET)
         high = high * inverse * load_gain(gain + HALF + pair, pair < HALF, OFFSET)
-    tl.store(target + head * TARGET_STRIDE + pair, low * cos - high * sin, live)
-    tl.store(target + head * TARGET_STRIDE + HALF + pair, high * cos + low * sin, live)
+    if scales is None:
+        tl.store(target + head * TARGET_STRIDE + pair, low * cos - high * sin, live)
+        tl.store(target + head * TARGET_STRIDE + HALF + pair, high * cos + low * sin, live)
+    else:
+        low, high = low * cos - high * sin, high * cos + low * sin
+        factor = _store_scales(tl.maximum(tl.abs(low), tl.abs(high)), scales, HEADS)
+        tl.store(target + head * TARGET_STRIDE + pair, low * factor, live)
+        tl.store(target + head * TARGET_STRIDE + HALF + pair, high * factor, live)
 
 
 @triton.jit(do_not_specialize_on_alignment=["positions", "slots"])
 def _rotate_and_store(
     qkv: tl.tensor, table: tl.tensor, positions: tl.tensor, slots: tl.tensor, queries: tl.tensor,
-    keys: tl.tensor, values: tl.tensor, query_gain: tl.tensor, key_gain: tl.tensor, eps: tl.tensor,
+    keys: tl.tensor, values: tl.tensor, scales: tl.tensor,
+    query_gain: tl.tensor, key_gain: tl.tensor, eps: tl.tensor,
     OFFSET: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs()
@@ -42,7 +68,7 @@ def _rotate_and_store(
     angles = table + tl.load(positions + token).to(tl.int64) * DIM
     if tl.program_id(1) == 0:
         target = queries + token * (HEADS * DIM)
-        _rotate(source, target, angles, query_gain, eps, OFFSET, HEADS, DIM, DIM)
+        _rotate(source, target, None, angles, query_gain, eps, OFFSET, HEADS, DIM, DIM)
     else:
         slot = tl.load(slots + token).to(tl.int64)
         at = (slot // PAGE * (KV_HEADS * PAGE) + slot % PAGE) * DIM
@@ -51,7 +77,11 @@ def _rotate_and_store(
         live = (head < KV_HEADS) & (column < DIM)
         value = tl.load(source + (HEADS + KV_HEADS + head) * DIM + column, live)
         own = source + HEADS * DIM
-        _rotate(own, keys + at, angles, key_gain, eps, OFFSET, KV_HEADS, PAGE * DIM, DIM)
+        if scales is not None:
+            scales += slot // PAGE * (KV_HEADS * 2 * PAGE) + slot % PAGE
+            value = tl.where(live, value.to(tl.float32), 0.0)
+            value *= _store_scales(tl.abs(value), scales + PAGE, KV_HEADS)
+        _rotate(own, keys + at, scales, angles, key_gain, eps, OFFSET, KV_HEADS, PAGE * DIM, DIM)
         tl.store(values + at + head * (PAGE * DIM) + column, value, live)
 
 

@@ -32,7 +32,7 @@ def fold_options(dtype: torch.dtype, rows: int, width: int, card: Card) -> dict[
 def whole_tiles(cache: LayerCache, width: int) -> list[TensorDescriptor]:
     """The keys and the values, as `fold_whole_tiles` reads them."""
     block = [PAGE.value, width]
-    return [TensorDescriptor.from_tensor(pool.flatten(0, 2), block) for pool in cache]
+    return [TensorDescriptor.from_tensor(pool.flatten(0, 2), block) for pool in cache[:2]]
 
 
 @triton.jit
@@ -83,6 +83,20 @@ def _load_tile(
 
 
 @triton.jit
+def _widened(
+    block: tl.tensor, scales: tl.tensor, tile: tl.tensor, written: tl.tensor, PART: tl.constexpr
+) -> tl.tensor:
+    """A tile of keys (PART 0) or values (1) in the model's dtype. From FP8 that is exact."""
+    if scales is not None:
+        place = tl.arange(0, PAGE)
+        scale = tl.load(
+            scales + (tile.to(tl.int64) * 2 + PART) * PAGE + place, place < written, 0.0
+        )
+        block = block.to(scale.dtype) * scale[:, None]
+    return block
+
+
+@triton.jit
 def _visibility(positions: tl.tensor, tile: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
     distance = positions[:, None] - (tl.arange(0, PAGE) + tile * PAGE)[None, :]
     return distance >= 0 if WINDOW is None else (distance >= 0) & (distance < WINDOW)
@@ -113,15 +127,16 @@ def _fold_tile(
 @triton.jit
 def fold_masked_tile(
     top: tl.tensor, totals: tl.tensor, mixed: tl.tensor, queries: tl.tensor, positions: tl.tensor,
-    keys: tl.tensor, values: tl.tensor, held: tl.tensor, tile: tl.tensor, end: tl.tensor,
-    DIM: tl.constexpr, WINDOW: tl.constexpr,
+    keys: tl.tensor, values: tl.tensor, scales: tl.tensor,
+    held: tl.tensor, tile: tl.tensor, end: tl.tensor, DIM: tl.constexpr, WINDOW: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """Folds a tile that lies at index `held` of the pools, and is written up to position `end`."""
     WIDTH: tl.constexpr = queries.shape[1]
+    written = end - tile * PAGE
+    own_keys = _widened(_load_tile(keys, held, written, DIM, WIDTH), scales, held, written, 0)
     top, totals, mixed = _fold_tile(
-        top, totals, mixed,
-        _scores(queries, _load_tile(keys, held, end - tile * PAGE, DIM, WIDTH)),
-        _load_tile(values, held, end - tile * PAGE, DIM, WIDTH),
+        top, totals, mixed, _scores(queries, own_keys),
+        _widened(_load_tile(values, held, written, DIM, WIDTH), scales, held, written, 1),
         _visibility(positions, tile, WINDOW), DIM,
     )  # fmt: skip
     return top, totals, mixed
@@ -141,7 +156,7 @@ def merge_states(
 @triton.jit
 def fold_whole_tiles(
     queries: tl.tensor, positions: tl.tensor,
-    keys: tl.tensor_descriptor, values: tl.tensor_descriptor,
+    keys: tl.tensor_descriptor, values: tl.tensor_descriptor, scales: tl.tensor,
     pages: tl.tensor, first: tl.tensor, stop: tl.tensor, kv_head: tl.tensor,
     KV_HEADS: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
@@ -154,7 +169,8 @@ def fold_whole_tiles(
     chunk_top, chunk_totals, chunk_mixed = open_chunk(ROWS, queries.shape[1])
     page = tl.load(pages + first, first < stop)  # A turn early, so that tiles can load ahead.
     for tile in range(first, stop):
-        held = (page * KV_HEADS + kv_head) * PAGE
+        held = page * KV_HEADS + kv_head
+        row = held * PAGE
         page = tl.load(pages + tile + 1, tile + 1 < stop)
         # Merging at the end of a turn, or zeroing the chunk, would make the assembler wait after
         # every tensor-core instruction.
@@ -165,7 +181,8 @@ def fold_whole_tiles(
             chunk_top = tl.full((ROWS,), _NO_SCORE, tl.float32)
         chunk_top, chunk_totals, chunk_mixed = _fold_tile(
             chunk_top, chunk_totals, chunk_mixed,
-            _scores(queries, keys.load([held, 0])), values.load([held, 0]),
+            _scores(queries, _widened(keys.load([row, 0]), scales, held, PAGE, 0)),
+            _widened(values.load([row, 0]), scales, held, PAGE, 1),
             None if WINDOW is None else _visibility(positions, tile, WINDOW), DIM,
         )  # fmt: skip
     if stop % CHUNK_PAGES == 0:

@@ -154,7 +154,9 @@ def _trainer(folder: Path, options: dict[str, Any]) -> Callable[[Rollout, float]
 
     model = AutoModelForCausalLM.from_pretrained(folder)
     model.to(resolve_device(options.get("device", "auto")))
-    train.align(model, dtype=options.get("dtype", "auto"), vocab_limit=options.get("vocab_limit"))
+    train.align(
+        model, **{n: options[n] for n in ("dtype", "kv_dtype", "vocab_limit") if n in options}
+    )
 
     def logprobs(rollout: Rollout, temperature: float) -> list[float]:
         with torch.no_grad():

@@ -20,7 +20,7 @@ from rollout.errors import RequestError
 from rollout.loading import checkpoint_folder
 from rollout.results import Rollout, Score
 
-_CHANGE_RESULTS = ("dtype", "tokenizer", "max_model_len", "vocab_limit")
+_CHANGE_RESULTS = ("dtype", "kv_dtype", "tokenizer", "max_model_len", "vocab_limit")
 
 
 @dataclass

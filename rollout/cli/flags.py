@@ -26,6 +26,7 @@ ENGINE: Flags = {
     "tokenizer": {"help": "a hub id or a folder; by default the model's"},
     "device": {"help": "cpu, cuda or cuda:N; by default a GPU if there is one"},
     "dtype": {"choices": ["auto", "bfloat16", "float16", "float32"]},
+    "kv_dtype": {"choices": ["auto", "fp8"]},
     "memory": {"type": _memory, "help": "a share of the free GPU memory, or bytes"},
     "kv_tokens": {"type": int, "help": "the KV pool's size, overriding --memory"},
     "max_model_len": {"type": int, "help": "the most tokens in a prompt and its output"},

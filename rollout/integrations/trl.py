@@ -53,7 +53,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         options = _engine_options(self) | dict(engine_options or {})
         self.engine = Engine(self.model, load="empty", **options)
         self._arithmetic: dict[str, Any] = {
-            name: options.get(name) for name in ("dtype", "vocab_limit")
+            name: options[name] for name in ("dtype", "kv_dtype", "vocab_limit") if name in options
         }
         self._is_aligned = False
         self._batches: Counter[tuple[int, bool]] = Counter()

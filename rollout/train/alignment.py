@@ -10,7 +10,7 @@ from torch import nn
 
 from rollout import checks
 from rollout.engine.models.registry import build_model
-from rollout.engine.options import resolve_dtype
+from rollout.engine.options import is_fp8, resolve_dtype
 from rollout.errors import ModelError
 from rollout.train import forwards
 from rollout.train.arithmetic import Arithmetic
@@ -25,6 +25,7 @@ def align(
     model: Model,
     *,
     dtype: str | torch.dtype = "auto",
+    kv_dtype: Literal["auto", "fp8"] = "auto",
     vocab_limit: int | None = None,
     lora: Literal["merged", "adapter"] = "merged",
 ) -> Model:
@@ -35,6 +36,7 @@ def align(
     Args:
         model: A transformers causal language model, bare or inside DDP, FSDP2 or PEFT.
         dtype: The engine's. "auto" is bfloat16 on a GPU and float32 on a CPU, as it is there.
+        kv_dtype: The engine's too. Gradients pass straight through the rounding to FP8.
         vocab_limit: The engine's too. The logits of ids from this one up are -inf.
         lora: How the engine gets a PEFT model's adapter: "merged" by `update_weights`, or as an
             "adapter" by `load_adapter`. The two round differently.
@@ -62,7 +64,9 @@ def align(
         changes.append((_unwrapped(module), forwards.block, outline))
     _warn_of_dropout(root)
 
-    arithmetic = Arithmetic(decoder, dtype, vocab_limit, merges=lora == "merged")
+    arithmetic = Arithmetic(
+        decoder, dtype, vocab_limit, fp8=is_fp8(kv_dtype), merges=lora == "merged"
+    )
     unalign(root)
     for module, forward, outline in changes:
         setattr(module, MARK, Aligned(arithmetic, outline, vars(module).get("forward")))

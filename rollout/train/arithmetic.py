@@ -5,7 +5,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from rollout.engine.execution.backends import check_widths
+from rollout.engine.execution.backends import check_for_gpu
 from rollout.engine.models.layers import Decoder
 from rollout.engine.options import check_vocab_limit, resolve_device, resolve_dtype
 from rollout.errors import RequestError
@@ -14,10 +14,12 @@ from rollout.train.attention import PackedAttention
 
 
 class Arithmetic:
-    def __init__(self, model: Decoder, dtype: object, vocab_limit: object, *, merges: bool) -> None:
+    def __init__(
+        self, model: Decoder, dtype: object, vocab_limit: object, *, fp8: bool, merges: bool
+    ) -> None:
         """`model` is on the meta device."""
         self.model, self._dtype = model, dtype
-        self.merges = merges
+        self.merges, self._fp8 = merges, fp8
         self.vocab_limit = check_vocab_limit(vocab_limit, model.vocab_size)
         self._backends: dict[torch.device, Backend] = {}
         self._tables: dict[torch.device, Tensor] = {}
@@ -28,7 +30,7 @@ class Arithmetic:
     def backend(self, device: torch.device) -> Backend:
         if device not in self._backends:
             if resolve_device(device).type == "cuda":
-                check_widths(self.model)
+                check_for_gpu(self.model, device, fp8=self._fp8)
             self._backends[device] = backend_for(device)
         return self._backends[device]
 
@@ -44,5 +46,5 @@ class Arithmetic:
                     device
                 )
         return PackedAttention(
-            lengths, self.model.heads, self._tables[device], self.backend(device)
+            lengths, self.model.heads, self._tables[device], self.backend(device), fp8=self._fp8
         )

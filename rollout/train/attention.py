@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rollout.kernels.backend import Backend
+from rollout.kernels.cpu.fp8 import through_fp8
 from rollout.kernels.layout import PAGE, HeadNorm, Heads, LayerCache, Spans, unroll
 from rollout.kernels.transfer import upload
 
@@ -26,10 +27,16 @@ class PackedAttention:
     """Planned once for some sequences that lie end to end, and used by every layer."""
 
     def __init__(
-        self, lengths: NDArray[np.int64], heads: Heads, rotary_tables: Tensor, backend: Backend
+        self,
+        lengths: NDArray[np.int64],
+        heads: Heads,
+        rotary_tables: Tensor,
+        backend: Backend,
+        *,
+        fp8: bool,
     ) -> None:
         self._backend, self._heads, self._tables = backend, heads, rotary_tables
-        self._lengths = lengths.tolist()
+        self._lengths, self._fp8 = lengths.tolist(), fp8
         device, tiles = rotary_tables.device, -(-lengths // PAGE)
         pages = ((np.cumsum(tiles) - tiles)[:, None] + np.arange(tiles.max())).astype(np.int32)
         sequence, positions = unroll(lengths)
@@ -46,7 +53,9 @@ class PackedAttention:
     def kernel(self, layer: Settings, qkv: Tensor, *gains: Tensor) -> Tensor:
         """Goes through a KV pool that lasts for this call. `gains` are the head norm's, if any."""
         shape = (2, self._pages, self._heads.kv, PAGE, self._heads.dim)
-        cache = LayerCache(*qkv.new_empty(shape, dtype=self._backend.kv_dtype or qkv.dtype))
+        keys, values = qkv.new_empty(shape, dtype=self._backend.kv_dtype(qkv.dtype, fp8=self._fp8))
+        scales = qkv.new_empty(self._pages, self._heads.kv, 2, PAGE) if self._fp8 else None
+        cache = LayerCache(keys, values, scales)
         norm = HeadNorm(gains[0], gains[1], layer.eps, layer.offset) if gains else None
         queries = self._backend.rotate_and_store(
             qkv, self._tables[layer.rotary], self._positions, self._slots, cache, norm
@@ -68,6 +77,10 @@ class PackedAttention:
             torch.addcmul(each * cos, each.roll(heads.dim // 2, -1), sin)
             for each in (queries, keys)
         )
+        if self._fp8:
+            keys, values = (
+                x + (through_fp8(x.detach()).to(x.dtype) - x.detach()) for x in (keys, values)
+            )
         if qkv.is_cuda and qkv.dtype != torch.float32:
             return self._flash(queries, keys, values, window)
         split = (each.split(self._lengths) for each in (queries, keys, values))

@@ -26,10 +26,13 @@ class Target:
     def tensor(self, values, dtype=torch.float32):
         return torch.as_tensor(values, dtype=dtype).to(self.device)
 
-    def cache(self, pages, kv_heads, dim):
+    def cache(self, pages, kv_heads, dim, fp8=False):
         """Full of NaN, as unwritten memory may be."""
-        shape, dtype = (2, pages, kv_heads, PAGE, dim), self.ops.kv_dtype or self.dtype
-        return LayerCache(*torch.full(shape, torch.nan, dtype=dtype, device=self.device))
+        pools = torch.full((2, pages, kv_heads, PAGE, dim), torch.nan, device=self.device)
+        scales = pools.new_full((pages, kv_heads, 2, PAGE), torch.nan, dtype=self.dtype)
+        return LayerCache(
+            *pools.to(self.ops.kv_dtype(self.dtype, fp8=fp8)), scales if fp8 else None
+        )
 
     def keys_of(self, cache):
         """As [pages, kv heads, PAGE, dim], which the CPU back end stores transposed."""

@@ -45,5 +45,5 @@ def test_rotate_and_store(target, heads, kv_heads, dim, offset):
     keys = target.keys_of(cache)[slots // PAGE, :, slots % PAGE]
     target.assert_close(keys.to(target.dtype), expected(k, norm and norm.key))
     assert torch.equal(cache.values[slots // PAGE, :, slots % PAGE].double(), v)
-    for pool in cache:
+    for pool in cache[:2]:
         assert pool.isfinite().sum() == 5 * kv_heads * dim

@@ -44,7 +44,7 @@ def compiled(monkeypatch):
     return build_for
 
 
-def launch_everything(card, dtype):
+def launch_everything(card, dtype, has_fp8=True):
     from rollout.kernels.triton import backend
 
     ops, vocab = backend(card), 151_936
@@ -74,8 +74,10 @@ def launch_everything(card, dtype):
     ints = empty(3, dtype=torch.int32)
     spans = Spans(np.array([0, 0]), np.array([1, 2]), np.zeros((2, 1), np.int32))
     shared = Spans(np.full(8, 600), np.ones(8, np.int64), np.zeros((8, 10), np.int32))
-    for heads, offset, window in ((Heads(32, 8, 128), 0.0, None), (Heads(4, 1, 256), 1.0, 512)):
-        cache = LayerCache(*empty(2, 2, heads.kv, PAGE, heads.dim))
+    kinds = [(Heads(32, 8, 128), 0.0, None, False), (Heads(4, 1, 256), 1.0, 512, False)]
+    for heads, offset, window, fp8 in kinds + [(Heads(32, 8, 128), 0.0, None, True)] * has_fp8:
+        pools = empty(2, 2, heads.kv, PAGE, heads.dim, dtype=ops.kv_dtype(dtype, fp8=fp8))
+        cache = LayerCache(*pools, empty(2, heads.kv, 2, PAGE) if fp8 else None)
         norm = HeadNorm(empty(heads.dim), empty(heads.dim), 1e-6, offset)
         qkv, table = (
             empty(3, (heads.query + 2 * heads.kv) * heads.dim),
@@ -105,7 +107,7 @@ def test_every_kernel_compiles_and_fits(compiled, architecture, processors, shar
     from rollout.kernels.triton.tiling import Card
 
     kernels = compiled(architecture)
-    launch_everything(Card(processors, shared_bytes), torch.bfloat16)
+    launch_everything(Card(processors, shared_bytes), torch.bfloat16, has_fp8=architecture > 80)
     sources = "".join(path.read_text() for path in Path(launch.__file__).parent.glob("*.py"))
     unused = set(re.findall(r"\blaunch\(\s*(_\w+)", sources)) - {each.name for each in kernels}
     assert unused == (set() if architecture == 90 else {"_persistent_matmul", "_two_part_matmul"})
