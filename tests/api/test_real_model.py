@@ -48,6 +48,19 @@ def test_it_answers_and_keeps_the_promise(device):
 
 
 @pytest.mark.slow
+def test_fp8_kv_moves_logprobs_little(device):
+    with open_engine(SMOL, device, dtype="float32") as engine:
+        rollouts = engine.generate(CHATS, SamplingParams(n=4, seed=0, max_tokens=100))
+    ids = [each.prompt_ids for each in rollouts], [each.token_ids for each in rollouts]
+    errors = []
+    for options in ({"dtype": "float32", "kv_dtype": "fp8"}, {"dtype": "bfloat16"}):
+        with open_engine(SMOL, device, cuda_graphs=False, **options) as engine:
+            errors.append(error := (reported(engine.logprob(*ids)) - reported(rollouts)).abs())
+        print(f"{options}, {len(error)} tokens: mean {error.mean():.3f}, most {error.max():.2f}")
+    assert 0 < errors[0].mean() < 0.15
+
+
+@pytest.mark.slow
 def test_a_real_mixture_of_experts(device):
     name = "ibm-granite/granite-3.1-1b-a400m-instruct"
     params = SamplingParams(n=2, seed=0, max_tokens=12, return_experts=True)

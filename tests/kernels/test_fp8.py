@@ -24,7 +24,8 @@ def test_it_equals_a_wide_pool_of_the_rounded_values(target, heads, window):
     """The inputs are rounded already, as Triton's interpreter does not round to nearest."""
     ops, length, pages = target.ops, 530, np.arange(9, dtype=np.int32)[::-1]
     sizes = 4 ** target.randn(length, heads.query + 2 * heads.kv, 1, seed=1, scale=0.5)
-    qkv = through_fp8(target.randn(length, len(sizes[0]), heads.dim) * sizes).to(target.dtype)
+    qkv = through_fp8(target.randn(length, len(sizes[0]), heads.dim) * sizes)
+    qkv = through_fp8(qkv).to(target.dtype)  # A head that rounded up to 256 has a new scale.
     no_turn = target.tensor([[1.0] * (heads.dim // 2) + [0.0] * (heads.dim // 2)])
     slots = target.tensor(
         pages[np.arange(length) // PAGE] * PAGE + np.arange(length) % PAGE, torch.int32
