@@ -20,7 +20,9 @@ def _same_fields(first: Any, second: object) -> bool:
     if type(second) is not type(first):
         return False
     pairs = ((getattr(first, name), getattr(second, name)) for name in names)
-    return all(np.array_equal(a, b) if isinstance(a, np.ndarray) else a == b for a, b in pairs)
+    return all(
+        np.array_equal(a, b) if np.ndarray in (type(a), type(b)) else a == b for a, b in pairs
+    )
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

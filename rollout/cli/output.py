@@ -21,7 +21,7 @@ _SAMPLES, _SAMPLE_BYTES = 1024, 512
 
 def run_id(settings: Mapping[str, Any], weights: Path) -> str:
     """A digest of the settings given and of bytes from all over the weights. It is part of the
-    format, so it holds no default, path or version."""
+    format, so it holds no default or version, nor the model's path."""
     digest = hashlib.blake2b(json.dumps(settings, sort_keys=True).encode(), digest_size=8)
     for path in shards(weights):
         with path.open("rb") as shard:

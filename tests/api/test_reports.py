@@ -28,6 +28,8 @@ def test_chosen_ids_come_in_the_callers_order_with_scorings_bits(w0, device):
     ]
     with open_engine(w0, device, dtype="float32", max_step_tokens=7) as engine:
         rollouts = engine.generate([PROMPT] * 4, params)
+        (wider,) = engine.generate([PROMPT], replace(params[1], logprob_token_ids=[1, 2]))
+        assert replace(rollouts[1], prompt_index=0) != wider
         assert rollouts.pop(1).chosen_logprobs is None
         for each, ids in zip(rollouts, filter(None, chosen), strict=True):
             exact = exact_logprobs(w0, PROMPT, each.token_ids, 0.7)
