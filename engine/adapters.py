@@ -39,8 +39,9 @@ class Adapters:
         self.by_name: Mapping[str, Adapter] = {}  # Replaced whole, never changed.
 
     def find(self, name: object) -> Adapter | None:
-        if name is None:
-            return None
+        return None if name is None else self.named(name)
+
+    def named(self, name: object) -> Adapter:
         if not isinstance(name, str) or (adapter := self.by_name.get(name)) is None:
             loaded = name_list(self.by_name) or "none"
             raise RequestError(f"no adapter {name!r} is loaded; those loaded are: {loaded}")

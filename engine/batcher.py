@@ -111,9 +111,8 @@ class Batcher:
                     self._policy.sampler.accept(rows[late], positions[late], tokens[lines[late]])
                 new = Tokens(rows, positions, scheduler.text)
                 self._speculator.drafter.learn(new, logprobs[lines])
-        except (
-            Exception
-        ) as error:  # These have left the scheduler, so nothing else would tell them.
+        except Exception as error:
+            # These have left the scheduler, so nothing else would tell them.
             self.fail(ended, _step_failure(error))
             raise
         for job in ended:

@@ -95,8 +95,8 @@ class Control:
 
     def unload_adapter(self, name: str) -> None:
         with self._my_turn():
-            if adapter := self.adapters.find(name):
-                self._loop.call(lambda core: core.unload_adapter(adapter))
+            adapter = self.adapters.named(name)
+            self._loop.call(lambda core: core.unload_adapter(adapter))
 
     def listen(self, address: str, secret: str | None) -> str:
         from rollout.weights.remote.receiver import Receiver  # Loads ZeroMQ.

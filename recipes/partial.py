@@ -24,9 +24,8 @@ GROUPS_SUBMITTED, GROUPS_PER_STEP = 9, 6
 class Group:
     terms: tuple[int, int]
     seed: int
-    rollouts: dict[int, Rollout] = field(
-        default_factory=dict
-    )  # By sample index, as far as they got.
+    # By sample index, as far as they got.
+    rollouts: dict[int, Rollout] = field(default_factory=dict)
 
     @property
     def unfinished(self) -> list[int]:

@@ -27,11 +27,15 @@ class Guide:
 
     def read(self, text: NDArray[np.int32], length: int) -> None:
         """Reads on to the end of `text[:length]`."""
-        (start, matched, spent), thinking = self.place, self.draw.thinking
+        (start, matched, spent), thinking, grammar = (
+            self.place,
+            self.draw.thinking,
+            self.draw.grammar,
+        )
         for token in text[start:length].tolist():
             before, spent = spent, thinking.after(spent, token) if thinking else None
-            # A token that does not fit is a draft, which cannot be accepted, or a stop id.
-            if self.matcher and before is spent is None and token not in self.draw.stop_ids:
+            # A token that does not fit is a draft that cannot be accepted, or the sample's last.
+            if grammar and before is spent is None and token != grammar.end_id:
                 matched += self.matcher.try_consume_tokens([token])
         self.place = _Place(length, matched, spent)
 

@@ -47,9 +47,8 @@ class Sampler:
         self._vocab_size = vocab_size
         self._settings = np.zeros(len(state), _SETTINGS)
         self._chosen = np.zeros((len(state), 0), np.int32)
-        self._unsent = np.zeros(
-            len(state), np.int64
-        )  # The part of each history that the host holds.
+        # The part of each history that the host holds.
+        self._unsent = np.zeros(len(state), np.int64)
         self.steering = Steering(len(state))
 
     def admit(self, arrivals: Sequence[tuple[int, Draw, NDArray[np.int32]]]) -> None:

@@ -10,10 +10,19 @@ from peft import LoraConfig, get_peft_model
 
 from rollout import EngineStateError, ModelError, RequestError, SamplingParams, WeightError, train
 from rollout.engine.execution.handle import Handle
-from tests.api.test_experts import ids_of, moe
 from tests.drafters import Oracle, open_speculating
-from tests.tiny import advance, exact_logprobs, open_engine, picked, random_ids, tiny_model, trace
+from tests.tiny import (
+    advance,
+    exact_logprobs,
+    ids_of,
+    open_engine,
+    picked,
+    random_ids,
+    tiny_model,
+    trace,
+)
 from tests.train.test_gradients import ours, theirs, worst_error
+from tests.variants import variant_model
 
 PROMPTS = [random_ids(200)[:length] for length in (3, 64, 130)]
 PARAMS = SamplingParams(n=2, seed=0, max_tokens=12)
@@ -120,7 +129,7 @@ def test_replaced_in_flight_through_sleep_updates_and_speculation(w0, w1, models
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("variant", ["qwen3", "phi3", "granitemoe"])
 def test_an_aligned_peft_model_has_the_same_bits(device, variant, dtype):
-    base = moe(0, variant)
+    base = variant_model(variant)
     targets = {"target_modules": ["q_proj", "o_proj"]} if variant == "granitemoe" else {}
     model = adapted(base, r=6, **targets).to(device)
     train.align(model, dtype=dtype, lora="adapter")
@@ -140,7 +149,7 @@ def test_an_aligned_peft_model_has_the_same_bits(device, variant, dtype):
 
 @pytest.mark.parametrize("variant", ["qwen3", "phi3"])
 def test_gradients_match_those_of_peft(device, variant):
-    model = adapted(moe(0, variant), r=4).to(device)
+    model = adapted(variant_model(variant), r=4).to(device)
     exact = theirs(model)
     assert worst_error(ours(train.align(model, dtype="float32", lora="adapter")), exact) < 1e-3
 

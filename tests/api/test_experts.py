@@ -8,20 +8,11 @@ import torch
 
 from rollout import RequestError, SamplingParams, train
 from tests.drafters import Oracle, open_speculating
-from tests.engine.test_models import VARIANTS
-from tests.tiny import advance, open_engine, random_ids, tiny_model
+from tests.tiny import advance, ids_of, open_engine, random_ids, tiny_model
+from tests.variants import variant_model
 
 PROMPTS = [random_ids(200)[:length] for length in (1, 64, 70, 130)]
 PARAMS = SamplingParams(n=2, seed=0, max_tokens=70, return_experts=True)
-
-
-def moe(seed=0, variant="qwen3-moe"):
-    family, settings = VARIANTS[variant]
-    return tiny_model(seed, family, **settings)
-
-
-def ids_of(rollouts):
-    return [each.prompt_ids for each in rollouts], [each.token_ids for each in rollouts]
 
 
 def with_routers_hooked(model, ids, hook):
@@ -35,7 +26,7 @@ def with_routers_hooked(model, ids, hook):
 
 @pytest.mark.parametrize("variant", ["qwen3-moe-some-layers", "mixtral"])
 def test_they_are_those_of_transformers(device, variant):
-    model, chosen = moe(variant=variant), []
+    model, chosen = variant_model(variant), []
     with open_engine(model, device, dtype="float32") as engine:
         rollout = engine.generate(PROMPTS[2:3], PARAMS)[1]
     ids = rollout.prompt_ids + rollout.token_ids[:-1]
@@ -45,9 +36,13 @@ def test_they_are_those_of_transformers(device, variant):
 
 
 def test_across_cache_hits_preemption_sleep_and_speculation(device):
-    with open_engine(moe(), device, max_running=1, prefix_cache=False, cuda_graphs=False) as engine:
+    with open_engine(
+        variant_model("qwen3-moe"), device, max_running=1, prefix_cache=False, cuda_graphs=False
+    ) as engine:
         alone = engine.generate(PROMPTS, PARAMS)
-    with open_engine(moe(), device, kv_tokens=448, max_step_tokens=50) as engine:
+    with open_engine(
+        variant_model("qwen3-moe"), device, kv_tokens=448, max_step_tokens=50
+    ) as engine:
         engine.generate(PROMPTS, SamplingParams(max_tokens=1))  # Fills the cache, and asks nothing.
         cached = engine.generate(PROMPTS, PARAMS)
         assert cached == alone
@@ -60,13 +55,13 @@ def test_across_cache_hits_preemption_sleep_and_speculation(device):
         engine.wake()
         engine.resume()
         assert request.result() == alone[:2]
-    with open_speculating(moe(), device, Oracle(alone, 0.2)) as engine:
+    with open_speculating(variant_model("qwen3-moe"), device, Oracle(alone, 0.2)) as engine:
         assert engine.generate(PROMPTS, PARAMS) == alone
         assert engine.stats()["accepted_tokens"] > 100
 
 
 def test_replay_keeps_the_bits_and_then_keeps_the_routing(device):
-    model = train.align(moe().to(device), dtype="float32")
+    model = train.align(variant_model("qwen3-moe").to(device), dtype="float32")
     with open_engine(model, device, dtype="float32") as engine:
         rollouts = engine.generate(PROMPTS, PARAMS)
     replayed = train.logprob(model, *ids_of(rollouts), experts=[each.experts for each in rollouts])
@@ -76,7 +71,7 @@ def test_replay_keeps_the_bits_and_then_keeps_the_routing(device):
         experts = torch.from_numpy(next(layers)).long()
         return output[0], output[0].gather(1, experts).softmax(1), experts
 
-    rollout, other = rollouts[4], moe(seed=1)
+    rollout, other = rollouts[4], variant_model("qwen3-moe", 1)
     layers = iter(rollout.experts.swapaxes(0, 1))
     logits = with_routers_hooked(other, rollout.prompt_ids + rollout.token_ids[:-1], reroute)
     exact = logits[-70:].log_softmax(1)[range(70), rollout.token_ids]
@@ -101,7 +96,7 @@ def test_replay_keeps_the_bits_and_then_keeps_the_routing(device):
 )
 def test_a_routing_that_does_not_fit_is_refused(experts, cause):
     with pytest.raises(RequestError, match=cause):
-        train.logprob(train.align(moe()), [[1]], [[2, 3]], experts=experts)
+        train.logprob(train.align(variant_model("qwen3-moe")), [[1]], [[2, 3]], experts=experts)
 
 
 def test_a_dense_model_has_none(engine):
@@ -112,7 +107,7 @@ def test_a_dense_model_has_none(engine):
 
 
 def test_a_load_balancing_loss_is_refused_rather_than_left_out():
-    model, ids = train.align(moe()), torch.tensor([[1, 2, 3]])
+    model, ids = train.align(variant_model("qwen3-moe")), torch.tensor([[1, 2, 3]])
     model.config.output_router_logits = True
     with pytest.raises(RequestError, match="output_router_logits"):
         model(ids, labels=ids)

@@ -4,9 +4,8 @@ import pytest
 import torch
 
 from rollout import ModelError, SamplingParams, train
-from tests.api.test_experts import ids_of
 from tests.drafters import Oracle, open_speculating
-from tests.tiny import open_engine, random_ids, tiny_model, trace
+from tests.tiny import ids_of, open_engine, random_ids, tiny_model, trace
 from tests.train.test_gradients import ours, theirs, worst_error
 
 PROMPTS = [random_ids(600)[:length] for length in (1, 63, 70, 510, 600)]

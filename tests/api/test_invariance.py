@@ -8,8 +8,8 @@ import torch
 
 from rollout import SamplingParams
 from rollout.engine.execution.handle import Handle
-from tests.engine.test_models import VARIANTS
 from tests.tiny import advance, open_engine, random_ids, tiny_config, tiny_model, trace
+from tests.variants import variant_model
 
 SETTINGS = [
     {},
@@ -32,8 +32,7 @@ PARAMS = [
 @pytest.fixture(scope="module", params=["qwen3", "mistral", "granitemoe", "gemma3"])
 def model(request):
     if request.param in ("granitemoe", "gemma3"):
-        family, settings = VARIANTS[request.param]
-        return tiny_model(0, family, **settings)
+        return variant_model(request.param)
     if request.param == "mistral":
         return tiny_model(0, "mistral", sliding_window=100, num_attention_heads=6, head_dim=64)
     return tiny_model(0, hidden_size=128, head_dim=128)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from transformers import AutoTokenizer
 
 from rollout import ModelError, SamplingParams
 from rollout.engine.execution.handle import Handle
@@ -12,6 +13,7 @@ from tests.api.test_grammar import SCHEMA
 from tests.drafters import Oracle, open_speculating
 from tests.tiny import (
     EOS,
+    SMOL,
     VOCAB,
     advance,
     open_engine,
@@ -205,3 +207,31 @@ def test_a_bad_draft_model_is_refused(w0, tmp_path):
     ):
         with pytest.raises(ModelError, match=f"speculation.*{cause}"):
             open_engine(w0, tokenizer=tiny_tokenizer(), speculation=speculation)
+
+
+@pytest.mark.hub
+def test_grammars_on_a_real_tokenizer_forget_every_wrong_draft(device):
+    """Here llguidance forces tokens, and there are special and padded ids to draft."""
+    model, tokenizer = tiny_model(vocab_size=49_200), AutoTokenizer.from_pretrained(SMOL)
+    params = [
+        SamplingParams(n=3, seed=0, max_tokens=40, json_schema=SCHEMA, return_mask=True),
+        SamplingParams(
+            n=3,
+            seed=1,
+            max_tokens=40,
+            regex="The answer is [0-9]+(, or more)?",
+            stop_token_ids=[5],
+            ignore_eos=True,
+            logit_bias={5: 2},
+            return_mask=True,
+        ),
+    ]
+    with open_engine(model, device, tokenizer=tokenizer, cuda_graphs=False) as engine:
+        expected = engine.generate([[1], [2]], params)
+    assert "error" not in {each.finish_reason for each in expected}
+    wrong = [0, 1, 2, 5, 49_199, *tokenizer.encode('{"name": "a", "age": 12} The answer, or more')]
+    with open_speculating(
+        model, device, Oracle(expected, 0.3, wrong), tokenizer=tokenizer
+    ) as engine:
+        assert engine.generate([[1], [2]], params) == expected
+        assert engine.stats()["accepted_tokens"] > 20

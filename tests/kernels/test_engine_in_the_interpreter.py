@@ -11,9 +11,9 @@ from rollout.engine.execution import runner
 from rollout.engine.execution.graphs import Graphs
 from tests.api.test_adapters import adapted
 from tests.drafters import open_speculating
-from tests.engine.test_models import VARIANTS
 from tests.kernels.conftest import INTERPRETED, _target
 from tests.tiny import exact_logprobs, open_engine, picked, random_ids, tiny_model
+from tests.variants import variant_model
 
 pytestmark = pytest.mark.skipif(not INTERPRETED, reason="test_without_a_gpu.py runs this")
 
@@ -79,8 +79,7 @@ def test_drafts_are_checked_under_graphs_with_every_report():
 
 @pytest.mark.parametrize("variant", ["qwen3", "granitemoe"])
 def test_generating_and_scoring_match_transformers(variant):
-    family, settings = VARIANTS[variant]
-    model = tiny_model(0, family, num_hidden_layers=1, attention_bias=True, **settings)
+    model = variant_model(variant, num_hidden_layers=1, attention_bias=True)
     shared = SamplingParams(n=2, seed=0, max_tokens=3, top_k=20, top_logprobs=2)
     params = [shared, SamplingParams(temperature=0, max_tokens=4, min_tokens=2, stop_token_ids=[0])]
     with open_engine(model, max_running=4, max_step_tokens=50, max_model_len=128) as engine:

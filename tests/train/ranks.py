@@ -8,8 +8,8 @@ import torch.distributed as dist
 from rollout import train
 from rollout.weights.entry import whole
 from rollout.weights.names import plain_name
-from tests.api.test_experts import moe
 from tests.tiny import open_engine, random_ids, tiny_model
+from tests.variants import variant_model
 from tests.weights.actors import lora_model
 
 
@@ -19,7 +19,7 @@ def share(rank):
 
 def policy(wrapping):
     if wrapping.endswith("-moe"):
-        return moe(0, "granitemoe").train()
+        return variant_model("granitemoe").train()
     return tiny_model(0, "qwen2", tie_word_embeddings=True).train()
 
 

@@ -5,8 +5,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from rollout import SamplingParams, to_batch, train
-from tests.engine.test_models import VARIANTS
 from tests.tiny import SMOL, open_engine, random_ids, tiny_model
+from tests.variants import VARIANTS
 from tests.weights.actors import lora_model
 
 PROMPTS = [random_ids(length) for length in (1, 15, 64, 65, 509)]

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from rollout import train
-from tests.engine.test_models import VARIANTS
 from tests.tiny import random_ids, tiny_model
+from tests.variants import VARIANTS, variant_model
 from tests.weights.actors import lora_model
 
 PROMPTS = [random_ids(length) for length in (1, 9, 100)]
@@ -47,8 +47,7 @@ def worst_error(actual, exact):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_float32_gradients_match(variant, device):
-    family, settings = VARIANTS[variant]
-    model = tiny_model(0, family, **settings).to(device)
+    model = variant_model(variant).to(device)
     exact = theirs(model)
     error = worst_error(ours(train.align(model, dtype="float32")), exact)
     print(f"largest relative error of a parameter's gradient: {error:.1e}")
@@ -57,8 +56,7 @@ def test_float32_gradients_match(variant, device):
 
 @pytest.mark.parametrize("variant", ["llama", "mistral-window", "qwen2", "qwen3"])
 def test_bfloat16_gradients_are_as_accurate_as_those_of_transformers(variant, device):
-    family, settings = VARIANTS[variant]
-    model = tiny_model(0, family, **settings).to(device)
+    model = variant_model(variant).to(device)
     rounded = copy.deepcopy(model)
     for master, parameter in zip(model.parameters(), rounded.parameters(), strict=True):
         parameter.data = parameter.data.bfloat16()

@@ -6,10 +6,10 @@ from itertools import pairwise
 import pytest
 
 from rollout import ModelError, RequestError
-from tests.api.test_experts import moe
 from tests.processes import Child
 from tests.tiny import EOS, VOCAB, scripted_model, tiny_model, tiny_tokenizer
 from tests.train.trl_runs import GAP, Runs
+from tests.variants import variant_model
 
 pytest.importorskip("trl")
 
@@ -59,7 +59,7 @@ def test_with_a_penalty_and_a_regex(runs, folder):
 
 
 def test_with_a_mixture_of_experts(runs, tmp_path):
-    folder = saved(tmp_path, moe(), tiny_tokenizer())
+    folder = saved(tmp_path, variant_model("qwen3-moe"), tiny_tokenizer())
     with pytest.raises(ModelError, match="router_aux_loss_coef=0"):
         runs.call("build", folder, {})
     logs, _, _ = runs.call("train", folder, {"router_aux_loss_coef": 0.0})

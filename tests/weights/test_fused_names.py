@@ -5,15 +5,15 @@ import torch
 from safetensors.torch import load_file
 
 from rollout import WeightError, WeightSender, checksums
-from tests.api.test_experts import moe
 from tests.tiny import fresh_probe, open_engine, probe
+from tests.variants import variant_model
 
 EXPERTS = "model.layers.0.mlp.experts"
 
 
 @pytest.mark.parametrize("variant", ["qwen3-moe", "mixtral", "granitemoe", "phi3", "gemma3"])
 def test_every_source_gives_the_same_weights(tmp_path, device, variant):
-    old, new = moe(0, variant), moe(1, variant)
+    old, new = variant_model(variant), variant_model(variant, 1)
     new.save_pretrained(tmp_path)  # Under the names of the family's own checkpoints.
     stored, expected = load_file(tmp_path / "model.safetensors"), fresh_probe(new, device)
     assert (stored.keys() <= new.state_dict().keys()) == (variant in ("phi3", "gemma3"))
@@ -35,10 +35,10 @@ def test_every_source_gives_the_same_weights(tmp_path, device, variant):
 
 
 def test_parts_and_wholes_may_mix_but_not_overlap():
-    weights, part = moe(1).state_dict(), f"{EXPERTS}.3.down_proj.weight"
+    weights, part = variant_model("qwen3-moe", 1).state_dict(), f"{EXPERTS}.3.down_proj.weight"
     down = weights.pop(f"{EXPERTS}.down_proj")
     parts = {f"{EXPERTS}.{nth}.down_proj.weight": each for nth, each in enumerate(down)}
-    with open_engine(moe()) as engine:
+    with open_engine(variant_model("qwen3-moe")) as engine:
         before = probe(engine)
         with pytest.raises(WeightError, match=f"missing.*{part}"):
             engine.update_weights(weights | {k: v for k, v in parts.items() if k != part})
@@ -52,4 +52,4 @@ def test_parts_and_wholes_may_mix_but_not_overlap():
             with pytest.raises(WeightError, match=f"twice: {part}"):
                 engine.update_weights(stream, partial=True)
         engine.update_weights(weights | parts)
-        assert probe(engine) == fresh_probe(moe(1))
+        assert probe(engine) == fresh_probe(variant_model("qwen3-moe", 1))

@@ -1,0 +1,63 @@
+"""A tiny config for each family, and for each setting that changes its mathematics."""
+
+from tests.tiny import tiny_model
+
+ORIGINAL = {"original_max_position_embeddings": 128, "factor": 16.0, "rope_theta": 5e4}
+LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **ORIGINAL}
+YARN = {"rope_type": "yarn", **ORIGINAL}
+SLIDING = {"use_sliding_window": True, "sliding_window": 70}
+MOE = {"num_local_experts": 7, "num_experts_per_tok": 3}
+GRANITE = {
+    "embedding_multiplier": 3.0, "attention_multiplier": 0.1, "residual_multiplier": 0.6,
+    "logits_scaling": 1.7,
+}  # fmt: skip
+GEMMA = {
+    "layer_types": ["sliding_attention", "full_attention"], "sliding_window": 70,
+    "query_pre_attn_scalar": 200, "tie_word_embeddings": True,
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+    },
+}  # fmt: skip
+LONG = {
+    "rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 1600,
+    "short_factor": [1 + k / 9 for k in range(8)], "long_factor": [9.0] * 8,
+}  # fmt: skip
+VARIANTS = {
+    "llama": ("llama", {"tie_word_embeddings": True}),
+    "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "llama-llama3": ("llama", {"rope_parameters": LLAMA3}),
+    "llama-linear": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 4.0}}),
+    "llama-yarn": ("llama", {"rope_parameters": YARN}),
+    "llama-yarn-tuned": (
+        "llama",
+        {"rope_parameters": YARN | {"beta_fast": 8.0, "truncate": False, "attention_factor": 1.1}},
+    ),
+    "mistral": ("mistral", {"sliding_window": None}),
+    "mistral-window": ("mistral", {"sliding_window": 70}),
+    "qwen2": ("qwen2", {"sliding_window": 70, "use_sliding_window": False}),
+    "qwen2-later-layers-slide": ("qwen2", SLIDING | {"max_window_layers": 1}),
+    "qwen3": ("qwen3", {}),
+    "qwen3-first-layer-slides": (
+        "qwen3",
+        SLIDING | {"layer_types": ["sliding_attention", "full_attention"], "attention_bias": True},
+    ),
+    "qwen3-moe": ("qwen3_moe", MOE | {"moe_intermediate_size": 40, "norm_topk_prob": True}),
+    "qwen3-moe-some-layers": (
+        "qwen3_moe",
+        MOE | SLIDING | {"moe_intermediate_size": 24, "mlp_only_layers": [0]},
+    ),
+    "mixtral": ("mixtral", MOE | {"num_experts_per_tok": 2, "sliding_window": 70}),
+    "granitemoe": ("granitemoe", MOE | GRANITE | {"tie_word_embeddings": True}),
+    "gemma3": ("gemma3_text", GEMMA),
+    "phi3": ("phi3", {"pad_token_id": None, "sliding_window": 70}),
+    "phi3-longrope": (
+        "phi3",
+        {"pad_token_id": None, "original_max_position_embeddings": 1600, "rope_parameters": LONG},
+    ),
+}
+
+
+def variant_model(variant, seed=0, **more):
+    family, settings = VARIANTS[variant]
+    return tiny_model(seed, family, **settings | more)
