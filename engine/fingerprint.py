@@ -20,7 +20,7 @@ def fingerprint(options: Options) -> str:
         f"rollout-engine {__version__}; {options.device.type} {hardware}; {dtype}; "
         f"torch {torch.__version__}; {library} {version(library)}"
     )
-    if options.kv_dtype == "fp8":
+    if options.fp8:
         named += "; fp8 KV"
     if options.vocab_limit is not None:
         named += f"; vocab_limit {options.vocab_limit}"

@@ -47,7 +47,7 @@ class Options:
         for name in ("prefix_cache", "cuda_graphs"):
             checked[name] = checks.flag(name, getattr(self, name), ModelError)
         self.__dict__.update(checked)
-        if is_fp8(self.kv_dtype) and self.attention == "flashinfer":
+        if self.fp8 and self.attention == "flashinfer":
             raise ModelError('attention="flashinfer" does not take kv_dtype="fp8"')
         checks.choice("attention", self.attention, ("invariant", "flashinfer"), ModelError)
         if self.attention == "flashinfer":
@@ -57,6 +57,10 @@ class Options:
                 raise ModelError(
                     'attention="flashinfer" needs: pip install "rollout-engine[flashinfer]"'
                 )
+
+    @property
+    def fp8(self) -> bool:
+        return is_fp8(self.kv_dtype)
 
 
 def is_fp8(kv_dtype: object) -> bool:

@@ -41,8 +41,7 @@ def find_model(model: object, tokenizer: object, *, needs_weights: bool) -> Foun
         config, generation = copy.deepcopy(inner.config), getattr(inner, "generation_config", None)
         weights = model
     elif isinstance(model, str | os.PathLike):
-        weights = checkpoint_folder(model) if needs_weights else _folder(model, _SMALL_FILES)
-        config, generation = _read_configs(weights)
+        weights, config, generation = _checkpoint(model, needs_weights=needs_weights)
         if tokenizer is None and any((weights / name).exists() for name in _TOKENIZER_FILES):
             tokenizer = weights
     else:
@@ -54,9 +53,7 @@ def find_model(model: object, tokenizer: object, *, needs_weights: bool) -> Foun
 
 
 def checkpoint_folder(name: str | os.PathLike[str]) -> Path:
-    """An unsupported model is refused before its weights are downloaded."""
-    _read_configs(_folder(name, _SMALL_FILES))
-    return _folder(name, _SMALL_FILES + _WEIGHT_FILES)
+    return _checkpoint(name, needs_weights=True)[0]
 
 
 def load_draft(
@@ -70,6 +67,15 @@ def load_draft(
         return StoredModel.load(found.config, entries, dtype)
     except RolloutError as error:
         raise ModelError(f'speculation must be "suffix" or a draft model: {error}') from error
+
+
+def _checkpoint(name: str | os.PathLike[str], *, needs_weights: bool) -> tuple[Path, Any, Any]:
+    """Its folder, its config and its generation config."""
+    folder = _folder(name, _SMALL_FILES)
+    config, generation = _read_configs(folder)
+    if needs_weights:  # Only now, so that an unsupported model is refused before its download.
+        folder = _folder(name, _SMALL_FILES + _WEIGHT_FILES)
+    return folder, config, generation
 
 
 def _check_same_tokens(draft: Any, policy: Any) -> None:

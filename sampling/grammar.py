@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollout.errors import RequestError
-from rollout.sampling.params import SamplingParams
+from rollout.sampling.params import GRAMMAR_FIELDS, SamplingParams
 
 _GRAMMARS_KEPT = 64
 # Free whitespace would let a weak model pad for ever. A schema's "x-guidance" overrides these.
@@ -45,7 +45,7 @@ class Grammars:
         self._compiled = functools.lru_cache(_GRAMMARS_KEPT)(self._compile)
 
     def of(self, params: SamplingParams) -> Grammar | None:
-        for name in ("json_schema", "regex", "choices"):
+        for name in GRAMMAR_FIELDS:
             if (source := getattr(params, name)) is not None:
                 return self._compiled(name, source)
         return None

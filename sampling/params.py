@@ -15,6 +15,8 @@ _LEAST_TEMPERATURE = 1e-20
 _MOST_ADDED = 1e9
 _MOST_FACTOR = 1e3
 
+GRAMMAR_FIELDS = ("json_schema", "regex", "choices")
+
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
@@ -150,7 +152,7 @@ def _check_grammar(params: SamplingParams) -> None:
         raise RequestError(f"regex must be a string, not {params.regex!r}")
     if params.choices == ():
         raise RequestError("choices is empty; it needs at least one string")
-    names = [n for n in ("json_schema", "regex", "choices") if getattr(params, n) is not None]
+    names = [n for n in GRAMMAR_FIELDS if getattr(params, n) is not None]
     if len(names) > 1:
         raise RequestError(f"{' and '.join(names)} are both set; an output follows one grammar")
     if names and params.min_tokens:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from rollout.errors import WeightError
 from rollout.weights.entry import Reader, name_list, whole
-from rollout.weights.modules import unmerged_adapters
+from rollout.weights.modules import is_lora_layer, unmerged_adapters
 from rollout.weights.names import plain_name
 
 _CONFIG, _TENSORS = "adapter_config.json", "adapter_model.safetensors"
@@ -58,7 +58,7 @@ def module_lora(module: nn.Module, read: Reader = whole) -> Lora:
     lora: Lora = {}
     layer: Any
     for name, layer in module.named_modules():
-        if not {"lora_A", "base_layer"} <= layer._modules.keys():
+        if not is_lora_layer(layer):
             continue
         for adapter in unmerged_adapters(layer, f"{name}."):
             if adapter not in layer.lora_A or layer.lora_bias.get(adapter):

@@ -25,7 +25,7 @@ def module_entries(module: nn.Module, read: Reader = whole, *, merge: bool = Tru
 
 def _walk(module: Any, prefix: str, seen: set[int], read: Reader, merge: bool) -> Iterator[Entry]:
     children = dict(module.named_children())  # Wrappers forward attributes, but not children.
-    if {"lora_A", "base_layer"} <= children.keys():
+    if is_lora_layer(module):
         if merge and (adapters := unmerged_adapters(module, prefix)):
             yield from _merged_entries(module, prefix, adapters, read)
         else:
@@ -41,6 +41,10 @@ def _walk(module: Any, prefix: str, seen: set[int], read: Reader, merge: bool) -
                 yield tensor_entry(prefix + name, parameter, read)
         for name, child in children.items():
             yield from _walk(child, f"{prefix}{name}.", seen, read, merge)
+
+
+def is_lora_layer(module: nn.Module) -> bool:
+    return {"lora_A", "base_layer"} <= module._modules.keys()
 
 
 def unmerged_adapters(layer: Any, prefix: str) -> list[str]:

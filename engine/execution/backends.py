@@ -10,7 +10,7 @@ from rollout.kernels.backend import Backend, backend_for
 
 def choose_backend(model: Decoder, options: Options) -> Backend:
     if options.device.type == "cuda":
-        check_for_gpu(model, options.device, fp8=options.kv_dtype == "fp8")
+        check_for_gpu(model, options.device, fp8=options.fp8)
     backend = backend_for(options.device)
     if options.attention != "flashinfer":
         return backend

@@ -53,15 +53,15 @@ def choose_limits(models: Models, weight_bytes: int, options: Options) -> Limits
 def scratch_bytes(models: Models, limits: Limits, options: Options) -> int:
     carver = Carver()
     for model, backend in models:
-        Scratch.carve(carver, model, backend, limits, fp8=options.kv_dtype == "fp8")
+        Scratch.carve(carver, model, backend, limits, fp8=options.fp8)
     return carver.size
 
 
 def _pages_that_fit(models: Models, weight_bytes: int, limits: Limits, options: Options) -> int:
     on_gpu = options.device.type == "cuda"
     # So far each pool has its spare page alone.
-    fp8 = options.kv_dtype == "fp8"
-    page_bytes = sum(Scratch.carve(Carver(), *each, limits, fp8=fp8).pool_bytes for each in models)
+    outlines = [Scratch.carve(Carver(), *each, limits, fp8=options.fp8) for each in models]
+    page_bytes = sum(each.pool_bytes for each in outlines)
     if isinstance(options.memory, int):
         budget = options.memory
     elif on_gpu:

@@ -22,7 +22,7 @@ class Staged(NamedTuple):
     variant: int  # Steps of one size and variant launch the same kernels.
 
 
-def rehearsals(limits: Limits, has_adapters: bool = False) -> list[Inputs]:
+def rehearsals(limits: Limits, has_adapters: bool) -> list[Inputs]:
     """Idle steps of every size, largest first: with no chunk shared, and with one shared by all.
 
     The sizes are whole matmul tiles, as a tile that is taller than its matrix loads slowly.
@@ -39,13 +39,11 @@ def rehearsals(limits: Limits, has_adapters: bool = False) -> list[Inputs]:
 
 
 class Graphs:
-    def __init__(
-        self, stage: Callable[[Inputs], Staged], limits: Limits, has_adapters: bool = False
-    ) -> None:
+    def __init__(self, stage: Callable[[Inputs], Staged], steps: list[Inputs]) -> None:
         self._stage = stage
         self._captured: dict[tuple[int, int], tuple[torch.cuda.CUDAGraph, Tensor]] = {}
         pool = torch.cuda.graph_pool_handle()  # Only one graph runs at a time.
-        for inputs in rehearsals(limits, has_adapters):
+        for inputs in steps:
             forward, variant = stage(inputs)
             if (inputs.tokens, variant) not in self._captured:
                 self._captured[inputs.tokens, variant] = self._capture(forward, pool)

@@ -59,9 +59,7 @@ class Runner:
                 placed.append((model, options.vocab_limit or policy.vocab_size))
             pool = AdapterPool(rest, *self.outline, options) if options.max_adapters else None
             for (model, limit), (_, backend) in zip(placed, models, strict=True):
-                scratch = Scratch.carve(
-                    rest, model, backend, self.limits, fp8=options.kv_dtype == "fp8"
-                )
+                scratch = Scratch.carve(rest, model, backend, self.limits, fp8=options.fp8)
                 own = pool if model is policy else None
                 stepper = Stepper(model, backend, scratch, self.limits, limit, own, self._stream)
                 self._steppers.append(stepper)

@@ -46,22 +46,22 @@ class Stepper:
         self.model, self._backend, self._scratch, self._limits = model, backend, scratch, limits
         self._vocab_limit, self._stream, self._device = vocab_limit, stream, model.head.device
         self.adapters = adapters
-        self._caches = scratch.layer_caches()
-        self._rotary_tables = model.rotary_tables(limits.length)
+        self._caches, self._tables = scratch.layer_caches(), scratch.rotary_tables.unbind()
+        self._host_tables = model.rotary_tables(limits.length)
         self._routes = Routes(scratch.routes, limits.rows) if model.mixtures else None
         self._graphs: Graphs | None = None
         self.sampler = Sampler(backend, scratch.sampler_state, model.vocab_size)
 
     def restore(self) -> None:
         """Fills in what a step needs of the scratch, whose contents a sleep loses."""
-        self._scratch.rotary_tables.copy_(self._rotary_tables)
+        self._scratch.rotary_tables.copy_(self._host_tables)
         if self.adapters is not None:
             self.adapters.restore()
 
     def capture_graphs(self) -> None:
-        self._compile()
-        stage = partial(self._stage, for_graphs(self._backend))
-        self._graphs = Graphs(stage, self._limits, self.adapters is not None)
+        decodes = rehearsals(self._limits, self.adapters is not None)
+        self._compile(decodes)
+        self._graphs = Graphs(partial(self._stage, for_graphs(self._backend)), decodes)
 
     def drop_graphs(self) -> None:
         self._graphs = None
@@ -96,12 +96,11 @@ class Stepper:
             handle.track(self._stream)
         return handle
 
-    def _compile(self) -> None:
+    def _compile(self, decodes: list[Inputs]) -> None:
         """Rehearses steps of many sizes, so that their kernels compile together and in advance."""
         backend, limits = self._backend, self._limits
         assert backend.compile_only is not None
         prefills = [min(2**power, limits.step_tokens, limits.length) for power in range(9, 14)]
-        decodes = rehearsals(limits, self.adapters is not None)
         with backend.compile_only():
             for inputs in (*decodes, *(Inputs.idle([each]) for each in {*prefills})):
                 zeros = np.zeros_like(inputs.spans.starts)
@@ -117,11 +116,12 @@ class Stepper:
 
         def forward() -> Tensor:
             resolved = torch.where(tokens == LAST_DRAWN, self.sampler.last_tokens(rows), tokens)
-            tables = scratch.rotary_tables.unbind()
             adapters = None
             if inputs.is_adapted and (pool := self.adapters):
                 adapters = backend.plan_adapters(pool.slots_of(rows), pool.slots), pool.by_linear
-            step = PagedStep(backend, self._caches, positions, slots, tables, attend, adapters)
+            step = PagedStep(
+                backend, self._caches, positions, slots, self._tables, attend, adapters
+            )
             hidden = self.model(resolved, step)
             if self._routes is not None:
                 self._routes.write(slots, step.experts)

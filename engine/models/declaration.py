@@ -78,6 +78,12 @@ def declare_decoder(config: Any, layout: Layout, traits: Traits) -> Decoder:
     )
 
 
+def require_unset(settings: Mapping[str, Any], names: Sequence[str]) -> None:
+    for name in names:
+        if settings.get(name):
+            raise ModelError(f"the config sets {name}, which is not supported")
+
+
 def windows_by_layer_type(config: Any) -> list[int | None]:
     windows = {"full_attention": None}
     if config.sliding_window:

@@ -2,9 +2,13 @@
 
 from typing import Any
 
-from rollout.engine.models.declaration import Traits, declare_decoder, windows_by_layer_type
+from rollout.engine.models.declaration import (
+    Traits,
+    declare_decoder,
+    require_unset,
+    windows_by_layer_type,
+)
 from rollout.engine.models.layers import Decoder
-from rollout.errors import ModelError
 from rollout.weights.layout import Layout
 
 _MUST_BE_UNSET = (
@@ -15,9 +19,7 @@ _MUST_BE_UNSET = (
 
 
 def build(config: Any, layout: Layout) -> Decoder:
-    for name in _MUST_BE_UNSET:
-        if getattr(config, name, None):
-            raise ModelError(f"the config sets {name}, which is not supported")
+    require_unset(config.to_dict(), _MUST_BE_UNSET)
     traits = Traits(
         windows=windows_by_layer_type(config),
         rotations=[config.rope_parameters[kind] for kind in config.layer_types],

@@ -15,6 +15,7 @@ from rollout.engine.models import (
     qwen3,
     qwen3_moe,
 )
+from rollout.engine.models.declaration import require_unset
 from rollout.engine.models.layers import Decoder
 from rollout.errors import ModelError
 from rollout.weights.layout import Layout
@@ -47,9 +48,7 @@ def build_model(config: Any, layout: Layout) -> Decoder:
     if config.architectures and not any("ForCausalLM" in name for name in config.architectures):
         raise ModelError(f"architectures={config.architectures} has no causal language model")
     settings = config.to_dict()
-    for name in _MUST_BE_UNSET:
-        if settings.get(name):
-            raise ModelError(f"the config sets {name}, which is not supported")
+    require_unset(settings, _MUST_BE_UNSET)
     if settings.get("is_causal") is False:
         raise ModelError("is_causal=False is not supported")
     return FAMILIES[config.model_type](config, layout)

@@ -11,6 +11,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from rollout.kernels.triton.activation import gated
 from rollout.kernels.triton.launch import await_inputs, launch
+from rollout.kernels.triton.matmul import add_product
 from rollout.kernels.triton.tiling import Card, choose_grouped_tiling
 
 
@@ -30,17 +31,6 @@ def _tile_of(
         tl.sum(tl.where(owns, starts + nth * ROWS, 0)),
         tl.sum(tl.where(owns, ends, 0)),
     )
-
-
-@triton.jit
-def _add_product(
-    total: tl.tensor, left: tl.tensor, right: tl.tensor, SWAPPED: tl.constexpr
-) -> tl.tensor:
-    if SWAPPED:
-        total = tl.dot(right, left.T, total)
-    else:
-        total = tl.dot(left, right.T, total, input_precision="ieee")
-    return total
 
 
 @triton.jit
@@ -66,9 +56,9 @@ def _grouped_matmul(
         for at in range(0, DEPTH, STEP):
             within = (at + tl.arange(0, STEP))[None, :]
             left = tl.load(rows + within, (listed < end)[:, None] & (within < DEPTH), 0.0)
-            total = _add_product(total, left, weight.load([top, at]), SWAPPED)
+            total = add_product(total, left, weight.load([top, at]), SWAPPED)
             if GATED:
-                ups = _add_product(ups, left, weight.load([top + WIDTH, at]), SWAPPED)
+                ups = add_product(ups, left, weight.load([top + WIDTH, at]), SWAPPED)
         if GATED:
             total = gated(total.to(weight.dtype), ups.to(weight.dtype), False)
         column = (first_column + tl.arange(0, COLUMNS))[None, :]

@@ -34,6 +34,17 @@ def _corner(
 
 
 @triton.jit
+def add_product(
+    total: tl.tensor, left: tl.tensor, right: tl.tensor, SWAPPED: tl.constexpr
+) -> tl.tensor:
+    if SWAPPED:
+        total = tl.dot(right, left.T, total)
+    else:
+        total = tl.dot(left, right.T, total, input_precision="ieee")
+    return total
+
+
+@triton.jit
 def _product(
     x: tl.tensor_descriptor, weight: tl.tensor_descriptor,
     first_row: tl.tensor, first_column: tl.tensor, depth: tl.tensor,
@@ -46,10 +57,7 @@ def _product(
     for step in range(tl.cdiv(depth, x.block_shape[1])):
         left = x.load([first_row, step * x.block_shape[1]])
         right = weight.load([first_column, step * x.block_shape[1]])
-        if SWAPPED:
-            total = tl.dot(right, left.T, total)
-        else:
-            total = tl.dot(left, right.T, total, input_precision="ieee")
+        total = add_product(total, left, right, SWAPPED)
     return total.T if SWAPPED else total
 
 

@@ -28,7 +28,7 @@ _SETTINGS: tuple[dict[str, Any], ...] = (
     {"repetition_penalty": 1.2, "temperature": 1.2},
     {},
 )
-_Trace = list[tuple[list[int], list[float]]]
+_Trace = list[tuple[int, float]]  # Each token's id and logprob, rollout after rollout.
 _Outcome = tuple[str, _Trace, _Trace]  # What was tried, what came, and what should have.
 
 
@@ -43,16 +43,9 @@ def run(arguments: argparse.Namespace) -> int:
     folder, options = checkpoint_folder(arguments.model), flags.given(arguments, flags.ENGINE)
     failures = 0
     for name, found, wanted in _outcomes(folder, options, arguments.trainer):
-        pairs = [
-            (ours, theirs)
-            for first, second in zip(found, wanted, strict=True)
-            for ours, theirs in zip(
-                zip(*first, strict=True), zip(*second, strict=True), strict=True
-            )
-        ]
-        differing = sum(ours != theirs for ours, theirs in pairs)
+        differing = sum(ours != theirs for ours, theirs in zip(found, wanted, strict=True))
         verdict = "FAILED" if differing else "ok"
-        print(f"{verdict:7}{name}: {differing} of {len(pairs)} tokens differ", flush=True)
+        print(f"{verdict:7}{name}: {differing} of {len(wanted)} tokens differ", flush=True)
         failures += differing > 0
     return int(failures > 0)
 
@@ -107,11 +100,11 @@ def _requests(engine: Engine, limit: int | None) -> tuple[list[list[int]], list[
 
 def _trace(rollouts: list[Rollout]) -> _Trace:
     """A rollout that ended early is padded with tokens that equal no other."""
-    lacking = [_TOKENS - len(each.token_ids) for each in rollouts]
-    return [
-        (each.token_ids + [-1] * count, each.logprobs + [0.0] * count)
-        for each, count in zip(rollouts, lacking, strict=True)
-    ]
+    tokens: _Trace = []
+    for each in rollouts:
+        tokens += zip(each.token_ids, each.logprobs, strict=True)
+        tokens += [(-1, 0.0)] * (_TOKENS - len(each.token_ids))
+    return tokens
 
 
 def _resubmitted(engine: Engine, rollouts: list[Rollout], params: list[SamplingParams]) -> _Trace:
@@ -141,7 +134,8 @@ def _scored(
     rollouts: list[Rollout],
     params: list[SamplingParams],
 ) -> _Trace:
-    return [(r.token_ids, logprobs(r, params[r.prompt_index].temperature)) for r in rollouts]
+    scored = (logprobs(each, params[each.prompt_index].temperature) for each in rollouts)
+    return _trace([replace(r, logprobs=new) for r, new in zip(rollouts, scored, strict=True)])
 
 
 def _engine_logprobs(engine: Engine, rollout: Rollout, temperature: float) -> list[float]:

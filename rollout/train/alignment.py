@@ -9,14 +9,14 @@ import torch
 from torch import nn
 
 from rollout import checks
-from rollout.engine.models.registry import build_model
+from rollout.engine.execution.regions import Carver
+from rollout.engine.execution.stored import declare
 from rollout.engine.options import is_fp8, resolve_dtype
 from rollout.errors import ModelError
 from rollout.train import forwards
 from rollout.train.arithmetic import Arithmetic
 from rollout.train.forwards import MARK, Aligned
 from rollout.train.fusion import Outline
-from rollout.weights.layout import Layout
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -44,8 +44,7 @@ def align(
     resolve_dtype(dtype, torch.device("cpu"))
     checks.choice("lora", lora, ("merged", "adapter"), ModelError)
     root = causal_lm_in(model)
-    layout = Layout(lambda shape: torch.empty(shape, device="meta"))
-    decoder = build_model(root.config, layout)
+    decoder, layout = declare(root.config, Carver(), torch.float32)
     if len(root.model.layers) != len(decoder.blocks):
         layers = len(root.model.layers)
         raise ModelError(f"the model has {layers} layers, but its config {len(decoder.blocks)}")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -101,7 +102,7 @@ class Outline:
 
         return cls(prefix, _replaced(layer, Tensor, fusion), shapes)
 
-    @property
+    @cached_property
     def adaptable(self) -> set[str]:
         linears = getattr(self.layer, "linears", ())
         return {name for each in linears for name in each.weight.places}

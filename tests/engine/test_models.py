@@ -91,6 +91,7 @@ def test_a_config_as_transformers_4_wrote_it(tmp_path, key):
         ({"layer_types": ["full_attention", "chunked_attention"]}, "chunked_attention"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
         ({"is_causal": False}, "is_causal"),
+        ({"model_type": "gemma3_text", "final_logit_softcapping": 30.0}, "final_logit_softcapping"),
     ],
 )
 def test_an_unsupported_setting_is_refused_by_name(tmp_path, changes, named):

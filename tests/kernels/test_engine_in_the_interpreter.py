@@ -8,7 +8,7 @@ import torch
 
 from rollout import SamplingParams
 from rollout.engine.execution import runner
-from rollout.engine.execution.graphs import Graphs
+from rollout.engine.execution.graphs import Graphs, rehearsals
 from tests.api.test_adapters import adapted
 from tests.drafters import open_speculating
 from tests.kernels.conftest import INTERPRETED, _target
@@ -31,7 +31,9 @@ class Replay:
 def add_graphs(core):
     for stepper in core.runner._steppers:
         stage = partial(stepper._stage, stepper._backend)
-        stepper._graphs = Graphs(stage, core.runner.limits, stepper.adapters is not None)
+        stepper._graphs = Graphs(
+            stage, rehearsals(core.runner.limits, stepper.adapters is not None)
+        )
 
 
 @pytest.fixture(autouse=True)
