@@ -1,10 +1,12 @@
 """Where each checkpoint tensor lives inside the engine's own, partly fused, tensors."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from rollout.weights.entry import Entry
 from rollout.weights.names import part_names
 
 
@@ -37,6 +39,14 @@ class Layout:
         if name in self.fused:
             return part_names(name, self.fused[name].shape)
         return [self.ties.get(name, name)]
+
+    def entries(self) -> list[Entry]:
+        """The targets, in the shapes in which they come."""
+        shapes = {name: tuple(self.shape(name) or ()) for name in self.targets}
+        return [
+            Entry(name, shape, partial(self.targets[name].reshape, shape))
+            for name, shape in shapes.items()
+        ]
 
     def single(self, name: str, *shape: int) -> Tensor:
         self.targets[name] = self._allocate(shape)
