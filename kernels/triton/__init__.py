@@ -35,7 +35,7 @@ def backend(card: Card | None = None) -> Backend:
         add_norm=norm.add_norm,
         route=routing.route,
         mix=partial(experts.mix, card),
-        plan_adapters=partial(adapters.plan_adapters, card),
+        plan_adapters=adapters.plan_adapters,
         rotate_and_store=rotary.rotate_and_store,
         workspace_words=attention.workspace_words,
         plan_attention=partial(attention.plan_attention, card=card),

@@ -14,6 +14,7 @@ from rollout.kernels.triton.ranking import GROUP, group_maxima
 
 _BLOCK = tl.constexpr(4096)
 _FEW = tl.constexpr(128)
+_LEAST_FINITE = tl.constexpr(torch.finfo(torch.float32).min)
 _SIGN = tl.constexpr(1 << 31)
 
 
@@ -111,6 +112,7 @@ def _cutoffs(
             bound = _search(top_k, group_tops, GROUPS, top, None)
         else:  # All the tokens under this bound together hold less than 1 - top_p of the mass.
             bound = top + tl.log((1 - top_p) / (2 * VOCAB)) / scale
+        bound = tl.maximum(bound, _LEAST_FINITE)  # A grammar leaves most of a row at -inf.
         count = _gather_from(bound, logits, tops, groups + row * GROUPS, candidates, VOCAB)
 
         if top_k > 0:

@@ -37,7 +37,7 @@ def _tile_of(
 def _grouped_matmul(
     x: tl.tensor, weight: tl.tensor_descriptor, order: tl.tensor, bounds: tl.tensor, out: tl.tensor,
     EXPERTS: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr, SLOTS_PER_ROW: tl.constexpr,
-    ROWS: tl.constexpr, GATED: tl.constexpr, ADDS: tl.constexpr,
+    ROWS: tl.constexpr, GATED: tl.constexpr,
 ) -> None:  # fmt: skip
     """Fills row `slot` of `out`, WIDTH wide, from row `slot // SLOTS_PER_ROW` of `x`."""
     await_inputs()
@@ -63,22 +63,13 @@ def _grouped_matmul(
             total = gated(total.to(weight.dtype), ups.to(weight.dtype), False)
         column = (first_column + tl.arange(0, COLUMNS))[None, :]
         cells = (listed < end)[:, None] & (column < WIDTH)
-        result, target = total.T if SWAPPED else total, out + slot[:, None] * WIDTH + column
-        if ADDS:
-            result += tl.load(target, cells).to(tl.float32)
-        tl.store(target, result, cells)
+        tl.store(out + slot[:, None] * WIDTH + column, total.T if SWAPPED else total, cells)
 
 
 def grouped_product(
-    card: Card,
-    x: Tensor,
-    weight: Tensor,
-    listing: tuple[Tensor, Tensor],
-    out: Tensor,
-    *,
-    adds: bool = False,
+    card: Card, x: Tensor, weight: Tensor, listing: tuple[Tensor, Tensor], out: Tensor
 ) -> Tensor:
-    """Fills or adds to the listed rows of `out`, through the gate if it is half as wide."""
+    """Fills the listed rows of `out`, through the gate if it is half as wide."""
     (slots, width), every = out.shape, len(weight)
     is_gated = weight.shape[1] != width
     tiling = choose_grouped_tiling(slots / every, is_gated, x.itemsize, card)
@@ -87,6 +78,6 @@ def grouped_product(
     launch(
         _grouped_matmul, (most_tiles * triton.cdiv(width, tiling.columns),),
         x, tiles, *listing, out, every, width, x.shape[1], slots // len(x),
-        tiling.rows, is_gated, adds, num_warps=tiling.warps, num_stages=tiling.stages,
+        tiling.rows, is_gated, num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
     return out

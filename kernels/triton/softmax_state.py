@@ -12,6 +12,7 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from rollout.kernels.layout import LayerCache
+from rollout.kernels.triton.fp8 import widened
 from rollout.kernels.triton.launch import CHUNK_PAGES, PAGE
 from rollout.kernels.triton.tiling import Card
 
@@ -83,20 +84,6 @@ def _load_tile(
 
 
 @triton.jit
-def _widened(
-    block: tl.tensor, scales: tl.tensor, tile: tl.tensor, written: tl.tensor, PART: tl.constexpr
-) -> tl.tensor:
-    """A tile of keys (PART 0) or values (1) in the model's dtype. From FP8 that is exact."""
-    if scales is not None:
-        place = tl.arange(0, PAGE)
-        scale = tl.load(
-            scales + (tile.to(tl.int64) * 2 + PART) * PAGE + place, place < written, 0.0
-        )
-        block = block.to(scale.dtype) * scale[:, None]
-    return block
-
-
-@triton.jit
 def _visibility(positions: tl.tensor, tile: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
     distance = positions[:, None] - (tl.arange(0, PAGE) + tile * PAGE)[None, :]
     return distance >= 0 if WINDOW is None else (distance >= 0) & (distance < WINDOW)
@@ -133,10 +120,10 @@ def fold_masked_tile(
     """Folds a tile that lies at index `held` of the pools, and is written up to position `end`."""
     WIDTH: tl.constexpr = queries.shape[1]
     written = end - tile * PAGE
-    own_keys = _widened(_load_tile(keys, held, written, DIM, WIDTH), scales, held, written, 0)
+    own_keys = widened(_load_tile(keys, held, written, DIM, WIDTH), scales, held, written, 0)
     top, totals, mixed = _fold_tile(
         top, totals, mixed, _scores(queries, own_keys),
-        _widened(_load_tile(values, held, written, DIM, WIDTH), scales, held, written, 1),
+        widened(_load_tile(values, held, written, DIM, WIDTH), scales, held, written, 1),
         _visibility(positions, tile, WINDOW), DIM,
     )  # fmt: skip
     return top, totals, mixed
@@ -181,8 +168,8 @@ def fold_whole_tiles(
             chunk_top = tl.full((ROWS,), _NO_SCORE, tl.float32)
         chunk_top, chunk_totals, chunk_mixed = _fold_tile(
             chunk_top, chunk_totals, chunk_mixed,
-            _scores(queries, _widened(keys.load([row, 0]), scales, held, PAGE, 0)),
-            _widened(values.load([row, 0]), scales, held, PAGE, 1),
+            _scores(queries, widened(keys.load([row, 0]), scales, held, PAGE, 0)),
+            widened(values.load([row, 0]), scales, held, PAGE, 1),
             None if WINDOW is None else _visibility(positions, tile, WINDOW), DIM,
         )  # fmt: skip
     if stop % CHUNK_PAGES == 0:

@@ -4,12 +4,12 @@ import torch
 from rollout.kernels.layout import LowRank
 
 
-@pytest.mark.parametrize("tokens", [1, 30, 200])
-def test_each_token_gets_its_own_adapter_or_none(target, tokens):
-    x, base = target.randn(tokens, 72), target.randn(tokens, 136, seed=1)
-    down, up = target.randn(3, 48, 72, seed=2, scale=0.1), target.randn(3, 136, 48, seed=3)
+@pytest.mark.parametrize(("tokens", "depth"), [(1, 72), (30, 2120), (600, 1096)])
+def test_each_token_gets_its_own_adapter_or_none(target, tokens, depth):
+    x, base = target.randn(tokens, depth), target.randn(tokens, 136, seed=1)
+    down, up = target.randn(3, 48, depth, seed=2, scale=0.1), target.randn(3, 136, 48, seed=3)
     down[0, 16:], up[0, :, 16:], down[1], up[1] = 0, 0, torch.nan, torch.nan
-    slot_of = target.tensor([0, 3, 2, 2, 3] * 40, torch.int32)[:tokens]
+    slot_of = target.tensor([0, 3, 2, 2, 3] * 120, torch.int32)[:tokens]
     target.ops.plan_adapters(slot_of, 3)(x, LowRank(down, up, [16, 48, 48]), out := base.clone())
 
     has_one = slot_of < 3

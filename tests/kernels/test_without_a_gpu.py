@@ -119,6 +119,8 @@ def test_every_kernel_compiles_and_fits(compiled, architecture, processors, shar
             )
             assert first.group() == "griddepcontrol.wait", kernel.name
         assert not re.search(r"\b(atom|red)\.", kernel.asm["ptx"]), kernel.name
+        # With more than a pair to a thread, a dot adds its terms in another order.
+        assert set(re.findall(r"kWidth = (\d+)", kernel.asm["ttgir"])) <= {"2"}, kernel.name
 
 
 def test_the_kernel_tests_pass_in_the_interpreter():
