@@ -90,6 +90,8 @@ def measure(name: str, model: str, arguments: argparse.Namespace) -> dict[str, A
                 note(workload, time_workload(system, workload, vocab, arguments.repeats))
         if isinstance(system, systems.Rollout):
             note("fingerprint", system.engine.fingerprint)
+            stats = system.engine.stats()
+            note("stats", {key: stats[key] for key in ("kv_tokens", "steps", "preemptions")})
             if on_gpu:
                 note("rescored", rescore(system.engine, vocab))
             if "lifecycle" in arguments.workloads:

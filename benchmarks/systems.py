@@ -31,17 +31,15 @@ class Rollout:
         model: str,
         device: str,
         *,
-        attention: Any = "invariant",
-        kv_dtype: Any = "auto",
-        speculation: str | None = None,
+        options: Mapping[str, Any] = {},
         adapter_rank: int = 0,
         text: bool = False,
         **sampling: Any,
     ) -> None:
         tokenizer = _made_up_tokenizer(model) if text else None
         self.engine = Engine(
-            model, tokenizer=tokenizer, device=device, load="random", attention=attention,
-            kv_dtype=kv_dtype, speculation=speculation, max_adapters=int(adapter_rank > 0),
+            model, tokenizer=tokenizer, device=device, load="random",
+            max_adapters=int(adapter_rank > 0), **options,
         )  # fmt: skip
         self._adapter = sampling["adapter"] = "policy" if adapter_rank else None
         if self._adapter:
@@ -137,9 +135,10 @@ SYSTEMS: Mapping[str, Callable[[str, str], System]] = {
     "rollout-penalised": partial(Rollout, repetition_penalty=1.1, presence_penalty=0.5),
     "rollout-masks": partial(Rollout, top_p=0.95, top_k=50, return_mask=True),
     "rollout-adapter": partial(Rollout, adapter_rank=16),
-    "rollout-fp8": partial(Rollout, kv_dtype="fp8"),
-    "rollout-suffix": partial(Rollout, speculation="suffix"),
-    "rollout-flashinfer": partial(Rollout, attention="flashinfer"),
+    "rollout-fp8": partial(Rollout, options={"kv_dtype": "fp8"}),
+    "rollout-suffix": partial(Rollout, options={"speculation": "suffix"}),
+    "rollout-flashinfer": partial(Rollout, options={"attention": "flashinfer"}),
+    "rollout-more-memory": partial(Rollout, options={"memory": 0.95}),
     "transformers": Transformers,
     "vllm": Vllm,
 }

@@ -105,8 +105,13 @@ class LowRank(NamedTuple):
 class Adapt(Protocol):
     """Each token's adapter, planned once for a step and called by every linear layer."""
 
-    def __call__(self, x: Tensor, adapters: LowRank, out: Tensor) -> None:
-        """Adds `up @ (down @ x)` to `out`. The inner product is rounded, and then the sum."""
+    def __call__(
+        self, x: Tensor, adapters: LowRank, base: Tensor, gelu: bool | None = None
+    ) -> Tensor:
+        """Returns `base + up @ (down @ x)`. The inner product is rounded, and then the sum.
+
+        Unless `gelu` is None, the sum goes through that gate.
+        """
 
 
 def unroll(counts: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from rollout.engine.models.layers import Decoder
 
 _LEAST_GAIN = 1.05  # The estimates are rough, so a smaller one may be a loss.
+_HOST_SECONDS = 2e-3  # For one step on a GPU, which a small model finishes sooner.
 
 
 @dataclass(frozen=True)
@@ -32,9 +33,9 @@ class StepCost:
             return cls(fixed, per_line, 16, weights * 3.5e-10)
         per_weight = model.head.itemsize / 2.8e12
         per_line = weights * 1.3e-15 + model.vocab_size * 5e-12 + layers * 3e-7
-        return cls(
-            weights * per_weight + layers * 22e-6, per_line + routed * per_weight, stall=7e-4
-        )
+        device = weights * per_weight + layers * 22e-6
+        stall = min(device, _HOST_SECONDS / 2)  # The other half runs after the launch anyway.
+        return cls(max(device, _HOST_SECONDS), per_line + routed * per_weight, stall=stall)
 
     def seconds(self, lines: NDArray[np.int64]) -> NDArray[np.float64]:
         tiles = -(-lines // self.tile)

@@ -22,15 +22,11 @@ class PagedStep:
     experts: list[Tensor] = field(default_factory=list)  # Those that each mixture has chosen.
 
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
-        out = self.backend.linear(x, layer.weight, layer.bias)
-        if self.adapters is not None:
-            adapt, by_linear = self.adapters
-            adapt(x, by_linear[layer.name], out)
-        return out
+        return self._adapted(x, layer, None)
 
     def gated_linear(self, x: Tensor, layer: Linear, gelu: bool) -> Tensor:
         if self.adapters is not None:
-            return self.backend.gate(self.linear(x, layer), gelu)
+            return self._adapted(x, layer, gelu)
         return self.backend.gated_linear(x, layer.weight, layer.bias, gelu)
 
     def mix(self, x: Tensor, layer: Mixture) -> Tensor:
@@ -50,3 +46,10 @@ class PagedStep:
         mixed = queries.new_empty(queries.shape)
         self.attention(queries, cache, layer.window, mixed)
         return mixed
+
+    def _adapted(self, x: Tensor, layer: Linear, gelu: bool | None) -> Tensor:
+        base = self.backend.linear(x, layer.weight, layer.bias)
+        if self.adapters is None:
+            return base
+        adapt, by_linear = self.adapters
+        return adapt(x, by_linear[layer.name], base, gelu)

@@ -10,16 +10,17 @@ import triton.language as tl
 from torch import Tensor
 
 from rollout.kernels.layout import Adapt, LowRank
+from rollout.kernels.triton.activation import gated
 from rollout.kernels.triton.launch import await_inputs, launch
+from rollout.kernels.triton.tiling import choose_adapter_tilings
 
 _PART = tl.constexpr(1024)  # It is part of the arithmetic.
-_RANK_STEP = tl.constexpr(16)
-_FEW_TOKENS = 512
 
 
 @triton.jit
-def _next_slot(own: tl.tensor, after: tl.tensor, SLOTS: tl.constexpr) -> tl.tensor:
-    return 0 * after + SLOTS if SLOTS == 1 else tl.min(tl.where(own > after, own, SLOTS))
+def _slot_after(slot: tl.tensor, own: tl.tensor, SLOTS: tl.constexpr) -> tl.tensor:
+    """With one slot, no load has to wait for `own`."""
+    return slot + 1 if SLOTS == 1 else tl.min(tl.where(own > slot, own, SLOTS))
 
 
 @triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["slot_of"])
@@ -32,72 +33,80 @@ def _down(
     token = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     part, rank = tl.program_id(1), tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
     own = tl.load(slot_of + token, token < tokens, SLOTS)
-    slot = tl.min(own)
+    slot = _slot_after(tl.full((), -1, tl.int32), own, SLOTS)
     while slot < SLOTS:
-        is_own, in_rank = (own == slot)[:, None], rank < RANK
-        rows = factors + (slot.to(tl.int64) * RANK + rank)[:, None] * DEPTH
+        rows, in_rank = factors + (slot.to(tl.int64) * RANK + rank)[:, None] * DEPTH, rank < RANK
         total = tl.zeros((ROWS, COLUMNS), tl.float32)
         for first in range(0, _PART, STEP):
             at = (part * _PART + first + tl.arange(0, STEP))[None, :]
-            left = tl.load(x + token[:, None] * DEPTH + at, is_own & (at < DEPTH), 0.0)
+            live = (token < tokens)[:, None] & (at < DEPTH)
+            left = tl.load(x + token[:, None] * DEPTH + at, live, 0.0)
             right = tl.load(rows + at, in_rank[:, None] & (at < DEPTH), 0.0)
             total = tl.dot(left, right.T, total, input_precision="ieee")
         cells = (token * tl.num_programs(1) + part)[:, None] * RANK + rank[None, :]
-        tl.store(parts + cells, total, is_own & in_rank[None, :])
-        slot = _next_slot(own, slot, SLOTS)
+        tl.store(parts + cells, total, (own == slot)[:, None] & in_rank[None, :])
+        slot = _slot_after(slot, own, SLOTS)
 
 
 @triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["slot_of"])
 def _up(
-    parts: tl.tensor, factors: tl.tensor, slot_of: tl.tensor, out: tl.tensor, tokens: tl.tensor,
-    SLOTS: tl.constexpr, RANK: tl.constexpr, PARTS: tl.constexpr, WIDTH: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    parts: tl.tensor, factors: tl.tensor, slot_of: tl.tensor, base: tl.tensor, out: tl.tensor,
+    tokens: tl.tensor, SLOTS: tl.constexpr, RANK: tl.constexpr, PARTS: tl.constexpr,
+    WIDTH: tl.constexpr, GELU: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
-    await_inputs()
+    """It follows `_down`, which has awaited all else. So it waits only to read `parts`."""
     token = tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     live, in_width = (token < tokens)[:, None], column < WIDTH
-    cells = out + token[:, None] * WIDTH + column[None, :]
+    cells = token[:, None] * WIDTH + column[None, :]
     own = tl.load(slot_of + token, token < tokens, SLOTS)
-    base = tl.load(cells, live & in_width[None, :])
-    slot = tl.zeros((), tl.int32) if SLOTS == 1 else tl.min(own)  # Then no load waits for `own`.
+    result = tl.load(base + cells, live & in_width[None, :], 0.0)
+    slot = _slot_after(tl.full((), -1, tl.int32), own, SLOTS)
     while slot < SLOTS:
         rows = factors + (slot.to(tl.int64) * WIDTH + column)[:, None] * RANK
         change = tl.zeros((ROWS, COLUMNS), tl.float32)
-        for first in tl.range(0, RANK, _RANK_STEP, num_stages=1, loop_unroll_factor=3):
-            rank = (first + tl.arange(0, _RANK_STEP))[None, :]
-            right = tl.load(rows + rank, in_width[:, None], 0.0)
-            inner = tl.zeros((ROWS, _RANK_STEP), tl.float32)
+        for first in tl.range(0, RANK, STEP, num_stages=1):
+            rank = (first + tl.arange(0, STEP))[None, :]
+            right = tl.load(rows + rank, in_width[:, None] & (rank < RANK), 0.0)
+            await_inputs()
+            inner, at = tl.zeros((ROWS, STEP), tl.float32), token[:, None] * (PARTS * RANK) + rank
             for part in tl.static_range(PARTS):
-                inner += tl.load(parts + (token * PARTS + part)[:, None] * RANK + rank, live, 0.0)
+                inner += tl.load(parts + at + part * RANK, live & (rank < RANK), 0.0)
             change = tl.dot(inner.to(right.dtype), right.T, change, input_precision="ieee")
+        # The choice keeps the compiler from starting the dot's sum at `result`.
         is_own = (own == slot)[:, None]
-        # The choice also keeps the compiler from starting the dot's sum at `base`.
-        result = tl.where(is_own, change, 0.0) + base.to(tl.float32)
-        tl.store(cells, result, is_own & in_width[None, :])
-        slot = _next_slot(own, slot, SLOTS)
+        result = (tl.where(is_own, change, 0.0) + result.to(tl.float32)).to(result.dtype)
+        slot = _slot_after(slot, own, SLOTS)
+    await_inputs()
+    if GELU is None:
+        tl.store(out + cells, result, live & in_width[None, :])
+    else:
+        gates, ups = result.reshape(ROWS, COLUMNS // 2, 2).split()
+        pair = (tl.program_id(0) * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2))[None, :]
+        target = out + token[:, None] * (WIDTH // 2) + pair
+        tl.store(target, gated(gates, ups, GELU), live & (pair < WIDTH // 2))
 
 
 def plan_adapters(slot_of: Tensor, slots: int) -> Adapt:
     tokens = len(slot_of)
-    is_few = tokens <= _FEW_TOKENS
-    rows = 16 if is_few else 64
-    row_tiles = triton.cdiv(tokens, rows)
 
-    def adapt(x: Tensor, adapters: LowRank, out: Tensor) -> None:
-        (_, rank, depth), width = adapters.down.shape, out.shape[1]
+    def adapt(x: Tensor, adapters: LowRank, base: Tensor, gelu: bool | None = None) -> Tensor:
+        (_, rank, depth), width = adapters.down.shape, base.shape[1]
+        down, up = choose_adapter_tilings(tokens, rank, width, x.itemsize)
         count = triton.cdiv(depth, _PART.value)
         parts = x.new_empty(tokens, count, rank, dtype=torch.float32)
-        columns = 16 if is_few else min(triton.next_power_of_2(rank), 64)
-        step = (512 if is_few else 128) // x.itemsize
+        out = base.new_empty(tokens, width if gelu is None else width // 2)
         launch(
-            _down, (row_tiles, count, triton.cdiv(rank, columns)), x, adapters.down, slot_of, parts,
-            tokens, slots, rank, depth, rows, columns, step, num_warps=4, num_stages=5,
+            _down, (triton.cdiv(tokens, down.rows), count, triton.cdiv(rank, down.columns)),
+            x, adapters.down, slot_of, parts, tokens, slots, rank, depth, *down[:3],
+            num_warps=down.warps, num_stages=down.stages,
         )  # fmt: skip
-        columns = 256 if is_few else 128
         launch(
-            _up, (triton.cdiv(width, columns), row_tiles), parts, adapters.up, slot_of, out,
-            tokens, slots, rank, count, width, rows, columns, num_warps=4,
+            _up, (triton.cdiv(width, up.columns), triton.cdiv(tokens, up.rows)),
+            parts, adapters.up, slot_of, base, out, tokens, slots, rank, count, width, gelu,
+            *up[:3], num_warps=up.warps,
         )  # fmt: skip
+        return out
 
     return adapt

@@ -160,10 +160,14 @@ def attend(
     # Enough programs for the usual lengths. Past that, each program takes several items.
     programs = min(tokens * chunks, 4 * tokens + 64, 65535)
     tiles = whole_tiles(cache, width) if has_wide else (None, None)
+    options = fold_options(queries.dtype, wide, width, card)
+    is_light = not has_wide and narrow * width <= 16 * 128 and queries.itemsize == 2
+    if is_light and (tokens >= 64 or cache.scales is not None):  # Four programs to a processor.
+        options |= {"num_stages": 2, "maxnreg": 128}
     launch(
         _chunk_states, (heads.kv, programs), queries, *cache, *tiles, work, states, tokens, chunks,
         heads.kv, heads.group, heads.dim, window, narrow, wide if has_wide else None, width,
-        **fold_options(queries.dtype, wide, width, card),
+        **options,
     )  # fmt: skip
     launch(
         _merge_chunks, (tokens, triton.cdiv(heads.query, 4)), work, states, out, chunks,

@@ -21,6 +21,7 @@ CHUNK = CHUNK_PAGES * PAGE
 HEADER_WORDS = 2
 # Where its tokens are, how many, where tile 0's page would be, first tile, end, first token.
 ITEM_WORDS = 6
+_LEAST_SAVING = 0.3  # Of the keys that narrow items alone would read.
 
 
 def item_rows(heads: Heads) -> tuple[int, int]:
@@ -78,11 +79,16 @@ def work_list(
 
 
 def _split(views: NDArray[np.int64], heads: Heads) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
-    """Cuts each run of equal views into items. Returns where they start, and which are wide."""
+    """Cuts each run of equal views into items. Returns where they start, and which are wide.
+
+    A launch with any wide item is slower on the narrow ones, so they must save enough together.
+    """
     narrow, wide = (rows // heads.group for rows in item_rows(heads))
     starts = np.flatnonzero(np.append(True, (views[1:] != views[:-1]).any(1)))
     sizes = np.diff(starts, append=len(views))
-    is_wide = (sizes > narrow) & (views[starts, 1] % CHUNK == 0)
+    items, keys = -(-sizes // narrow), (views[starts, 1] - 1) % CHUNK + 1
+    is_wide = (items > 1) & (keys == CHUNK)
+    is_wide &= (items - 1) @ is_wide * CHUNK > _LEAST_SAVING * (items @ keys)
     room = np.where(is_wide, wide, narrow)
     run, nth = unroll(-(-sizes // room))
     return starts[run] + nth * room[run], is_wide[run]

@@ -66,10 +66,23 @@ _GROUPED = (
 
 def choose_grouped_tiling(slots: float, is_gated: bool, item_bytes: int, card: Card) -> Tiling:
     """A gated tile has `columns` of the gates and as many of the rest."""
-    tiling = next((each for most, each in _GROUPED if slots <= most), Tiling(128, 128, 64, 8, 4))
+    tallest = Tiling(128, 128 if is_gated else 256, 64, 8, 4)
+    tiling = next((each for most, each in _GROUPED if slots <= most), tallest)
     tiling = _FLOAT32 if item_bytes == 4 else tiling
     stage_bytes = (tiling.rows + tiling.columns * (1 + is_gated)) * tiling.depth * item_bytes
     return tiling._replace(stages=min(tiling.stages, card.shared_bytes // stage_bytes))
+
+
+def choose_adapter_tilings(
+    rows: int, rank: int, columns: int, item_bytes: int
+) -> tuple[Tiling, Tiling]:
+    """For the product down to the rank, and for the one up to `columns`."""
+    ranks = min(1 << (rank - 1).bit_length(), 64)
+    down = Tiling(16, 16, 512 // item_bytes, 4, 5)
+    if rows > 512:
+        down = Tiling(64, ranks, 128 // item_bytes, 4, 5)
+    is_small = rows * columns <= 1 << 19 or item_bytes == 4
+    return down, Tiling(16 if is_small else 64, 128, ranks, 4, 1)
 
 
 def choose_tiling(rows: int, columns: int, item_bytes: int, out: Tensor, card: Card) -> Tiling:

@@ -96,8 +96,7 @@ class TrainingStep:
 
     def _adapted(self, out: Tensor, x: Tensor, down: Tensor, up: Tensor) -> Tensor:
         adapt = self._backend.plan_adapters(x.new_zeros(len(x), dtype=torch.int32), 1)
-        adapt(x, LowRank(down[None], up[None], [len(down)]), out := out.clone())
-        return out
+        return adapt(x, LowRank(down[None], up[None], [len(down)]), out)
 
 
 def _adapted_formula(out: Tensor, x: Tensor, down: Tensor, up: Tensor) -> Tensor:

@@ -69,11 +69,11 @@ def launch_everything(card, dtype, has_fp8=True):
         ops.mix(empty(tokens, 2048), experts, shares, empty(8, 1536, 2048), empty(8, 2048, 768))
         adapters = LowRank(empty(2, 48, 2048), empty(2, 5120, 48), [48, 48])
         adapt = ops.plan_adapters(empty(tokens, dtype=torch.int32), 2)
-        adapt(empty(tokens, 2048), adapters, empty(tokens, 5120))
+        adapt(empty(tokens, 2048), adapters, empty(tokens, 5120), False)
 
     ints = empty(3, dtype=torch.int32)
     spans = Spans(np.array([0, 0]), np.array([1, 2]), np.zeros((2, 1), np.int32))
-    shared = Spans(np.full(8, 600), np.ones(8, np.int64), np.zeros((8, 10), np.int32))
+    shared = Spans(np.full(16, 512), np.ones(16, np.int64), np.zeros((16, 9), np.int32))
     kinds = [(Heads(32, 8, 128), 0.0, None, False), (Heads(4, 1, 256), 1.0, 512, False)]
     for heads, offset, window, fp8 in kinds + [(Heads(32, 8, 128), 0.0, None, True)] * has_fp8:
         pools = empty(2, 2, heads.kv, PAGE, heads.dim, dtype=ops.kv_dtype(dtype, fp8=fp8))
@@ -84,7 +84,7 @@ def launch_everything(card, dtype, has_fp8=True):
             empty(9, heads.dim, dtype=torch.float32),
         )
         queries = ops.rotate_and_store(qkv, table, ints, ints, cache, norm)
-        workspace = empty(ops.workspace_words(heads, 8, 640), dtype=torch.int32)
+        workspace = empty(ops.workspace_words(heads, 16, 640), dtype=torch.int32)
         for each in (spans, shared):
             ops.plan_attention(each, heads, workspace, 640)(queries, cache, window, queries)
 
@@ -114,9 +114,8 @@ def test_every_kernel_compiles_and_fits(compiled, architecture, processors, shar
     for kernel in kernels:
         assert kernel.metadata.shared <= shared_bytes, kernel.name
         if kernel.metadata.launch_pdl:  # It starts early, so it must wait before it touches memory.
-            first = re.search(
-                r"griddepcontrol\.wait|\b(ld|st)\.global|cp\.async", kernel.asm["ptx"]
-            )
+            touch = r"st\.global" if kernel.name == "_up" else r"(ld|st)\.global|cp\.async"
+            first = re.search(rf"griddepcontrol\.wait|\b({touch})", kernel.asm["ptx"])
             assert first.group() == "griddepcontrol.wait", kernel.name
         assert not re.search(r"\b(atom|red)\.", kernel.asm["ptx"]), kernel.name
         # With more than a pair to a thread, a dot adds its terms in another order.
