@@ -1,4 +1,4 @@
-"""Generates, scores, checks and benchmarks with rollout-engine."""
+"""Generates, scores, serves, checks and benchmarks with rollout-engine."""
 
 import argparse
 import os
@@ -6,11 +6,11 @@ import sys
 from collections.abc import Sequence
 
 from rollout.benchmarks import suite
-from rollout.cli import check, generate, score
+from rollout.cli import check, generate, score, serve
 from rollout.errors import RolloutError
 from rollout.version import __version__
 
-_COMMANDS = {"generate": generate, "score": score, "check": check, "bench": suite}
+_COMMANDS = {"generate": generate, "score": score, "serve": serve, "check": check, "bench": suite}
 
 
 def main(words: Sequence[str] | None = None) -> int:

@@ -1,0 +1,1 @@
+"""The dialect of SGLang, which slime and AReaL speak."""

@@ -1,0 +1,113 @@
+"""Whatever comes, the answer is a result or a refusal, and the engine goes on."""
+
+import json
+
+import pytest
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+
+from rollout.server.openai.bodies import Chat, Completion
+from rollout.server.sglang import bodies
+from tests.server.serving import sampling, traced
+
+PROBE = sampling([1, 2, 3], sampling_seed=0, max_new_tokens=3)
+ENDING = {"logit_bias": {"257": 1000}}  # Ends a sample whose limit has been taken away.
+# No one change makes a call that could join a group, or pause the engine for good.
+CALLS = {
+    "/generate": (bodies.Generate, PROBE),
+    "/v1/completions": (Completion, {"prompt": [1], "max_tokens": 2, **ENDING}),
+    "/v1/chat/completions": (
+        Chat,
+        {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2, **ENDING},
+    ),
+    "/abort_request": (bodies.Abort, {}),
+    "/pause_generation": (bodies.Pause, {"mode": "never", "other": 1}),
+    "/resume_memory_occupation": (bodies.Memory, {}),
+    "/init_weights_update_group": (
+        bodies.Join,
+        {"master_address": "127.0.0.1", "master_port": 0, "rank_offset": 0, "world_size": 0},
+    ),
+    "/destroy_weights_update_group": (bodies.Named, {}),
+    "/update_weights_from_distributed": (
+        bodies.Bucket,
+        {"names": ["a"], "dtypes": ["float32"], "shapes": [[1]]},
+    ),
+    "/update_weights_from_disk": (bodies.Checkpoint, {"model_path": "nowhere"}),
+}
+EDGES = [-1, 0, 1, 2, 272, 2**31 - 1, 2**31, 2**64, -(2**70), 10**400, 1e-300, "\ud800", "\0", "~x"]
+VALUES = st.recursive(
+    st.sampled_from([None, True, *EDGES]) | st.floats() | st.text("a0{(é", max_size=4),
+    lambda inner: (
+        st.lists(inner, max_size=2)
+        | st.dictionaries(st.sampled_from(["1", "role", "content", "type"]), inner, max_size=2)
+    ),
+    max_leaves=3,
+)
+SEEDED = settings(derandomize=True, database=None, deadline=None, phases=[Phase.generate])
+
+
+def fields(kind):
+    return st.sampled_from([field.alias or name for name, field in kind.model_fields.items()])
+
+
+@st.composite
+def changed_calls(draw):
+    path = draw(st.sampled_from([*CALLS, *list(CALLS)[:3] * 3]))
+    kind, call = CALLS[path]
+    if path == "/generate":
+        own = {draw(fields(bodies.Sampling)): draw(VALUES)} if draw(st.booleans()) else {}
+        call = call | {"sampling_params": call["sampling_params"] | ENDING | own}
+        if own:
+            return path, call
+    return path, call | {draw(fields(kind)): draw(VALUES)}
+
+
+@pytest.fixture(autouse=True)
+def _the_engine_goes_on(http):
+    before = traced(http.ok("/generate", **PROBE))
+    yield
+    assert traced(http.ok("/generate", **PROBE)) == before
+
+
+def test_one_wrong_field(http):
+    @settings(SEEDED, max_examples=400)
+    @given(changed_calls())
+    def check(changed):
+        response = http.post(changed[0], content=json.dumps(changed[1]))
+        assert response.status_code in (200, 400, 404), response.text
+        assert response.status_code == 200 or response.json()["error"]["message"]
+
+    check()
+
+
+def test_bodies_that_are_no_json_object(http):
+    cut = st.integers(1, 50).map(lambda size: json.dumps(PROBE).encode()[:size])
+    odd = st.sampled_from([b"[" * 100_000, b"[]", b"null", b'{"a":"\xff"}', b"\x80\x04N."])
+
+    @settings(SEEDED, max_examples=100)
+    @given(st.sampled_from(list(CALLS)), st.binary(min_size=3) | cut | odd)
+    def check(path, body):
+        response = http.post(path, content=body)
+        assert (response.status_code, "JSON" in response.text) == (400, True)
+
+    check()
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "named"),
+    [
+        ("/generate", PROBE | {"lora_path": "a"}, "lora_path is not supported"),
+        ("/generate", PROBE | {"image_data": ["a"]}, "image_data"),
+        ("/generate", sampling([1], ebnf="a"), "sampling_params.ebnf is not supported"),
+        ("/generate", sampling([1], n=2), "sampling_params.n"),
+        ("/generate", sampling([999]), "999"),
+        ("/generate", sampling([1] * 2048), "max_model_len"),
+        ("/generate", {}, "input_ids or text"),
+        ("/v1/completions", {"prompt": "a", "echo": True}, "echo"),
+        ("/v1/completions", {"prompt": [[1], [1] * 2048]}, "max_model_len"),
+        ("/update_weight_version", {"new_version": "v1"}, "new_version"),
+        ("/release_memory_occupation", {"tags": ["disk"]}, "tags.0"),
+    ],
+)
+def test_a_refusal_names_its_cause(http, path, body, named):
+    assert named in http.refused(400, path, **body)
