@@ -13,6 +13,7 @@ from rollout.errors import (
     TransferError,
     WeightError,
 )
+from rollout.pool.api import EnginePool
 from rollout.request import Request
 from rollout.results import Batch, Delta, Rollout, Score, to_batch
 from rollout.sampling.mask import Mask
@@ -25,6 +26,7 @@ __all__ = [
     "Batch",
     "Delta",
     "Engine",
+    "EnginePool",
     "EngineStateError",
     "Mask",
     "ModelError",

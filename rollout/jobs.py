@@ -87,30 +87,30 @@ class Jobs:
 
     def samples(self, order: Order, listener: Listener, *, blocks: bool) -> list[Job]:
         """Takes a seed if the order has none, so call it only once nothing can be refused."""
-        params, prompt = order.params, order.prompt
+        params = order.params
         seed = self._next_seed() if params.seed is None else params.seed
-        stop_ids, thinking, grammar, adapter = order.rules
-        decode = self.vocabulary.text_with_special_tokens
-        stop_text = StopStrings(params.stop, decode) if params.stop else None
-        room = self.max_length - len(prompt)
         return [
-            Sequence(
-                Task(
-                    Draw(params, seed, index, stop_ids, len(prompt), thinking, grammar),
-                    Extras.wanted_by(params),
-                    adapter,
-                    listener,
-                    blocks,
-                ),
-                prompt,
-                max_tokens=min(params.max_tokens or room, room),
-                min_tokens=params.min_tokens,
-                stop_ids=stop_ids,
-                stop_text=stop_text,
-                salt=adapter.salt if adapter else bytes,
-            )
+            self.sample(order, seed, index, listener, blocks=blocks)
             for index in range(params.first_sample, params.first_sample + params.n)
         ]
+
+    def sample(
+        self, order: Order, seed: int, index: int, listener: Listener, *, blocks: bool
+    ) -> Job:
+        params, prompt = order.params, order.prompt
+        stop_ids, thinking, grammar, adapter = order.rules
+        draw = Draw(params, seed, index, stop_ids, len(prompt), thinking, grammar)
+        decode = self.vocabulary.text_with_special_tokens
+        room = self.max_length - len(prompt)
+        return Sequence(
+            Task(draw, Extras.wanted_by(params), adapter, listener, blocks),
+            prompt,
+            max_tokens=min(params.max_tokens or room, room),
+            min_tokens=params.min_tokens,
+            stop_ids=stop_ids,
+            stop_text=StopStrings(params.stop, decode) if params.stop else None,
+            salt=adapter.salt if adapter else bytes,
+        )
 
     def scorings(
         self, prompts: list[Any], completions: list[Any], params: ScoringParams, listener: Listener

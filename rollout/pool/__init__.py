@@ -1,0 +1,1 @@
+"""An engine whose jobs run on replicas. Only `cluster` imports Ray."""

@@ -1,0 +1,150 @@
+"""All that the pool asks of Ray: a cluster, and a process for each replica."""
+
+import logging
+import os
+import uuid
+from contextlib import suppress
+from typing import Any
+from unittest.mock import patch
+
+import ray
+import torch
+from ray._private import node, ray_constants, services
+from ray.exceptions import GetTimeoutError, RayError, RayTaskError
+from ray.experimental import internal_kv
+from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from rollout.errors import ModelError
+from rollout.pool.handle import ReplicaLostError, silence
+from rollout.pool.options import PoolOptions
+from rollout.pool.replica import Replica
+
+
+class Cluster:
+    """Ray is shut down with the last of a process's pools, and only if one of them connected."""
+
+    def __init__(self, options: PoolOptions) -> None:
+        self._options = options
+        if not isinstance(group := options.placement_group, PlacementGroup | None):
+            raise ModelError(f"placement_group must be Ray's, not a {type(group).__name__}")
+        connects, self._is_local = not ray.is_initialized(), False
+        if connects and (os.environ.get("RAY_ADDRESS") or services.find_bootstrap_address(None)):
+            try:
+                ray.init(logging_level=logging.WARNING)
+            except ConnectionError as error:
+                raise ModelError(f"the Ray cluster could not be joined: {error}") from error
+        elif connects:
+            start_local()
+            self._is_local = True
+        self._connection = _connection()
+        self._claims = f"rollout-engine/{self._connection}/"
+        self._claim = self._claims + uuid.uuid4().hex
+        if connects or internal_kv._internal_kv_list(self._claims):
+            internal_kv._internal_kv_put(self._claim, b"")
+
+    @property
+    def has_gpus(self) -> bool:
+        return torch.cuda.is_available() or "GPU" in ray.cluster_resources()
+
+    def require_room(self, gpus: float) -> None:
+        """A cluster of the user's may grow, so there a replica waits for its place."""
+        if not self._is_local:
+            return
+        replicas, resources = self._options.replicas, ray.nodes()[0]["Resources"]
+        for kind, each in (("GPU", gpus), ("CPU", self._options.cpus_per_replica)):
+            if each * replicas > (total := resources.get(kind, 0)) + 1e-6:
+                raise ModelError(
+                    f"{replicas} replicas need {each * replicas:g} {kind}s, and this machine has "
+                    f"{total:g}; lower replicas, or {kind.lower()}s_per_replica to a fraction"
+                )
+
+    def spawn(self, slot: int, gpus: float) -> "Process":
+        _require(self._connection)
+        options, strategy = self._options, None
+        if options.placement_group is not None:
+            strategy = PlacementGroupSchedulingStrategy(
+                options.placement_group, options.bundle(slot)
+            )
+        threads: Any = {"concurrency_groups": {"news": 1}}
+        kind: Any = ray.remote(**threads)(RolloutReplica)
+        try:
+            actor = kind.options(
+                num_gpus=gpus, num_cpus=options.cpus_per_replica, scheduling_strategy=strategy
+            ).remote()
+        except ValueError as error:
+            raise ModelError(f"Ray cannot place replica {slot}: {error}") from error
+        return Process(actor, self._connection)
+
+    def close(self) -> None:
+        if _connection() == self._connection and internal_kv._internal_kv_exists(self._claim):
+            internal_kv._internal_kv_del(self._claim)
+            if not internal_kv._internal_kv_list(self._claims):
+                ray.shutdown()
+
+
+class Process:
+    """Calls run one at a time, in order. `receive` has a thread of its own over there."""
+
+    def __init__(self, actor: Any, connection: str | None) -> None:
+        self._actor, self._connection = actor, connection
+
+    def send(self, *call: object) -> None:
+        _require(self._connection)
+        self._actor.run.remote(*call)
+
+    def receive(self, timeout: float) -> bytes:
+        _require(self._connection)
+        try:
+            news = self._actor.news.options(concurrency_group="news").remote()
+            frame: bytes = ray.get(news, timeout=timeout)
+        except GetTimeoutError:
+            raise ReplicaLostError(silence(timeout)) from None
+        except RayError as error:
+            cause = error.cause if isinstance(error, RayTaskError) else error
+            raise ReplicaLostError(str(cause)) from error
+        return frame
+
+    def kill(self) -> None:
+        with suppress(ReplicaLostError):
+            _require(self._connection)
+            ray.kill(self._actor)
+
+
+class RolloutReplica(Replica):
+    """The name is what Ray's tools and `ps` show."""
+
+    def __init__(self) -> None:
+        super().__init__(ray.util.get_node_ip_address())  # type: ignore[no-untyped-call]
+
+
+def start_local() -> None:
+    """Starts a cluster that listens on loopback alone, and contacts nothing.
+
+    Ray has no option for either. Even without a dashboard or usage reports it starts the
+    dashboard's process, which probes the clouds' metadata addresses.
+    """
+    environment = {"RAY_USAGE_STATS_ENABLED": "0", ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}
+    with (
+        patch.dict(os.environ, environment),
+        patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        patch.object(node.Node, "start_api_server"),
+    ):
+        ray.init(
+            "local",
+            num_gpus=torch.cuda.device_count(),
+            object_store_memory=1 << 30,  # It holds prompts, results and adapters, briefly.
+            include_dashboard=False,
+            logging_level=logging.WARNING,
+        )
+
+
+def _connection() -> str | None:
+    """Names this process's present connection to Ray."""
+    return ray.get_runtime_context().get_worker_id() if ray.is_initialized() else None
+
+
+def _require(connection: str | None) -> None:
+    """After `ray.shutdown()`, most of Ray's calls would start a new cluster."""
+    if _connection() != connection:
+        raise ReplicaLostError("Ray was shut down under the pool")

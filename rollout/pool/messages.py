@@ -1,0 +1,81 @@
+"""What passes between the pool and a replica."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rollout.engine.extras import Extras
+from rollout.engine.scheduling.sequence import Ending, Output
+from rollout.sampling.params import SamplingParams, ScoringParams
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """An engine without its weights. A replica needs none of the model's files."""
+
+    config: Any
+    tokenizer: Any
+    end_ids: tuple[int, ...]
+    options: dict[str, Any]
+    secret: str
+
+
+@dataclass(frozen=True)
+class Profile:
+    """An engine that has started."""
+
+    address: str  # Where it takes weights.
+    gpu: str | None  # Its UUID.
+    fingerprint: str
+    max_model_len: int
+    kv_tokens: int
+
+
+class Sampling(NamedTuple):
+    key: int
+    prompt: NDArray[np.int32]
+    params: SamplingParams
+    seed: int
+    sample_index: int
+    max_tokens: int
+    output: Output  # It goes on from here, as a sample that was preempted does.
+    is_followed: bool
+
+
+class Scoring(NamedTuple):
+    key: int
+    prompt: NDArray[np.int32]
+    params: ScoringParams
+    given: NDArray[np.int32] | None
+
+
+class Piece(NamedTuple):
+    """What a job has gained since its last piece."""
+
+    key: int
+    output: Output
+    extras: Extras | None
+    cached_tokens: int | None
+    ending: Ending | None
+
+
+class Reply(NamedTuple):
+    """The answer to the oldest call that awaits one."""
+
+    value: Any
+    error: Exception | None = None
+
+
+class Stats(NamedTuple):
+    values: dict[str, int]
+
+
+class Breakdown(NamedTuple):
+    """The replica cannot be trusted any more."""
+
+    cause: str
+
+
+News = Piece | Reply | Stats | Breakdown

@@ -1,0 +1,112 @@
+"""One engine, in its own process. All that it has to say goes through one queue, in order."""
+
+import pickle
+import time
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import nn
+
+from rollout.api import Engine
+from rollout.engine.adapters import Joined
+from rollout.errors import RolloutError
+from rollout.pool.messages import (
+    Blueprint,
+    Breakdown,
+    News,
+    Profile,
+    Reply,
+    Sampling,
+    Scoring,
+    Stats,
+)
+from rollout.pool.reporter import Reporter
+from rollout.weights.transports.place import Place
+
+_BEAT_SECONDS = 0.5
+
+
+class Replica:
+    _engine: Engine
+    _reporter: Reporter
+
+    def __init__(self, host: str) -> None:
+        self._host = f"[{host}]" if ":" in host else host
+        self._outbox: SimpleQueue[News] = SimpleQueue()
+        self._is_open = False
+        self._last_beat = 0.0
+
+    def run(self, name: str, arguments: tuple[Any, ...], replies: bool) -> None:
+        try:
+            value = getattr(self, name)(*arguments)
+        except Exception as error:
+            if replies and isinstance(error, RolloutError):
+                self._outbox.put(Reply(None, error))
+            else:
+                self._outbox.put(Breakdown(f"{name} failed with {type(error).__name__}: {error}"))
+        else:
+            if replies:
+                self._outbox.put(Reply(value))
+
+    def news(self) -> bytes:
+        """Waits briefly for any. If the engine's thread has ended or hangs, so does this call."""
+        if time.monotonic() > self._last_beat + _BEAT_SECONDS:
+            self.report()
+            self._last_beat = time.monotonic()
+        news = []
+        with suppress(Empty):
+            news.append(self._outbox.get(timeout=_BEAT_SECONDS))
+        news += [self._outbox.get() for _ in range(self._outbox.qsize())]
+        return pickle.dumps(news)  # Ray would give each small array a buffer of its own.
+
+    def survey(self) -> tuple[str | None, int]:
+        """The GPU that Ray gave this process, and its free bytes. This makes its CUDA context."""
+        return Place.of(torch.device("cuda")).gpu, torch.cuda.mem_get_info()[0]
+
+    def open(self, blueprint: Blueprint) -> Profile:
+        model: Any = nn.Module()
+        model.config = blueprint.config
+        model.generation_config = SimpleNamespace(eos_token_id=blueprint.end_ids)
+        self._engine = engine = Engine(model, tokenizer=blueprint.tokenizer, **blueprint.options)
+        self._reporter = Reporter(engine._jobs, self._outbox.put)
+        self._is_open = True
+        return Profile(
+            address=engine.listen(f"tcp://{self._host}:*", secret=blueprint.secret),
+            gpu=Place.of(engine._options.device).gpu,
+            fingerprint=engine.fingerprint,
+            max_model_len=engine.max_model_len,
+            kv_tokens=engine.stats()["kv_tokens"],
+        )
+
+    def report(self) -> None:
+        if self._is_open:
+            self._engine._loop.call(lambda core: self._outbox.put(Stats(core.stats())))
+
+    def add(self, work: list[Sampling | Scoring]) -> None:
+        jobs = self._reporter.jobs_for(work)
+        self._engine._loop.post(lambda core: self._reporter.add(core, jobs))
+
+    def abort(self, keys: list[int]) -> None:
+        self._engine._loop.post(lambda core: self._reporter.abort(core, keys))
+
+    def follow(self, keys: list[int]) -> None:
+        self._engine._loop.post(lambda core: self._reporter.follow(core, keys))
+
+    def freeze(self) -> None:
+        """Stops, and reports every sample so far: other weights could not draw it again."""
+        self._engine.pause()
+        self._engine._loop.call(self._reporter.flush)
+
+    def load_adapter(self, name: str, joined: Joined, version: int) -> None:
+        self._engine._loop.call(lambda core: core.load_adapter(name, joined, version))
+
+    def call(self, method: str, *arguments: object) -> Any:
+        return getattr(self._engine, method)(*arguments)
+
+    def close(self) -> None:
+        if self._is_open:
+            self._is_open = False
+            self._engine.close()
