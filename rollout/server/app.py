@@ -7,6 +7,7 @@ from contextlib import closing
 import uvicorn
 from fastapi import FastAPI
 from starlette.exceptions import HTTPException
+from starlette.types import Receive, Scope, Send
 
 from rollout import Engine, RolloutError
 from rollout.server.guard import Guard
@@ -38,6 +39,7 @@ class Server(uvicorn.Server):
         app = FastAPI(openapi_url=None, exception_handlers=dict.fromkeys(errors, refusal))
         for part in (self._generation, openai, self._control, self._monitor):
             app.include_router(part.routes)
+        app.router.default = _no_route
         config = uvicorn.Config(
             self._monitor.timed(Guard(app, settings)),
             lifespan="off",
@@ -60,3 +62,7 @@ class Server(uvicorn.Server):
         ):
             aborted = asyncio.to_thread(self._engine.abort)
             await asyncio.gather(super().shutdown(sockets), aborted, return_exceptions=True)
+
+
+async def _no_route(scope: Scope, receive: Receive, send: Send) -> None:
+    raise HTTPException(404, f"the route {scope['path']} is not supported")

@@ -87,10 +87,11 @@ def _failure(error: Exception) -> tuple[Json, int]:
 
 
 def _problem(error: ErrorDetails) -> str:
-    field = ".".join(map(str, error["loc"])) or "the body"
+    path = map(str, error["loc"])  # It also names the member of a union that was tried.
+    field = ".".join(part for part in path if part != "str" and not part.startswith("list["))
     if error["type"] == "extra_forbidden":
         return f"{field} is not supported"
-    return f"{field}: {error['msg'].removeprefix('Value error, ')}"
+    return f"{field or 'the body'}: {error['msg'].removeprefix('Value error, ')}"
 
 
 def _encoded(value: object) -> bytes:

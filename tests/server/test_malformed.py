@@ -102,6 +102,7 @@ def test_bodies_that_are_no_json_object(http):
         ("/generate", sampling([1], n=2), "sampling_params.n"),
         ("/generate", sampling([999]), "999"),
         ("/generate", sampling([1] * 2048), "max_model_len"),
+        ("/generate", sampling([1], logit_bias={"9" * 5000: 1}), "logit_bias"),
         ("/generate", {}, "input_ids or text"),
         ("/v1/completions", {"prompt": "a", "echo": True}, "echo"),
         ("/v1/completions", {"prompt": [[1], [1] * 2048]}, "max_model_len"),

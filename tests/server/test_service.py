@@ -99,7 +99,7 @@ def test_metrics_count_tokens_and_calls(http, served):
     http.ok("/generate", **SHORT)
     before = metrics(http)
     http.ok("/generate", **SHORT)
-    assert http.get("/nowhere").status_code == 404
+    assert "from_tensor is not supported" in http.refused(404, "/update_weights_from_tensor")
     after, calls = metrics(http), "rollout_http_request_seconds_count"
     grown = {name: value - before.get(name, 0) for name, value in after.items()}
     assert grown["rollout_generated_tokens_total",] == 2

@@ -1,5 +1,6 @@
 """Weights from a trainer in another process, one call for each bucket."""
 
+import socket
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -194,6 +195,33 @@ def test_a_trainer_that_dies_or_hangs_gives_an_error_and_a_retry_works(
         http.ok("/continue_generation")
         assert probe(http) == (each.probe, version)
     assert survivor.call("leave", "trainer") == DONE
+
+
+def test_a_bucket_is_read_at_any_alignment_but_not_if_it_is_short(
+    backend, trainers, weights, start, tmp_path
+):
+    (w0, _), trainer, (_, http), path = weights, trainers[0], start(), str(tmp_path / "odd")
+    save_file({"odd": torch.ones(1, dtype=torch.bfloat16), "short": torch.ones(32)}, path)
+    join(trainer, http)
+    http.ok("/pause_generation")
+    flat = {"load_format": "flattened_bucket"}
+    assert "unknown names: odd" in trainer.call("send", path, ["odd", "short"], flat)[1]
+    claim = {"names": ["model.norm.weight"], "shapes": [[64]]}
+    if backend == "gloo":  # NCCL's behaviour is undefined.
+        assert "fewer bytes" in trainer.call("send", path, ["short"], claim)[1]
+    http.ok("/continue_generation")
+    assert probe(http) == (w0.probe, "0")
+    assert trainer.call("leave", "trainer") == DONE
+
+
+def test_a_store_that_never_answers_is_given_up(served):
+    with (
+        socket.create_server(("127.0.0.1", 0)) as mute,
+        serving(served, transfer_timeout=0.2) as http,
+    ):
+        host, port = mute.getsockname()
+        call = {"master_address": host, "master_port": port, "rank_offset": 1, "world_size": 2}
+        assert "joining" in http.refused(502, "/init_weights_update_group", **call, backend="gloo")
 
 
 def test_an_update_that_nobody_ends_is_given_up(w0, w1):

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from rollout import RequestError, SamplingParams
+from rollout.server.sampling import SharedSampling
 from rollout.server.wire import Body, Count, Ids, Json, Texts
 
 
@@ -32,24 +33,13 @@ class _Format(Body):
         return {"type": "object"} if self.type == "json_object" else None
 
 
-class _Sampling(Body):
+class _Sampling(SharedSampling):
     """The fields that `SamplingParams` has too."""
 
     n: Count = 1
     seed: int | None = None
     max_tokens: Count | None = None
     min_tokens: Count = 0
-    temperature: float = 1
-    top_k: int = Field(0, lt=2**31)
-    top_p: float = 1
-    min_p: float = 0
-    logit_bias: dict[str, float] | None = None
-    repetition_penalty: float = 1
-    presence_penalty: float = 0
-    frequency_penalty: float = 0
-    stop: str | Texts = Field([])
-    stop_token_ids: Ids = Field([])
-    ignore_eos: bool = False
 
 
 class Call(_Sampling):

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, ConfigDict, Field
 
 from rollout import SamplingParams
+from rollout.server.sampling import SharedSampling
 from rollout.server.wire import Body, Count, Ids, Texts
 
 
@@ -17,26 +18,15 @@ _Port = Annotated[int, BeforeValidator(_number), Field(gt=0, lt=2**16)]
 _Shape = Annotated[list[Annotated[int, Field(gt=0)]], Field(max_length=8)]
 
 
-class Sampling(Body):
+class Sampling(SharedSampling):
     """A field has the name that `SamplingParams` gives it, and SGLang's as an alias."""
 
     n: Literal[1] = 1
     seed: int | None = Field(None, alias="sampling_seed")
     max_new_tokens: Count | None = 128
     min_tokens: Count = Field(0, alias="min_new_tokens")
-    temperature: float = 1
-    top_k: int = Field(-1, lt=2**31)
-    top_p: float = 1
-    min_p: float = 0
-    logit_bias: dict[str, float] | None = None
-    repetition_penalty: float = 1
-    presence_penalty: float = 0
-    frequency_penalty: float = 0
     json_schema: str | None = None
     regex: str | None = None
-    stop: str | Texts = Field([])
-    stop_token_ids: Ids = Field([])
-    ignore_eos: bool = False
     skip_special_tokens: bool = Field(True, exclude=True)
     no_stop_trim: bool = Field(False, exclude=True)
     spaces_between_special_tokens: bool = Field(True, exclude=True)  # No fast tokenizer reads it.

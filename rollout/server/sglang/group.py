@@ -83,13 +83,14 @@ class Group:
         try:
             return torch.empty(size, dtype=torch.uint8, device=self._setup.device)
         except (RuntimeError, TypeError) as error:
-            raise RequestError(
-                f"there is no room for {size} bytes; send smaller buckets"
-            ) from error
+            raise RequestError(f"no room for {size} bytes; send smaller buckets") from error
 
     def _broadcast(self, buffer: Tensor) -> None:
         if self._gloo is not None:
+            end = buffer[-2:].fill_(0xFF)  # A NaN. Gloo would not tell of a short broadcast.
             self._gloo.broadcast(buffer, 0).wait()
+            if (end == 0xFF).all():
+                raise TransferError("fewer bytes came than shapes and dtypes say, or NaN did")
             return
         if self._nccl is None:  # The trainer makes its own only at its first broadcast.
             store = self._store
