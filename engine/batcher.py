@@ -90,6 +90,7 @@ class Batcher:
         while flights and (len(flights) > most or flights[0][0].is_ready()):
             handle, version = flights.popleft()
             handle.wait()
+            self._policy.team.check()  # A step that lost a rank ends with made-up values.
             if (drawn := handle.drawn()) is not None:
                 self._commit_draws(handle, drawn, version)
             self._commit_scores(handle, version)

@@ -31,6 +31,8 @@ class Control:
         self._turn = threading.RLock()
         self.layout = loop.call(lambda core: core.runner.layout)
         self.outline, self.adapters = loop.call(lambda core: (core.runner.outline, core.adapters))
+        team = loop.call(lambda core: core.runner.team)
+        team.when_broken(lambda failure: loop.post(lambda core: core.fail_all(failure)))
         self.version = 0
         self._receivers: list[Receiver] = []
 

@@ -5,14 +5,13 @@ from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from rollout.engine.adapters import Adapter, Adapters, Joined
 from rollout.engine.batcher import Batcher
 from rollout.engine.execution.memory import KV_CACHE, TAGS, WEIGHTS
 from rollout.engine.execution.runner import Runner
 from rollout.engine.execution.stored import StoredModel
 from rollout.engine.options import Options
+from rollout.engine.parallel.team import Team
 from rollout.engine.state import State
 from rollout.engine.task import Job
 from rollout.errors import EngineStateError, RequestError
@@ -24,8 +23,10 @@ _COUNTERS = (
 
 
 class Core:
-    def __init__(self, config: Any, options: Options, draft: StoredModel | None) -> None:
-        self.runner = Runner(config, options, draft)
+    def __init__(
+        self, config: Any, options: Options, draft: StoredModel | None, team: Team
+    ) -> None:
+        self.runner = Runner(config, options, draft, team)
         self.batcher = Batcher(self.runner)
         self.adapters = Adapters(options.max_adapters)
         self.state = State(missing=frozenset(self.runner.layout.targets))
@@ -45,7 +46,9 @@ class Core:
 
     def add(self, jobs: Iterable[Job]) -> None:
         for job in jobs:
-            if (adapter := job.task.adapter) and not adapter.is_loaded:
+            if failure := self.runner.team.failure:
+                self.batcher.fail([job], failure)
+            elif (adapter := job.task.adapter) and not adapter.is_loaded:
                 self.batcher.fail([job], RequestError(f"adapter {adapter.name!r} was unloaded"))
             elif self.state.paused:
                 self._held.append(job)
@@ -53,6 +56,7 @@ class Core:
                 self.batcher.scheduler.add(job)
 
     def require_ready(self) -> None:
+        self.runner.team.check()
         if refusal := self.state.refusal():
             raise refusal
 
@@ -60,6 +64,10 @@ class Core:
         self.batcher.collect()
         self.batcher.abort(self._unfinished())
         self._held.clear()
+
+    def fail_all(self, error: BaseException) -> None:
+        self.batcher.collect()
+        self.batcher.fail(self._unfinished(), error)
 
     def pause(self, mode: str) -> "Future[None]":
         """The future is done when the device is idle."""
@@ -94,18 +102,16 @@ class Core:
             state = replace(state, missing=frozenset(self.runner.layout.targets))
         else:
             has_values = len(state.missing) < len(self.runner.layout.targets)
-            self.runner.offload(save_weights=has_values and WEIGHTS not in state.asleep)
+            self.runner.offload(has_values and WEIGHTS not in state.asleep)
         self.state = replace(state, asleep=frozenset(TAGS))
 
     def wake(self, tags: Collection[str]) -> None:
         waking = self.state.asleep.intersection(tags)
-        try:
-            self.runner.wake(waking)
-        except torch.OutOfMemoryError as error:
+        if not self.runner.wake(waking):
             raise EngineStateError(
                 f"the GPU has too little free memory to wake {' and '.join(sorted(waking))}, so "
                 "the engine sleeps on; free some and call wake() again"
-            ) from error
+            )
         self.state = replace(self.state, asleep=self.state.asleep - waking)
 
     def hold_weights(self) -> State:
@@ -158,6 +164,7 @@ class Core:
         self.adapters.remove(adapter)
 
     def stats(self) -> dict[str, int]:
+        self.runner.team.check()
         scheduler, state, limits = self.batcher.scheduler, self.state, self.runner.limits
         running = len(scheduler.running)
         return {name: scheduler.counters[name] for name in _COUNTERS} | {
@@ -182,9 +189,7 @@ class Core:
         return running and self.state.can_compute and not self.batcher.scheduler.is_empty
 
     def _store(self, adapter: Adapter, joined: Joined | None) -> None:
-        pool = self.runner.policy.adapters
-        assert pool is not None
-        pool.store(adapter.slot, joined, is_awake=KV_CACHE not in self.state.asleep)
+        self.runner.store_adapter(adapter.slot, joined, KV_CACHE not in self.state.asleep)
 
     def _finish_drain(self) -> None:
         if self._drained is not None:

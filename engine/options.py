@@ -76,6 +76,24 @@ def check_vocab_limit(limit: object, vocab_size: int) -> int | None:
     return limit
 
 
+def resolve_devices(device: Any, count: int) -> list[torch.device]:
+    """One for each rank: as listed, or from this one on."""
+    if not isinstance(device, list | tuple):
+        first = resolve_device(device)
+        if first.type == "cuda" and first.index + count > torch.cuda.device_count():
+            raise ModelError(
+                f"tensor_parallel={count} needs {count} GPUs from {first} on, but torch sees "
+                f"{torch.cuda.device_count()} in all"
+            )
+        device = [
+            first if first.type == "cpu" else f"cuda:{first.index + nth}" for nth in range(count)
+        ]
+    devices = list(map(resolve_device, device))
+    if len(devices) != count or len({each.type for each in devices}) > 1:
+        raise ModelError(f"device={device!r} must list {count} of one kind, one for each rank")
+    return devices
+
+
 def resolve_device(device: Any) -> torch.device:
     if device == "auto":
         device = "cuda" if torch.cuda.is_available() else "cpu"

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rollout.kernels.layout import Adapt, Attend, HeadNorm, Heads, LayerCache, Spans
+from rollout.kernels.layout import Adapt, Attend, Gather, HeadNorm, Heads, LayerCache, Spans
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Backend:
     logits: Callable[[Tensor, Tensor], Tensor]
     add_norm: Callable[[Tensor, Tensor | None, Tensor, float, float], tuple[Tensor, Tensor]]
     route: Callable[[Tensor, int, bool, Tensor | None], tuple[Tensor, Tensor]]
-    mix: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
+    mix: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Gather | None], Tensor]
     plan_adapters: Callable[[Tensor, int], Adapt]
     rotate_and_store: Callable[
         [Tensor, Tensor, Tensor, Tensor, LayerCache, HeadNorm | None], Tensor

@@ -4,6 +4,7 @@ The constants are part of the arithmetic: changing one changes the bits of every
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -112,6 +113,10 @@ class Adapt(Protocol):
 
         Unless `gelu` is None, the sum goes through that gate.
         """
+
+
+Gather = Callable[[Tensor], Tensor]
+"""From this rank's columns to every rank's, under tensor parallelism."""
 
 
 def unroll(counts: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:

@@ -6,7 +6,7 @@ import warnings
 import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import torch
 from torch import nn
@@ -17,7 +17,9 @@ from rollout.engine.control import Control
 from rollout.engine.core import Core
 from rollout.engine.fingerprint import fingerprint
 from rollout.engine.loop import Loop
-from rollout.engine.options import Options, check_vocab_limit, resolve_device, resolve_dtype
+from rollout.engine.options import Options, check_vocab_limit, resolve_devices, resolve_dtype
+from rollout.engine.parallel import roles
+from rollout.engine.parallel.team import Team
 from rollout.engine.task import Job
 from rollout.errors import EngineStateError, ModelError, WeightError
 from rollout.jobs import Jobs
@@ -28,6 +30,11 @@ from rollout.results import Rollout, Score
 from rollout.sampling.params import SamplingParams, ScoringParams
 from rollout.weights.sources import Source, random_entries, read_source
 from rollout.weights.update import UpdateOptions
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+Device = str | int | torch.device
 
 
 class Engine:
@@ -51,14 +58,24 @@ class Engine:
         vocab_limit: Ids from this one up have no probability, in sampling and in scoring. For a
             model whose head is padded beyond its tokenizer, pass `len(tokenizer)`.
         max_adapters, max_adapter_rank: The room that is kept for `load_adapter`.
+        tensor_parallel: Spreads the model over so many devices, with the same results: `device`
+            and those after it, or a list of them. Given a process group, each of its processes is
+            one rank, on its own `device`, and all make the same calls.
     """
+
+    def __new__(cls, *arguments: object, tensor_parallel: object = 1, **options: object) -> Self:
+        if cls is Engine and hasattr(tensor_parallel, "rank"):
+            from rollout.spmd import GroupEngine
+
+            return super().__new__(GroupEngine)  # type: ignore[return-value]
+        return super().__new__(cls)
 
     def __init__(
         self,
         model: str | os.PathLike[str] | nn.Module,
         *,
         tokenizer: Any = None,
-        device: str | int | torch.device = "auto",
+        device: Device | Sequence[Device] = "auto",
         dtype: str | torch.dtype = "auto",
         load: Literal["checkpoint", "random", "empty"] = "checkpoint",
         seed: int = 0,
@@ -75,13 +92,14 @@ class Engine:
         vocab_limit: int | None = None,
         max_adapters: int = 0,
         max_adapter_rank: int = 16,
+        tensor_parallel: "int | ProcessGroup" = 1,
     ) -> None:
         checks.choice("load", load, ("checkpoint", "random", "empty"), ModelError)
         seed = checks.integer("seed", seed, error=ModelError)
-        device = resolve_device(device)
+        devices = self._devices(device, tensor_parallel)
         options = Options(
-            device=device,
-            dtype=resolve_dtype(dtype, device),
+            device=devices[0],
+            dtype=resolve_dtype(dtype, devices[0]),
             memory=memory,
             kv_tokens=kv_tokens,
             max_model_len=max_model_len,
@@ -107,7 +125,13 @@ class Engine:
         draft = None
         if speculation not in (None, "suffix"):
             draft = load_draft(speculation, found, options.dtype, is_random=load == "random")
-        self._loop = Loop(functools.partial(Core, found.config, options, draft))
+        team = self._team(found.config, devices)
+        try:
+            options = roles.lead(team, found.config, options) if team.size > 1 else options
+            self._loop = Loop(functools.partial(Core, found.config, options, draft, team))
+        except BaseException:
+            team.close()
+            raise
         self._control = Control(self._loop, options)
         self._finalizer = weakref.finalize(self, self._control.close)
         try:
@@ -303,3 +327,10 @@ class Engine:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _devices(self, device: object, tensor_parallel: object) -> list[torch.device]:
+        size = checks.integer("tensor_parallel", tensor_parallel, 1, ModelError)
+        return resolve_devices(device, size)
+
+    def _team(self, config: Any, devices: list[torch.device]) -> Team:
+        return roles.start_team(config, devices)

@@ -182,7 +182,7 @@ def _biases(value: object) -> dict[int, float] | None:
         raise RequestError(f"logit_bias must map token ids to numbers, not {value!r}")
     biases = {}
     for key, bias in value.items():
-        is_spelled = isinstance(key, str) and key.isdecimal()
+        is_spelled = isinstance(key, str) and key.isdecimal() and len(key) < 20
         token = checks.integer("an id in logit_bias", int(key) if is_spelled else key, 0)
         is_ban = isinstance(bias, float) and bias == -math.inf
         biases[token] = -math.inf if is_ban else _added(f"logit_bias[{token}]", bias)

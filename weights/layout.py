@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from rollout.weights.entry import Entry
+from rollout.weights.entry import Entry, as_rows
 from rollout.weights.names import part_names
 
 
@@ -42,11 +42,26 @@ class Layout:
 
     def entries(self) -> list[Entry]:
         """The targets, in the shapes in which they come."""
-        shapes = {name: tuple(self.shape(name) or ()) for name in self.targets}
         return [
-            Entry(name, shape, partial(self.targets[name].reshape, shape))
-            for name, shape in shapes.items()
+            Entry(name, tuple(self.shape(name) or ()), partial(self.read, name))
+            for name in self.targets
         ]
+
+    def read(self, name: str) -> Tensor:
+        view = self.view(name)
+        assert view is not None
+        return view.reshape(self.shape(name) or ())
+
+    def write(self, name: str, first: int, rows: Tensor) -> None:
+        view = self.view(name)
+        assert view is not None
+        if view.ndim < 3 or view.is_contiguous():
+            as_rows(view)[first : first + len(rows)].copy_(rows)
+            return
+        for nth, part in enumerate(view):
+            start = nth * len(part) - first
+            some = rows[max(start, 0) : max(start + len(part), 0)]
+            part[max(-start, 0) :][: len(some)].copy_(some)
 
     def single(self, name: str, *shape: int) -> Tensor:
         self.targets[name] = self._allocate(shape)

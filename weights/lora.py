@@ -36,12 +36,14 @@ class Factors(NamedTuple):
     scale: float
 
 
-Lora = dict[str, list[Factors]]
-"""By the name of the weight. A live model may have several adapters active."""
+class Lora(dict[str, list[Factors]]):
+    """By the name of the weight. A live model may have several adapters active."""
 
 
 def read_lora(source: object) -> Lora:
-    if isinstance(source, nn.Module):
+    if isinstance(source, Lora):
+        lora = source
+    elif isinstance(source, nn.Module):
         _check_live_configs(source)
         lora = module_lora(source)
     elif isinstance(source, str | os.PathLike):
@@ -55,7 +57,7 @@ def read_lora(source: object) -> Lora:
 
 
 def module_lora(module: nn.Module, read: Reader = whole) -> Lora:
-    lora: Lora = {}
+    lora = Lora()
     layer: Any
     for name, layer in module.named_modules():
         if not is_lora_layer(layer):
@@ -104,10 +106,10 @@ def _folder_lora(folder: Path) -> Lora:
         pairs[plain_name(found[1] if found else name)][found[2] if found else ""] = tensor
     if odd := [name for name, pair in pairs.items() if pair.keys() != {"A", "B"}]:
         raise WeightError(f"in {folder} these are not a pair of LoRA factors: {name_list(odd)}")
-    return {
-        f"{name}.weight": [Factors(pair["A"], pair["B"], _scale(config, name, len(pair["A"])))]
+    return Lora(
+        (f"{name}.weight", [Factors(pair["A"], pair["B"], _scale(config, name, len(pair["A"])))])
         for name, pair in pairs.items()
-    }
+    )
 
 
 def _scale(config: dict[str, Any], name: str, rank: int) -> float:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TypeAlias
@@ -44,18 +45,12 @@ def random_entries(layout: Layout, seed: int) -> list[Entry]:
     """Normal(0, 0.02), with norm weights of 1. Leaves the global generators alone."""
     generator = torch.Generator(layout.device).manual_seed(seed % 2**64)
 
-    def make(name: str, like: Tensor) -> Tensor:
-        tensor = like.new_empty(shapes[name])
-        is_norm = name.endswith("norm.weight")
+    def make(entry: Entry) -> Tensor:
+        tensor = torch.empty(entry.shape, dtype=layout.dtype, device=layout.device)
+        is_norm = entry.name.endswith("norm.weight")
         return tensor.fill_(1) if is_norm else tensor.normal_(0, 0.02, generator=generator)
 
-    shapes, targets = (
-        {name: tuple(layout.shape(name) or ()) for name in layout.targets},
-        layout.targets,
-    )
-    return [
-        Entry(name, shape, partial(make, name, targets[name])) for name, shape in shapes.items()
-    ]
+    return [replace(each, load=partial(make, each)) for each in layout.entries()]
 
 
 def _pair_entry(pair: object) -> Entry:

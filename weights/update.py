@@ -93,14 +93,13 @@ class Update:
 
     def write(self, name: str, rows: Tensor) -> None:
         """Writes the next rows of a tensor that `check` has accepted."""
-        view, first, rows = self._layout.view(name), self._rows_written.get(name, 0), as_rows(rows)
-        assert view is not None
+        first, rows = self._rows_written.get(name, 0), as_rows(rows)
         if first == 0:
             for target in self._layout.covered(name):
                 self._writer.setdefault(target, name)
         if (writer := self._writer.get(self._layout.ties.get(name, name), name)) == name:
-            _copy_rows(view, first, rows)
-        elif not _same(view[first : first + len(rows)], rows):
+            self._layout.write(name, first, rows)
+        elif not _same(self._layout.read(name)[first : first + len(rows)], rows):
             self._rows_written.clear()  # Neither copy can be trusted, nor can what came with them.
             raise _tie_error(writer, name)
         self._rows_written[name] = first + len(rows)
@@ -128,16 +127,6 @@ def check_ties(entries: list[Entry], ties: Mapping[str, str], dtype: torch.dtype
 
 
 _MISSING = "missing names (pass partial=True to update only some tensors)"
-
-
-def _copy_rows(view: Tensor, first: int, rows: Tensor) -> None:
-    if view.ndim < 3 or view.is_contiguous():
-        as_rows(view)[first : first + len(rows)].copy_(rows)
-        return
-    for nth, part in enumerate(view):
-        start = nth * len(part) - first
-        some = rows[max(start, 0) : max(start + len(part), 0)]
-        part[max(-start, 0) :][: len(some)].copy_(some)
 
 
 def _same(stored: Tensor, other: Tensor) -> bool:

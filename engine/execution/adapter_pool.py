@@ -3,6 +3,8 @@
 They lie in the KV region, and come back from the host when it wakes. So they outlast any sleep.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -19,15 +21,21 @@ from rollout.kernels.transfer import upload_into
 from rollout.weights.layout import Layout
 from rollout.weights.low_rank import padded_rank
 
+OwnRows = Callable[[Tensor], slice | NDArray[np.int64]]
+"""The rows of a weight that this rank holds."""
+
 
 class AdapterPool:
-    def __init__(self, carver: Carver, model: Decoder, layout: Layout, options: Options) -> None:
-        """`model` is on the meta device."""
+    def __init__(
+        self, carver: Carver, model: Decoder, layout: Layout, own_rows: OwnRows, options: Options
+    ) -> None:
+        """`model` is whole, on the meta device."""
         self.slots = slots = options.max_adapters
         self.by_linear: dict[str, LowRank] = {}
         parts = linear_parts(model, layout)
+        self._rows = {each.name: own_rows(each.weight) for each in model.linears}
         for linear in model.linears:
-            outputs, inputs = linear.weight.shape
+            outputs, inputs = linear.weight[self._rows[linear.name]].shape
             rank = padded_rank(len(parts[linear.name]) * options.max_adapter_rank)
             down = carver.take((slots, rank, inputs), options.dtype)
             up = carver.take((slots, outputs, rank), options.dtype)
@@ -67,4 +75,4 @@ class AdapterPool:
             if name in self._stored[slot]:
                 down, up = self._stored[slot][name]
                 ranks[slot] = len(down)
-                downs[slot, : len(down)], ups[slot, :, : len(down)] = down, up
+                downs[slot, : len(down)], ups[slot, :, : len(down)] = down, up[self._rows[name]]

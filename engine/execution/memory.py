@@ -35,6 +35,13 @@ class Memory:
             torch.cuda.current_stream().synchronize()
             self.weights.release()
 
+    def release(self, tags: Collection[str]) -> None:
+        """Undoes a `restore`, also one that failed. The device must be idle."""
+        if WEIGHTS in tags and self._on_gpu:
+            self.weights.release()
+        if KV_CACHE in tags:
+            self.kv.release()
+
     def discard(self) -> None:
         """Frees both regions and the host's copy. The device must be idle."""
         self.kv.release()
@@ -42,18 +49,13 @@ class Memory:
         self._unpin()
 
     def restore(self, tags: Collection[str]) -> None:
-        """Backs these released regions again: all of them, or on an error none."""
-        with ExitStack() as undo:
-            if WEIGHTS in tags:
-                self.weights.restore()
-                if self._on_gpu:
-                    undo.callback(self.weights.release)
-                    undo.callback(torch.cuda.current_stream().synchronize)
-                if self._host_copy is not None:
-                    self.weights.data.copy_(self._host_copy, non_blocking=True)
-            if KV_CACHE in tags:
-                self.kv.restore()
-            undo.pop_all()
+        """Backs these released regions again."""
+        if WEIGHTS in tags:
+            self.weights.restore()
+            if self._host_copy is not None:
+                self.weights.data.copy_(self._host_copy, non_blocking=True)
+        if KV_CACHE in tags:
+            self.kv.restore()
 
     def close(self) -> None:
         self._regions.close()

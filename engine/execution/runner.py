@@ -1,10 +1,13 @@
 """Owns the device: builds the models there, and gives their memory back and takes it again."""
 
 from collections.abc import Collection
+from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from rollout.engine.adapters import Joined
 from rollout.engine.execution import budget
 from rollout.engine.execution.adapter_pool import AdapterPool
 from rollout.engine.execution.backends import choose_backend
@@ -13,19 +16,28 @@ from rollout.engine.execution.regions import Carver
 from rollout.engine.execution.scratch import Scratch
 from rollout.engine.execution.stepper import Stepper
 from rollout.engine.execution.stored import StoredModel, declare
+from rollout.engine.models.layers import Decoder
 from rollout.engine.options import Options
+from rollout.engine.parallel.layout import ShardedLayout
+from rollout.engine.parallel.shard import Shards
+from rollout.engine.parallel.team import Team
 from rollout.errors import ModelError
+from rollout.kernels.backend import Backend
+from rollout.weights.layout import Layout
 
 
 class Runner:
     """Create and use it on one thread, whose current device and stream it sets.
 
     No update brings a draft model's weights. So they lie in the KV region, with all else that the
-    engine restores by itself.
+    engine restores by itself. Under tensor parallelism every rank has a runner, and rank 0's has
+    the others repeat its calls. A draft model is rank 0's alone.
     """
 
-    def __init__(self, config: Any, options: Options, draft: StoredModel | None = None) -> None:
-        self._stored_draft = draft
+    def __init__(
+        self, config: Any, options: Options, draft: StoredModel | None, team: Team
+    ) -> None:
+        self._stored_draft, self.team = draft, team
         self._stream = None
         if options.device.type == "cuda":
             torch.cuda.set_device(options.device)
@@ -33,14 +45,18 @@ class Runner:
             torch.cuda.set_stream(self._stream)
 
         weights, rest = Carver(), Carver()
-        self.outline = declare(config, weights, options.dtype)
-        outlines = [self.outline[0]]
+        self.outline = declare(config, Carver(), options.dtype)
+        self._shards = Shards(self.outline[0], team.size) if team.size > 1 else None
+        if self._shards is not None and options.device.type == "cpu":
+            self._shards.check_cpu_products(team.rank)
+        outlines = [self._declare(config, weights)[0]]
         if draft is not None:
             outlines.append(declare(draft.config, rest, options.dtype)[0])
-        if options.max_adapters:
-            AdapterPool(rest, *self.outline, options)
+        self._adapter_pool(rest, options)
         models = [(each, choose_backend(each, options)) for each in outlines]
-        self.limits = budget.choose_limits(models, weights.size + rest.size, options)
+        self.limits = team.decided(
+            partial(budget.choose_limits, models, weights.size + rest.size, options)
+        )
         kv_bytes = rest.size + budget.scratch_bytes(models, self.limits, options)
         try:
             self.memory = Memory(weights.size, kv_bytes, options.device)
@@ -52,23 +68,15 @@ class Runner:
 
         self._steppers: list[Stepper] = []
         try:
-            policy, self.layout = declare(config, Carver(self.memory.weights), options.dtype)
-            rest, placed = Carver(self.memory.kv), [(policy, options.vocab_limit)]
-            if draft is not None:  # It must propose no id that the policy lacks.
-                model, _ = declare(draft.config, rest, options.dtype)
-                placed.append((model, options.vocab_limit or policy.vocab_size))
-            pool = AdapterPool(rest, *self.outline, options) if options.max_adapters else None
-            for (model, limit), (_, backend) in zip(placed, models, strict=True):
-                scratch = Scratch.carve(rest, model, backend, self.limits, fp8=options.fp8)
-                own = pool if model is policy else None
-                stepper = Stepper(model, backend, scratch, self.limits, limit, own, self._stream)
-                self._steppers.append(stepper)
-            self._restore()
-            if self._stream is not None and options.cuda_graphs:
-                for stepper in self._steppers:
-                    stepper.capture_graphs()
-                self._return_cached_blocks()
-            self.synchronize()
+            with team.guarded():
+                self._place(config, [backend for _, backend in models], options)
+                self._restore()
+                if self._stream is not None and options.cuda_graphs:
+                    for stepper in self._steppers:
+                        stepper.capture_graphs()
+                    self._return_cached_blocks()
+                self.synchronize()
+                team.all_agree(True)  # Waits for the others.
         except BaseException:
             self.close()
             raise
@@ -85,28 +93,75 @@ class Runner:
         if self._stream is not None:
             self._stream.synchronize()
 
-    def offload(self, *, save_weights: bool) -> None:
-        self.synchronize()
-        self.memory.offload(save_weights=save_weights)
-        self._return_cached_blocks()
+    def offload(self, save_weights: bool) -> None:
+        with self.team.together("offload", save_weights):
+            self.synchronize()
+            self.memory.offload(save_weights=save_weights)
+            self._return_cached_blocks()
 
     def discard(self) -> None:
-        self.synchronize()
-        self.memory.discard()
-        self._return_cached_blocks()
+        with self.team.together("discard"):
+            self.synchronize()
+            self.memory.discard()
+            self._return_cached_blocks()
 
-    def wake(self, tags: Collection[str]) -> None:
-        self.memory.restore(tags)
-        if KV_CACHE in tags:
-            self._restore()
-        self.synchronize()
+    def wake(self, tags: Collection[str]) -> bool:
+        """Returns False, and wakes nothing, if any rank has too little free memory."""
+        with self.team.together("wake", list(tags)):
+            try:
+                self.memory.restore(tags)
+                if KV_CACHE in tags:
+                    self._restore()
+                fits = True
+            except torch.OutOfMemoryError:
+                fits = False
+            self.synchronize()
+            if not (fits := self.team.all_agree(fits)):
+                self.memory.release(tags)
+        return fits
+
+    def store_adapter(self, slot: int, joined: Joined | None, is_awake: bool) -> None:
+        assert self.policy.adapters is not None
+        with self.team.together("store_adapter", slot, joined, is_awake):
+            self.policy.adapters.store(slot, joined, is_awake=is_awake)
 
     def close(self) -> None:
         self.synchronize()
         for stepper in self._steppers:
             stepper.drop_graphs()
+        self.team.close()
         self.memory.close()
         self._return_cached_blocks()
+
+    def _declare(self, config: Any, carver: Carver) -> tuple[Decoder, Layout]:
+        """This rank's part of the policy."""
+        if self._shards is None:
+            return declare(config, carver, self.outline[1].dtype)
+        model, tensors = self._shards.declare(carver)
+        return model, ShardedLayout(self.outline[1], self._shards, tensors, self.team)
+
+    def _adapter_pool(self, carver: Carver, options: Options) -> AdapterPool | None:
+        def own_rows(weight: Tensor) -> Any:
+            return self._shards.rows(weight, self.team.rank) if self._shards else slice(None)
+
+        if not options.max_adapters:
+            return None
+        return AdapterPool(carver, *self.outline, own_rows, options)
+
+    def _place(self, config: Any, backends: list[Backend], options: Options) -> None:
+        policy, self.layout = self._declare(config, Carver(self.memory.weights))
+        rest, placed = Carver(self.memory.kv), [(policy, options.vocab_limit)]
+        if (draft := self._stored_draft) is not None:
+            # It must propose no id that the policy lacks.
+            model, _ = declare(draft.config, rest, options.dtype)
+            placed.append((model, options.vocab_limit or policy.vocab_size))
+        pool = self._adapter_pool(rest, options)
+        for (model, limit), backend in zip(placed, backends, strict=True):
+            scratch = Scratch.carve(rest, model, backend, self.limits, fp8=options.fp8)
+            own, team = (pool, self.team) if model is policy else (None, Team())
+            self._steppers.append(
+                Stepper(model, backend, scratch, self.limits, limit, own, self._stream, team)
+            )
 
     def _restore(self) -> None:
         if (draft := self._stored_draft) is not None:

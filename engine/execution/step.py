@@ -7,11 +7,13 @@ from torch import Tensor
 
 from rollout.engine.models.layers import Attention, Linear, Mixture, Norm
 from rollout.kernels.backend import Backend
-from rollout.kernels.layout import Adapt, Attend, LayerCache, LowRank
+from rollout.kernels.layout import Adapt, Attend, Gather, LayerCache, LowRank
 
 
 @dataclass(frozen=True)
 class PagedStep:
+    """Under tensor parallelism a result has this rank's columns, and its reader gathers them."""
+
     backend: Backend
     caches: Sequence[LayerCache]
     positions: Tensor
@@ -19,6 +21,7 @@ class PagedStep:
     rotary_tables: Sequence[Tensor]
     attention: Attend
     adapters: tuple[Adapt, Mapping[str, LowRank]] | None
+    gather: Gather | None
     experts: list[Tensor] = field(default_factory=list)  # Those that each mixture has chosen.
 
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
@@ -33,9 +36,10 @@ class PagedStep:
         logits = self.backend.logits(x, layer.router)
         experts, shares = self.backend.route(logits, layer.count, layer.normalise, None)
         self.experts.append(experts)
-        return self.backend.mix(x, experts, shares, layer.gate_up, layer.down)
+        return self.backend.mix(x, experts, shares, layer.gate_up, layer.down, self.gather)
 
     def add_norm(self, x: Tensor, residual: Tensor | None, layer: Norm) -> tuple[Tensor, Tensor]:
+        x = self._whole(x, layer.weight)
         return self.backend.add_norm(x, residual, layer.weight, layer.eps, layer.offset)
 
     def attend(self, qkv: Tensor, layer: Attention) -> Tensor:
@@ -48,8 +52,12 @@ class PagedStep:
         return mixed
 
     def _adapted(self, x: Tensor, layer: Linear, gelu: bool | None) -> Tensor:
+        x = self._whole(x, layer.weight)
         base = self.backend.linear(x, layer.weight, layer.bias)
         if self.adapters is None:
             return base
         adapt, by_linear = self.adapters
         return adapt(x, by_linear[layer.name], base, gelu)
+
+    def _whole(self, x: Tensor, weight: Tensor) -> Tensor:
+        return self.gather(x) if self.gather and x.shape[1] < weight.shape[-1] else x

@@ -19,6 +19,7 @@ from rollout.engine.execution.routes import Routes
 from rollout.engine.execution.scratch import Scratch
 from rollout.engine.execution.step import PagedStep
 from rollout.engine.models.layers import Decoder
+from rollout.engine.parallel.team import Team
 from rollout.engine.scheduling.plan import LAST_DRAWN, Plan, ScoredRun
 from rollout.engine.scheduling.scheduler import Limits
 from rollout.engine.task import Task
@@ -42,10 +43,11 @@ class Stepper:
         vocab_limit: int | None,
         adapters: AdapterPool | None,
         stream: torch.cuda.Stream | None,
+        team: Team,
     ) -> None:
         self.model, self._backend, self._scratch, self._limits = model, backend, scratch, limits
         self._vocab_limit, self._stream, self._device = vocab_limit, stream, model.head.device
-        self.adapters = adapters
+        self.adapters, self.team = adapters, team
         self._caches, self._tables = scratch.layer_caches(), scratch.rotary_tables.unbind()
         self._host_tables = model.rotary_tables(limits.length)
         self._routes = Routes(scratch.routes, limits.rows) if model.mixtures else None
@@ -68,8 +70,6 @@ class Stepper:
 
     def launch(self, plan: Plan[Task]) -> Tensor:
         """Returns each token's hidden state, which is valid until the next call."""
-        if plan.copies:
-            self._scratch.copy_pages(plan.copies)
         if arrivals := arriving_draws(plan):
             self.sampler.admit(arrivals)
             if self._routes is not None:
@@ -79,9 +79,16 @@ class Stepper:
             if plan.admitted:
                 self.adapters.admit(plan)
             inputs = replace(inputs, is_adapted=self.adapters.is_used_by(plan.rows))
-        if self._graphs is not None and self._graphs.covers(inputs):
-            return self._graphs.run(inputs)
-        return self._stage(self._backend, inputs).forward()
+        return self.run(inputs, plan.copies)
+
+    def run(self, inputs: Inputs, copies: tuple[tuple[int, int], ...]) -> Tensor:
+        """The part of a launch that every rank takes. Only rank 0 knows the rows' state."""
+        with self.team.in_step("run", inputs, copies):
+            if copies:
+                self._scratch.copy_pages(copies)
+            if self._graphs is not None and self._graphs.covers(inputs):
+                return self._graphs.run(inputs)
+            return self._stage(self._backend, inputs).forward()
 
     def finish(self, plan: Plan[Task], hidden: Tensor, text: NDArray[np.int32]) -> Handle:
         """Draws and scores. `text` is as in `Lines`."""
@@ -108,7 +115,8 @@ class Stepper:
                 self.sampler.sample(logits, Lines(zeros, zeros, zeros, np.empty(0, np.int32)))
 
     def _stage(self, backend: Backend, inputs: Inputs) -> Staged:
-        scratch = self._scratch
+        scratch, team = self._scratch, self.team
+        gather = team.gather if team.size > 1 else None
         tokens, rows, positions, slots = upload_into(scratch.step_inputs, inputs.columns)
         attend = backend.plan_attention(
             inputs.spans, self.model.heads, scratch.attention_workspace, self._limits.length
@@ -118,11 +126,12 @@ class Stepper:
             resolved = torch.where(tokens == LAST_DRAWN, self.sampler.last_tokens(rows), tokens)
             adapters = None
             if inputs.is_adapted and (pool := self.adapters):
-                adapters = backend.plan_adapters(pool.slots_of(rows), pool.slots), pool.by_linear
+                slot_of = team.broadcast(pool.slots_of(rows))
+                adapters = backend.plan_adapters(slot_of, pool.slots), pool.by_linear
             step = PagedStep(
-                backend, self._caches, positions, slots, self._tables, attend, adapters
+                backend, self._caches, positions, slots, self._tables, attend, adapters, gather
             )
-            hidden = self.model(resolved, step)
+            hidden = self.model(team.broadcast(resolved), step)
             if self._routes is not None:
                 self._routes.write(slots, step.experts)
             return hidden

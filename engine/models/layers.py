@@ -1,8 +1,8 @@
 """The layers that model families are made of. They hold tensors, and a step does the arithmetic."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields, is_dataclass, replace
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -165,3 +165,16 @@ class Decoder:
 
 def scaled(x: Tensor, factor: float) -> Tensor:
     return x if factor == 1 else x * factor
+
+
+def replaced(layer: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+    """A layer, or a model, with `change` applied to everything of this kind in it."""
+    if isinstance(layer, kind):
+        return change(layer)
+    if is_dataclass(layer) and not isinstance(layer, type):
+        values = {each.name: getattr(layer, each.name) for each in fields(layer)}
+        return replace(layer, **{k: replaced(v, kind, change) for k, v in values.items()})
+    if isinstance(layer, tuple | list):
+        parts = [replaced(each, kind, change) for each in layer]
+        return parts if isinstance(layer, list) else type(layer)(*parts)  # Tuples are named.
+    return layer

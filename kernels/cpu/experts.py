@@ -5,6 +5,7 @@ from torch import Tensor
 
 from rollout.kernels.cpu.activation import gated
 from rollout.kernels.cpu.matmul import Matmul
+from rollout.kernels.layout import Gather
 
 
 def route(
@@ -24,21 +25,34 @@ def route(
 
 
 def mix(
-    products: Matmul, x: Tensor, experts: Tensor, shares: Tensor, gate_up: Tensor, down: Tensor
+    products: Matmul,
+    x: Tensor,
+    experts: Tensor,
+    shares: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    gather: Gather | None = None,
 ) -> Tensor:
     """Adds up each token's experts by their shares, in float32 and in the order of its slots.
 
     `gate_up` is [experts, 2 * inner, hidden], the gates above the rest, and `down` is [experts,
-    hidden, inner]. Each expert's output is rounded first.
+    hidden, inner]. Each expert's output is rounded first. With `gather`, each weight has only some
+    of an expert's outputs.
     """
     count, chosen = experts.shape[1], experts.flatten()
-    outputs = x.new_empty(len(chosen), x.shape[1])
-    for expert, slots in enumerate(chosen.argsort().split(chosen.bincount().tolist())):
-        if len(slots):
-            both = products.linear(x[slots // count], gate_up[expert], None)
-            gates, ups = both.chunk(2, 1)
-            outputs[slots] = products.linear(gated(gates, ups).to(x.dtype), down[expert], None)
-    total = torch.zeros_like(x, dtype=torch.float32)
+    listed = enumerate(chosen.argsort().split(chosen.bincount().tolist()))
+    used = [(expert, slots) for expert, slots in listed if len(slots)]
+
+    def grouped(rows: Tensor, weight: Tensor) -> Tensor:
+        out = x.new_empty(len(chosen), weight.shape[1])
+        for expert, slots in used:
+            out[slots] = products.linear(rows[slots * len(rows) // len(out)], weight[expert], None)
+        return out
+
+    gates, ups = grouped(x, gate_up).chunk(2, 1)
+    between = gated(gates, ups).to(x.dtype)
+    outputs = grouped(gather(between) if gather else between, down)
+    total = torch.zeros(len(x), down.shape[1], dtype=torch.float32, device=x.device)
     for nth in range(count):
         total += outputs[nth::count].float() * shares[:, nth, None]
     return total.to(x.dtype)

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rollout.kernels.layout import Gather
 from rollout.kernels.triton.grouped import grouped_product
 from rollout.kernels.triton.launch import await_inputs, launch
 from rollout.kernels.triton.routing import list_slots
@@ -28,12 +29,19 @@ def _combine(
 
 
 def mix(
-    card: Card, x: Tensor, experts: Tensor, shares: Tensor, gate_up: Tensor, down: Tensor
+    card: Card,
+    x: Tensor,
+    experts: Tensor,
+    shares: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    gather: Gather | None = None,
 ) -> Tensor:
-    (tokens, count), (every, hidden, inner) = experts.shape, down.shape
+    (tokens, count), (every, hidden, _) = experts.shape, down.shape
     slots, listing = tokens * count, list_slots(experts, every)
-    between = grouped_product(card, x, gate_up, listing, x.new_empty(slots, inner))
+    between = grouped_product(card, x, gate_up, listing, x.new_empty(slots, gate_up.shape[1] // 2))
+    between = gather(between) if gather else between
     outputs = grouped_product(card, between, down, listing, x.new_empty(slots, hidden))
-    out, grid = x.new_empty(x.shape), (tokens, triton.cdiv(hidden, _COLUMNS_AT_ONCE.value))
+    out, grid = x.new_empty(tokens, hidden), (tokens, triton.cdiv(hidden, _COLUMNS_AT_ONCE.value))
     launch(_combine, grid, outputs, shares, out, hidden, count, num_warps=4)
     return out

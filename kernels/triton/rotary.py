@@ -28,6 +28,16 @@ def _store_scales(sizes: tl.tensor, scales: tl.tensor, HEADS: tl.constexpr) -> t
 
 
 @triton.jit
+def _row_sums(terms: tl.tensor) -> tl.tensor:
+    """Pair by pair. The order of a longer `tl.sum` would depend on how many heads a rank has."""
+    if terms.shape[1] <= 2:
+        sums = tl.sum(terms, 1)
+    else:
+        sums = _row_sums(tl.sum(terms.reshape(terms.shape[0], terms.shape[1] // 2, 2), 2))
+    return sums
+
+
+@triton.jit
 def _rotate(
     source: tl.tensor, target: tl.tensor, scales: tl.tensor,
     angles: tl.tensor, gain: tl.tensor, eps: tl.tensor,
@@ -42,7 +52,7 @@ def _rotate(
     cos = tl.load(angles + pair, pair < HALF, 0.0)
     sin = tl.load(angles + HALF + pair, pair < HALF, 0.0)
     if gain is not None:
-        inverse = tl.rsqrt(tl.sum(low * low + high * high, 1) / DIM + eps)[:, None]
+        inverse = tl.rsqrt(_row_sums(low * low + high * high) / DIM + eps)[:, None]
         low = low * inverse * load_gain(gain + pair, pair < HALF, OFFSET)
         high = high * inverse * load_gain(gain + HALF + pair, pair < HALF, OFFSET)
     if scales is None:

@@ -1,13 +1,14 @@
 """Builds the engine's fused tensors from a trainer's parameters, and splits their gradients."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields, is_dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from rollout.engine.models.layers import replaced
 from rollout.errors import ModelError
 from rollout.weights.entry import is_sharded, name_list
 from rollout.weights.layout import Layout
@@ -100,7 +101,7 @@ class Outline:
             }
             return Fusion(tuple(whole.shape), places)
 
-        return cls(prefix, _replaced(layer, Tensor, fusion), shapes)
+        return cls(prefix, replaced(layer, Tensor, fusion), shapes)
 
     @cached_property
     def adaptable(self) -> set[str]:
@@ -119,7 +120,7 @@ class Outline:
         """
         entries, device = module_entries(module, self._gathered, merge=merge), like.device
         tensors = {each.name: each.load() for each in entries}
-        lora = {} if merge else module_lora(module, self._gathered)
+        lora = Lora() if merge else module_lora(module, self._gathered)
         if others := lora.keys() - self.adaptable:
             raise ModelError(
                 f"only a merged adapter can change {name_list(self.prefix + n for n in others)}"
@@ -135,7 +136,7 @@ class Outline:
             parts = tuple(tensors[name] for name in fusion.places)
             return Weight(fusion, parts, fusion.factors(lora, like.dtype))
 
-        return _replaced(self.layer, Fusion, weight)
+        return replaced(self.layer, Fusion, weight)
 
     def _gathered(self, parameter: Tensor) -> Tensor:
         if is_sharded(parameter):
@@ -151,14 +152,3 @@ class Outline:
                 f"an aligned model needs the parameters that its config describes, but these are "
                 f"missing, unknown or of another shape: {name_list(odd)}"
             )
-
-
-def _replaced(node: Any, kind: type, change: Callable[[Any], Any]) -> Any:
-    if isinstance(node, kind):
-        return change(node)
-    if is_dataclass(node) and not isinstance(node, type):
-        values = {each.name: getattr(node, each.name) for each in fields(node)}
-        return replace(node, **{k: _replaced(v, kind, change) for k, v in values.items()})
-    if isinstance(node, tuple):  # A named one.
-        return type(node)(*(_replaced(each, kind, change) for each in node))
-    return node

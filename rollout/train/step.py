@@ -60,7 +60,8 @@ class TrainingStep:
 
         def kernel(x: Tensor, _: Tensor, *parts: Tensor) -> Tensor:
             pairs = zip(weights, parts, strict=True)
-            return backend.mix(x, experts, shares, *(w.fusion.join([p], x.dtype) for w, p in pairs))
+            gate_up, down = (weight.fusion.join([part], x.dtype) for weight, part in pairs)
+            return backend.mix(x, experts, shares, gate_up, down, None)
 
         formula = partial(mixture_formula, experts, layer.normalise)
         out: Tensor = Exact.apply(kernel, formula, x, logits, *(each.parts[0] for each in weights))

@@ -47,3 +47,16 @@ def test_rotate_and_store(target, heads, kv_heads, dim, offset):
     assert torch.equal(cache.values[slots // PAGE, :, slots % PAGE].double(), v)
     for pool in cache[:2]:
         assert pool.isfinite().sum() == 5 * kv_heads * dim
+
+
+def test_a_head_has_the_same_bits_among_fewer_heads(target):
+    tokens, dim = 4 if target.small else 4096, 128
+    qkv, table = target.randn(tokens, 48, dim), target.randn(1, dim, dtype=torch.float32)
+    slots, norm = target.tensor(range(tokens), torch.int32), HeadNorm(*target.randn(2, dim), 1e-6)
+
+    def first_heads(qkv, kv_heads):
+        cache = target.cache(-(-tokens // PAGE), kv_heads, dim)
+        queries = target.ops.rotate_and_store(qkv.flatten(1), table, slots * 0, slots, cache, norm)
+        return torch.cat((queries[:, 0], target.keys_of(cache)[slots // PAGE, 0, slots % PAGE]))
+
+    assert torch.equal(first_heads(qkv, 8), first_heads(qkv[:, [0, 32, 40]], 1))

@@ -14,10 +14,10 @@ from rollout.errors import TransferError
 from rollout.weights.transports.base import Setup
 
 _SUCCESS, _IN_PROGRESS = 0, 7
-_UINT8 = 1
+UINT8 = 1
 
 
-class _UniqueId(ctypes.Structure):
+class UniqueId(ctypes.Structure):
     _fields_ = (("data", ctypes.c_ubyte * 128),)
 
 
@@ -34,19 +34,19 @@ class _Config(ctypes.Structure):
 
 
 def new_unique_id() -> bytes:
-    library, unique_id = _library(), _UniqueId()
-    _check(library, library.ncclGetUniqueId(ctypes.byref(unique_id)))
+    library, unique_id = load(), UniqueId()
+    check(library, library.ncclGetUniqueId(ctypes.byref(unique_id)))
     return bytes(unique_id)
 
 
 class Communicator:
     def __init__(self, setup: Setup, unique_id: bytes) -> None:
         self._setup = setup
-        self._library = _library()
+        self._library = load()
         self._handle = ctypes.c_void_p()
         self._stream = torch.cuda.Stream(setup.device)
         config = _Config(ctypes.sizeof(_Config), 0xCAFEBEEF, 21400, 0, -(2**31))
-        arguments = (setup.world, _UniqueId.from_buffer_copy(unique_id), setup.rank)
+        arguments = (setup.world, UniqueId.from_buffer_copy(unique_id), setup.rank)
         try:
             self._call(
                 "ncclCommInitRankConfig",
@@ -63,7 +63,7 @@ class Communicator:
         self._stream.wait_stream(torch.cuda.current_stream(self._setup.device))
         address, size = ctypes.c_void_p(data.data_ptr()), ctypes.c_size_t(data.nbytes)
         stream = ctypes.c_void_p(self._stream.cuda_stream)
-        self._call("ncclBroadcast", address, address, size, _UINT8, 0, self._handle, stream)
+        self._call("ncclBroadcast", address, address, size, UINT8, 0, self._handle, stream)
         done = self._stream.record_event()
         return lambda: self._setup.wait_until(
             lambda: done.query() & self._is_settled(), "an NCCL broadcast"
@@ -78,19 +78,19 @@ class Communicator:
 
     def _call(self, name: str, *arguments: object) -> None:
         with torch.cuda.device(self._setup.device):
-            _check(self._library, getattr(self._library, name)(*arguments))
+            check(self._library, getattr(self._library, name)(*arguments))
         self._setup.wait_until(self._is_settled, name)
 
     def _is_settled(self) -> bool:
         status = ctypes.c_int()
-        _check(
+        check(
             self._library, self._library.ncclCommGetAsyncError(self._handle, ctypes.byref(status))
         )
-        _check(self._library, status.value)
+        check(self._library, status.value)
         return status.value == _SUCCESS
 
 
-def _library() -> ctypes.CDLL:
+def load() -> ctypes.CDLL:
     try:
         library = ctypes.CDLL("libnccl.so.2")
     except OSError as error:
@@ -99,6 +99,6 @@ def _library() -> ctypes.CDLL:
     return library
 
 
-def _check(library: ctypes.CDLL, status: int) -> None:
+def check(library: ctypes.CDLL, status: int) -> None:
     if status not in (_SUCCESS, _IN_PROGRESS):
         raise TransferError(f"NCCL failed: {library.ncclGetErrorString(status).decode()}")

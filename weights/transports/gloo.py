@@ -62,11 +62,15 @@ class Inlet:
 
 
 def _group(store: TCPStore, setup: Setup) -> Any:
+    return open_group(store, setup.rank, setup.world, _own_address(setup.peer_host), setup.timeout)
+
+
+def open_group(store: Any, rank: int, size: int, own_host: str, timeout: float) -> Any:
     gloo: Any = torch.distributed.ProcessGroupGloo
     options = gloo._Options()  # The only way to choose the interface without the environment.
-    options._devices = [gloo.create_device(hostname=_own_address(setup.peer_host))]
-    options._timeout = timedelta(seconds=setup.timeout)
-    return gloo(store, setup.rank, setup.world, options)
+    options._devices = [gloo.create_device(hostname=own_host)]
+    options._timeout = timedelta(seconds=timeout)
+    return gloo(store, rank, size, options)
 
 
 def _own_address(peer_host: str) -> str:

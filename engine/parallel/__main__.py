@@ -1,0 +1,13 @@
+"""A worker's process. It ends when its line to rank 0 does."""
+
+import os
+import sys
+
+import torch
+
+from rollout.engine.parallel import processes, roles
+
+path, rank, size, device = sys.argv[1:]
+team = roles.team_of(int(rank), int(size), {0: processes.connect(path, int(rank))})
+roles.follow(team, torch.device(device))
+os._exit(0)  # A thread may still be waiting for a rank that has gone.

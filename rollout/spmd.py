@@ -1,0 +1,204 @@
+"""The engine whose ranks are a trainer's processes. All make each call, and rank 0 answers it."""
+
+import functools
+import hashlib
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import nn
+
+from rollout import errors
+from rollout.api import Engine
+from rollout.engine.options import resolve_device
+from rollout.engine.parallel import roles
+from rollout.engine.parallel.meeting import meet
+from rollout.engine.parallel.team import Team
+from rollout.errors import EngineStateError, RequestError
+from rollout.loading import find_model
+from rollout.prompts import as_batch
+from rollout.results import Rollout, Score
+from rollout.sampling.mask import Mask
+from rollout.weights.entry import Entry, tensor_entry
+from rollout.weights.lora import read_lora
+from rollout.weights.sources import read_source
+from rollout.weights.update import Update, UpdateOptions
+
+_FACTS = ("version", "fingerprint", "adapters", "max_model_len", "vocab_size")
+
+
+def _shared(method: Callable[..., Any]) -> Any:
+    @functools.wraps(method)
+    def call(self: "GroupEngine", *arguments: object, **options: object) -> Any:
+        act = functools.partial(method, self, *arguments, **options)
+        return self._call(method.__name__, (arguments, options), act)
+
+    return call
+
+
+def _first_ranks(method: Callable[..., Any]) -> Any:
+    @functools.wraps(method)
+    def call(self: "GroupEngine", *arguments: object, **options: object) -> Any:
+        if self._calls.rank:
+            raise EngineStateError(f"{method.__name__}() is for rank 0 of the group alone")
+        return method(self, *arguments, **options)
+
+    return call
+
+
+def _fact(name: str) -> Any:
+    """Another rank has the value as of its last call."""
+    own = getattr(Engine, name).fget
+    return property(lambda self: self._facts[name] if self._calls.rank else own(self))
+
+
+class GroupEngine(Engine):
+    """Rank 0 is an `Engine`. Each other rank serves it from a thread, and waits for its answers on
+    the host: a wait inside a collective of the trainer's could hold up the GPU that has to work."""
+
+    def __init__(self, model: Any, *, tensor_parallel: Any, **options: Any) -> None:
+        rank, size = tensor_parallel.rank(), tensor_parallel.size()
+        self._ranks = roles.team_of(rank, size, meet(tensor_parallel))
+        self._calls = Team(rank, size, meet(tensor_parallel), (Rollout, Score, Mask))
+        self._turn, self._facts = threading.RLock(), dict[str, Any]()
+        # A sharded model needs every rank's part in its gathers, as in an update.
+        is_live = isinstance(model, nn.Module) and options.get("load", "checkpoint") == "checkpoint"
+        options |= {"load": "empty"} if is_live else {}
+        try:
+            with self._calls.guarded():
+                if rank:
+                    self._start_serving(
+                        model, options.get("tokenizer"), options.get("device", "auto")
+                    )
+            self._call("Engine", None, functools.partial(super().__init__, model, **options))
+            if is_live:
+                self.update_weights(model, version=0)
+        except BaseException:
+            self.close()
+            raise
+
+    version, fingerprint, adapters, max_model_len, vocab_size = map(_fact, _FACTS)
+    pause, resume = _shared(Engine.pause), _shared(Engine.resume)
+    sleep, wake = _shared(Engine.sleep), _shared(Engine.wake)
+    stats, checksums = _shared(Engine.stats), _shared(Engine.checksums)
+    unload_adapter = _shared(Engine.unload_adapter)
+    submit, abort = _first_ranks(Engine.submit), _first_ranks(Engine.abort)
+    listen = _first_ranks(Engine.listen)
+
+    @property
+    def tokenizer(self) -> Any:
+        return self._tokenizer if self._calls.rank else super().tokenizer
+
+    def generate(self, prompts: Any, params: Any = None, *, progress: bool | None = None) -> Any:
+        prompts = as_batch(prompts, "prompts")
+        act = functools.partial(super().generate, prompts, params, progress=progress)
+        return self._call("generate", (_in_full(prompts), params), act)
+
+    def logprob(self, prompts: Any, completions: Any, **options: Any) -> Any:
+        pair = as_batch(prompts, "prompts"), as_batch(completions, "completions")
+        act = functools.partial(super().logprob, *pair, **options)
+        return self._call("logprob", (*map(_in_full, pair), options), act)
+
+    def update_weights(self, source: Any, **options: Any) -> Any:
+        settings, entries = UpdateOptions(**options), read_source(source)
+        unread = iter(entries)
+
+        def gather() -> None:
+            if (entry := next(unread, None)) is not None and entry.collective:
+                entry.load()
+
+        def act() -> int:
+            if isinstance(entries, list):
+                if not any(each.collective for each in entries):
+                    return self._control.update(entries, settings)
+                manifest = [(each.name, each.shape) for each in entries]
+                Update(self._control.layout, settings).check(manifest, whole=True)
+            return self._control.update(self._in_turn(unread), settings)
+
+        with torch.no_grad():
+            return self._call("update_weights", settings, act, gather)
+
+    def load_adapter(self, name: str, source: Any, *, version: int | None = None) -> Any:
+        lora = read_lora(source)
+        return self._call(
+            "load_adapter", (name, version), lambda: self._control.load_adapter(name, lora, version)
+        )
+
+    def close(self) -> None:
+        self._calls.close()
+        getattr(self, "_finalizer", self._ranks.close)()
+
+    def _devices(self, device: object, tensor_parallel: object) -> list[torch.device]:
+        return [resolve_device(device)]
+
+    def _team(self, config: Any, devices: list[torch.device]) -> Team:
+        return self._ranks
+
+    def _start_serving(self, model: Any, tokenizer: Any, device: object) -> None:
+        self._tokenizer = find_model(model, tokenizer, needs_weights=False).tokenizer
+        own = resolve_device(device)
+        thread = threading.Thread(target=roles.follow, args=(self._ranks, own), daemon=True)
+        thread.start()
+        self._finalizer = weakref.finalize(self, functools.partial(_leave, self._ranks, thread))
+
+    def _call(
+        self, name: str, given: object, act: Callable[[], Any], gather: Callable[[], object] = list
+    ) -> Any:
+        """Rank 0 acts once every rank has come with the same arguments."""
+        calls, call = self._calls, [name, hashlib.sha256(repr(given).encode()).hexdigest()]
+        with self._turn:
+            if calls.rank:
+                with calls.guarded():
+                    calls.send(*call)
+                    while not (answer := calls.receive()[0]):
+                        gather()
+                result, failure, self._facts = answer
+                if failure is not None:
+                    kind, text = failure
+                    raise getattr(errors, kind, EngineStateError)(text)
+                return result
+            others = calls.receive()
+            try:
+                _require_same(call, others)
+                result = act()
+            except BaseException as error:
+                with suppress(EngineStateError):
+                    calls.send(None, (type(error).__name__, f"on rank 0: {error}"), self._known())
+                raise
+            calls.send(result, None, self._known())
+            return result
+
+    def _known(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _FACTS if hasattr(self, "_jobs")}
+
+    def _in_turn(self, entries: Iterator[Entry]) -> Iterator[Entry]:
+        """No rank starts the trainer's next gather while one of ours is unfinished."""
+        while True:
+            self._control.layout.wait_for_copies()
+            self._calls.send()
+            if (entry := next(entries, None)) is None:
+                return
+            yield tensor_entry(entry.name, entry.load())
+
+
+def _in_full(batch: list[Any]) -> list[object]:
+    """An array's `repr` leaves out its middle."""
+    return [each.tolist() if hasattr(each, "tolist") else each for each in batch]
+
+
+def _require_same(call: list[str], others: list[list[str]]) -> None:
+    for rank, other in enumerate(others, 1):
+        if other != call:
+            how = "with other arguments" if other[0] == call[0] else f"{other[0]}()"
+            raise RequestError(
+                f"rank 0 called {call[0]}() and rank {rank} called {how}: "
+                "every rank of the group must make the same calls"
+            )
+
+
+def _leave(team: Team, thread: threading.Thread) -> None:
+    team.close()
+    thread.join()

@@ -1,0 +1,44 @@
+"""One process of a trainer whose ranks are also those of an engine."""
+
+import torch
+import torch.distributed as dist
+
+from rollout import Engine
+from tests.parallel.workload import OPTIONS, answers
+from tests.tiny import open_engine, tiny_model, tiny_tokenizer
+from tests.weights.actors import lora_model
+
+
+class Rank:
+    def __init__(self, store, rank, device):
+        torch.set_num_threads(1)
+        backend = "gloo" if device == "cpu" else "nccl"
+        dist.init_process_group(backend, init_method=f"file://{store}", rank=rank, world_size=2)
+        self._device = device
+
+    def open(self, options):
+        options = OPTIONS | {"tensor_parallel": dist.group.WORLD, "max_adapters": 1} | options
+        model = self._sharded(tiny_model(0))
+        self._engine = open_engine(model, self._device, tokenizer=tiny_tokenizer(), **options)
+        return isinstance(self._engine, Engine), self._engine.tokenizer.eos_token
+
+    def update(self, seed, lazily):
+        model = self._sharded(tiny_model(seed))
+        pairs = ((name, each.full_tensor()) for name, each in model.named_parameters())
+        return self._engine.update_weights(pairs if lazily else model), self._engine.version
+
+    def load_adapter(self):
+        self._engine.load_adapter("a", self._sharded(lora_model(0)))
+        return self._engine.adapters
+
+    def answers(self, settings):
+        return answers(self._engine, **settings)
+
+    def call(self, name, *arguments):
+        return getattr(self._engine, name)(*arguments)
+
+    def _sharded(self, model):
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import fully_shard
+
+        return fully_shard(model.to(self._device), mesh=init_device_mesh(self._device, (2,)))

@@ -1,0 +1,51 @@
+"""Tensor parallelism on the engine's own worker processes. On a GPU they share the one card."""
+
+import os
+import signal
+
+import psutil
+import pytest
+
+from rollout import EngineStateError, SamplingParams
+from rollout.engine.parallel import line
+from tests.parallel.workload import OPTIONS, answers, shardable
+from tests.tiny import open_engine
+
+WIDE = {"hidden_size": 256, "head_dim": 128, "num_attention_heads": 8, "num_key_value_heads": 4}
+
+
+def workers(engine):
+    return [each.pid for each in engine._loop.call(lambda core: core.runner.team._processes)]
+
+
+@pytest.mark.parametrize(
+    ("variant", "size", "how"),
+    [("qwen3", 4, signal.SIGKILL), ("qwen3-moe", 2, signal.SIGSTOP)],
+)
+def test_the_bits_of_one_device_until_a_rank_is_lost(device, variant, size, how, monkeypatch):
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    size = size if device == "cpu" else 2
+    models = [shardable(variant, seed, **WIDE) for seed in (0, 1)]
+    settings = {"return_experts": "moe" in variant}
+    with (
+        open_engine(models[0], device, **OPTIONS) as alone,
+        open_engine(models[0], [device] * size, tensor_parallel=size, **OPTIONS) as engine,
+    ):
+        assert answers(engine, **settings) == answers(alone, **settings)
+        engine.sleep(2), engine.wake()
+        engine.update_weights(models[1]), alone.update_weights(models[1])
+        engine.sleep(1), engine.wake()
+        assert answers(engine, **settings) == answers(alone, **settings)
+        assert engine.checksums() == alone.checksums()
+
+        pids, params = workers(engine), SamplingParams(seed=0, max_tokens=1000)
+        deltas, received = iter(engine.submit([1], params).stream()), []
+        received += next(deltas).token_ids
+        os.kill(pids[-1], how)
+        monkeypatch.setattr(line, "PATIENCE_SECONDS", 3)
+        cause = "has died" if how == signal.SIGKILL else "has not answered"
+        with pytest.raises(EngineStateError, match=f"rank {size - 1} {cause}"):
+            received.extend(token for each in deltas for token in each.token_ids)
+        (whole,) = alone.generate([[1]], SamplingParams(seed=0, max_tokens=len(received)))
+        assert received == whole.token_ids
+    assert not any(map(psutil.pid_exists, pids))

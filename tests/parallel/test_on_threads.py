@@ -1,0 +1,170 @@
+"""Tensor parallelism with the other ranks on threads, which start at once and can be patched."""
+
+import socket
+import threading
+
+import pytest
+import torch
+
+import rollout
+from rollout import EngineStateError, ModelError, SamplingParams, WeightError, WeightSender
+from rollout.engine.execution.memory import Memory
+from rollout.engine.execution.step import PagedStep
+from rollout.engine.parallel import roles
+from tests.api.test_adapters import adapted
+from tests.drafters import open_speculating
+from tests.parallel.workload import OPTIONS, PROMPTS, answers, shardable
+from tests.tiny import fresh_probe, open_engine, probe, tiny_model, trace
+
+
+@pytest.fixture(autouse=True)
+def ranks_on_threads(monkeypatch):
+    threads = []
+
+    def start_workers(devices):
+        sockets = {}
+        for rank in range(1, len(devices)):
+            sockets[rank], theirs = socket.socketpair()
+            team = roles.team_of(rank, len(devices), {0: theirs})
+            arguments = team, devices[rank]
+            threads.append(threading.Thread(target=roles.follow, args=arguments, name=f"#{rank}"))
+            threads[-1].start()
+        return sockets, []
+
+    monkeypatch.setattr(roles, "start_workers", start_workers)
+    yield
+    for thread in threads:
+        thread.join(60)
+        assert not thread.is_alive()
+
+
+def fail_on(monkeypatch, thread, kind, method, error):
+    real = getattr(kind, method)
+
+    def failing(*arguments):
+        if threading.current_thread().name == thread:
+            raise error
+        return real(*arguments)
+
+    monkeypatch.setattr(kind, method, failing)
+
+
+@pytest.mark.parametrize(
+    ("variant", "size"),
+    [
+        ("llama-biases", 4),
+        ("qwen2", 2),
+        ("gemma3", 4),
+        ("phi3", 4),
+        ("qwen3-moe-some-layers", 2),
+        ("granitemoe", 4),
+    ],
+)
+def test_every_family_keeps_its_bits_and_its_checksums(variant, size):
+    model = shardable(variant)
+    with open_engine(model, tensor_parallel=size) as engine:
+        assert probe(engine) == fresh_probe(model)
+        assert engine.checksums() == rollout.checksums(model, torch.float32)
+
+
+def test_a_rank_holds_its_share_of_the_layers_and_of_the_pool():
+    def sizes(**options):
+        with open_engine(tiny_model(num_hidden_layers=16), **options) as engine:
+            memory = engine._loop.call(lambda core: core.runner.memory)
+            return torch.tensor([len(memory.weights.data), len(memory.kv.data)])
+
+    assert (sizes(tensor_parallel=2) < 0.55 * sizes()).all()
+
+
+def test_with_adapters_fp8_a_draft_model_and_preemption(w0, w1):
+    options = OPTIONS | {"dtype": "bfloat16", "kv_dtype": "fp8", "max_adapters": 2}
+    options["max_model_len"] = 704
+    tight = {"kv_tokens": 704, "drafter": w0, "tensor_parallel": 2}
+    params = [SamplingParams(n=4, seed=0, max_tokens=45, adapter=each) for each in (None, "a", "b")]
+    results = []
+    for start, more in ((open_engine, {}), (open_speculating, tight)):
+        with start(w0, "cpu", **options | more) as engine:
+            engine.load_adapter("a", adapted(w0, 1))
+            engine.sleep()
+            engine.load_adapter("b", adapted(w0, 2, r=3, target_modules=["v_proj", "up_proj"]))
+            engine.wake()
+            results.append(engine.generate(PROMPTS, params))
+            stats = engine.stats()
+    assert results[0] == results[1]
+    assert min(stats["accepted_tokens"], stats["preemptions"]) > 0
+
+
+def test_w0_w1_w0_through_sleep_and_a_sender():
+    models = [shardable("granitemoe", seed) for seed in (0, 1)]
+    expected = [fresh_probe(each) for each in models]
+    with open_engine(models[0], tensor_parallel=2) as engine:
+        with pytest.raises(WeightError, match="unknown names"):
+            engine.update_weights({"nothing": torch.ones(1)}, partial=True)
+        assert probe(engine) == expected[0]
+        engine.sleep(2), engine.wake("weights")
+        with WeightSender(engine.listen(), transport="gloo", bucket_bytes=9000) as sender:
+            sender.send(models[1])
+        engine.wake()
+        assert probe(engine) == expected[1]
+        engine.update_weights(iter(models[0].state_dict().items()))
+        engine.sleep(), engine.wake()
+        assert probe(engine) == expected[0]
+
+
+def test_random_weights_do_not_depend_on_the_size(w0):
+    assert fresh_probe(w0, load="random", tensor_parallel=2) == fresh_probe(w0, load="random")
+
+
+def test_a_wake_that_one_rank_has_no_room_for_is_refused(w0, monkeypatch):
+    with open_engine(w0, tensor_parallel=4, **OPTIONS) as engine:
+        before = trace(answers(engine)[0])
+        engine.sleep()
+        with monkeypatch.context() as patch:
+            fail_on(patch, "#2", Memory, "restore", torch.OutOfMemoryError())
+            with pytest.raises(EngineStateError, match="too little free memory"):
+                engine.wake()
+        assert engine.stats()["asleep"]
+        engine.wake()
+        assert trace(answers(engine)[0]) == before
+
+
+@pytest.mark.parametrize(("thread", "rank"), [("#2", 2), ("rollout-engine", 0)])
+def test_a_rank_that_fails_in_a_step_is_named_by_every_call(w0, monkeypatch, thread, rank):
+    with open_engine(w0, tensor_parallel=4) as engine:
+        fail_on(monkeypatch, thread, PagedStep, "attend", RuntimeError("a planted fault"))
+        with pytest.raises(EngineStateError, match="a planted fault"):
+            probe(engine)
+        calls = engine.stats, engine.sleep, lambda: engine.update_weights(w0)
+        for call in (*calls, lambda: probe(engine), lambda: engine.submit([1]).result()):
+            with pytest.raises(EngineStateError, match=f"rank {rank} failed.*planted.*new Engine"):
+                call()
+
+
+def test_requests_that_wait_in_a_pause_fail_when_a_rank_is_lost(w0):
+    with open_engine(w0, tensor_parallel=2) as engine:
+        engine.pause()
+        request = engine.submit([1])
+        engine._loop.call(lambda core: core.runner.team._lines[0]._hang_up())
+        with pytest.raises(EngineStateError, match="rank 1 has died"):
+            request.result()
+
+
+def test_a_rank_that_cannot_start_fails_the_start(w0, monkeypatch):
+    fail_on(monkeypatch, "#1", Memory, "__init__", OSError())
+    with pytest.raises(EngineStateError, match=r"rank 1 failed.*has no room"):
+        open_engine(w0, tensor_parallel=2)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"tensor_parallel": 3}, "the 4 attention heads or the 2 KV heads or hidden_size=64"),
+        ({"tensor_parallel": 0}, "tensor_parallel"),
+        ({"tensor_parallel": "2"}, "tensor_parallel"),
+        ({"tensor_parallel": 2, "device": ["cpu"]}, "must list 2"),
+        ({"tensor_parallel": 2, "max_model_len": 9999}, "exceeds the model's limit"),
+    ],
+)
+def test_what_cannot_be_shared_out_is_refused(w0, options, cause):
+    with pytest.raises(ModelError, match=cause):
+        open_engine(w0, **options)
