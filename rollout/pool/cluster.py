@@ -3,6 +3,7 @@
 import logging
 import os
 import uuid
+from collections import Counter
 from contextlib import suppress
 from typing import Any
 from unittest.mock import patch
@@ -48,16 +49,23 @@ class Cluster:
         return torch.cuda.is_available() or "GPU" in ray.cluster_resources()
 
     def require_room(self, gpus: float) -> None:
-        """A cluster of the user's may grow, so there a replica waits for its place."""
-        if not self._is_local:
-            return
-        replicas, resources = self._options.replicas, ray.nodes()[0]["Resources"]
-        for kind, each in (("GPU", gpus), ("CPU", self._options.cpus_per_replica)):
-            if each * replicas > (total := resources.get(kind, 0)) + 1e-6:
-                raise ModelError(
-                    f"{replicas} replicas need {each * replicas:g} {kind}s, and this machine has "
-                    f"{total:g}; lower replicas, or {kind.lower()}s_per_replica to a fraction"
-                )
+        """Refuses what can never fit. A cluster of the user's may grow, so there replicas wait."""
+        options = self._options
+        places = []
+        if self._is_local:
+            (machine,) = ray.nodes()  # type: ignore[no-untyped-call]
+            places.append(("this machine", machine["Resources"], options.replicas))
+        for index, count in Counter(options.bundles or ()).items():
+            if index >= len(bundles := options.placement_group.bundle_specs):
+                raise ModelError(f"there is no bundle {index}: the group has {len(bundles)}")
+            places.append((f"bundle {index}", bundles[index], count))
+        for place, resources, count in places:
+            for kind, each in (("GPU", gpus), ("CPU", options.cpus_per_replica)):
+                if each * count > (total := resources.get(kind, 0)) + 1e-6:
+                    raise ModelError(
+                        f"{place} has {total:g} {kind}s, and its replicas need {each * count:g}; "
+                        f"lower replicas, or {kind.lower()}s_per_replica, which may be a fraction"
+                    )
 
     def spawn(self, slot: int, gpus: float) -> "Process":
         _require(self._connection)

@@ -34,7 +34,7 @@ class PoolOptions:
             return self.gpus_per_replica
         device = str(self.engine["device"])
         on_gpus = device == "cuda" or (device == "auto" and cluster_has_any)
-        return self.engine.get("tensor_parallel", 1) if on_gpus else 0
+        return self.engine["tensor_parallel"] if on_gpus else 0
 
     def bundle(self, slot: int) -> int:
         """To Ray, -1 is any that has room."""
@@ -52,7 +52,7 @@ class PoolOptions:
         checks.choice("load", engine["load"], ("checkpoint", "random", "empty"))
         checks.integer("seed", engine["seed"])
         checks.integer("max_adapters", engine["max_adapters"], 0)
-        checks.integer("tensor_parallel", engine.get("tensor_parallel", 1), 1)
+        checks.integer("tensor_parallel", engine["tensor_parallel"], 1)
         if (device := str(engine["device"])) not in ("auto", "cpu", "cuda"):
             raise RequestError(
                 f'Ray chooses each replica\'s GPU, so device is "auto", "cpu" or "cuda", not '
@@ -74,6 +74,6 @@ class PoolOptions:
 
 def engine_options(given: Mapping[str, Any]) -> dict[str, Any]:
     """Adds the defaults. An unknown name is a `TypeError`, as it is to `Engine`."""
-    bound = inspect.signature(Engine).bind(None, **given)
+    bound = inspect.signature(Engine.__init__).bind(None, None, **given)
     bound.apply_defaults()
     return bound.kwargs

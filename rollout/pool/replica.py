@@ -41,15 +41,18 @@ class Replica:
 
     def run(self, name: str, arguments: tuple[Any, ...], replies: bool) -> None:
         try:
-            value = getattr(self, name)(*arguments)
+            try:
+                reply = Reply(getattr(self, name)(*arguments))
+            except RolloutError as refusal:
+                if not replies:
+                    raise
+                self.report()  # Only a sound engine can refuse.
+                reply = Reply(None, refusal)
         except Exception as error:
-            if replies and isinstance(error, RolloutError):
-                self._outbox.put(Reply(None, error))
-            else:
-                self._outbox.put(Breakdown(f"{name} failed with {type(error).__name__}: {error}"))
+            self._outbox.put(Breakdown(f"{name} failed with {type(error).__name__}: {error}"))
         else:
             if replies:
-                self._outbox.put(Reply(value))
+                self._outbox.put(reply)
 
     def news(self) -> bytes:
         """Waits briefly for any. If the engine's thread has ended or hangs, so does this call."""

@@ -13,6 +13,7 @@ import torch
 
 import rollout
 from rollout import ModelError, SamplingParams
+from rollout.weights.transports import gloo
 from tests.pool.replicas import columns, open_pool, processes, streamed, wait_for
 from tests.tiny import fresh_probe, ids_of, open_engine, probe, random_ids, tiny_model, trace
 
@@ -114,11 +115,37 @@ class TestOnTheUsersCluster:
             check_a_kill(pool, "cpu", signal.SIGSTOP)
 
     @pytest.mark.slow
+    def test_a_replica_that_is_killed_in_a_collective(self, w0, w1):
+        def arm(_):
+            gloo.Inlet.receive = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+
+        with open_pool(w0, 3) as pool:
+            ray.get(processes(pool)[0]._actor.__ray_call__.remote(arm))
+            assert pool.update_weights(w1.named_parameters()) == 1
+            wait_for(pool, replicas=3, lost_replicas=1)
+            assert pool.checksums() == rollout.checksums(w1, torch.float32)
+            assert probe(pool) == fresh_probe(w1)
+
+    @pytest.mark.slow
+    def test_a_tensor_parallel_replica_is_replaced_when_a_rank_dies(self, w0, w1):
+        with open_pool(w0, 1, tensor_parallel=2) as pool:
+            check_updates(pool, w0, w1, "cpu")
+            pool.update_weights(w1)
+            pid = ray.get(processes(pool)[0]._actor.__ray_call__.remote(lambda _: os.getpid()))
+            (rank,) = psutil.Process(pid).children()
+            rank.kill()
+            assert probe(pool) == fresh_probe(w1)
+            assert pool.stats()["lost_replicas"] == 1
+
+    @pytest.mark.slow
     def test_a_placement_group(self, w0):
         group = ray.util.placement_group([{"CPU": 0.25}, {"CPU": 0.5}])
         options = {"placement_group": group, "cpus_per_replica": 0.5}
+        for bundle, cause in ((0, r"bundle 0 has 0\.25 CPUs"), (2, "no bundle 2")):
+            with pytest.raises(ModelError, match=cause):
+                open_pool(w0, 1, bundles=[bundle], **options)
         with pytest.raises(ModelError, match="cannot place replica 0"):
-            open_pool(w0, 1, bundles=[0], **options)
+            open_pool(w0, 1, placement_group=group, cpus_per_replica=1)
         with open_pool(w0, 1, bundles=[1], **options) as pool:
             assert probe(pool) == fresh_probe(w0)
             where = processes(pool)[0]._actor.__ray_call__.remote(

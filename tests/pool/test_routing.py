@@ -6,6 +6,7 @@ import pytest
 from rollout.pool.broadcast import routes
 from rollout.pool.fleet import split_memory
 from rollout.pool.messages import Profile
+from rollout.pool.options import PoolOptions, engine_options
 from rollout.pool.router import Router
 
 PAGE = 4
@@ -83,6 +84,21 @@ def test_prefixes_are_forgotten_as_a_cache_forgets_them(router):
 def test_the_transport_follows_from_where_the_replicas_are(gpus, own, asked, wanted):
     profiles = [Profile(str(n), gpu, "", 0, 0) for n, gpu in enumerate(gpus)]
     assert [(how, "".join(to)) for how, to in routes(profiles, own, asked)] == wanted
+
+
+@pytest.mark.parametrize(
+    ("given", "asked", "in_cluster", "wanted"),
+    [
+        ({}, None, True, 1),
+        ({}, None, False, 0),
+        ({"device": "cpu"}, None, True, 0),
+        ({"device": "cuda", "tensor_parallel": 4}, None, False, 4),
+        ({}, 0.5, False, 0.5),
+    ],
+)
+def test_the_gpus_that_a_replica_asks_for(given, asked, in_cluster, wanted):
+    options = PoolOptions(2, asked, 0, None, None, "auto", 10, engine_options({}) | given)
+    assert options.gpus(cluster_has_any=in_cluster) == wanted
 
 
 def test_replicas_on_one_gpu_split_its_share():
