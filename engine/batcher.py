@@ -24,10 +24,12 @@ _STEPS_IN_FLIGHT = 2  # The host plans one step while the device runs the one be
 
 class Batcher:
     def __init__(self, runner: Runner) -> None:
-        self._policy = runner.policy
+        self._runner, self._policy = runner, runner.policy
         self._speculator = Speculator.of(runner)
         self.scheduler: Scheduler[Task] = Scheduler(runner.limits)
         self._in_flight: deque[tuple[Handle, int]] = deque()
+        self._untold: deque[Job] = deque()  # They have left the scheduler, and nobody knows yet.
+        self._has_failed = False
 
     @property
     def is_busy(self) -> bool:
@@ -40,14 +42,21 @@ class Batcher:
                 self._in_flight.append((self._launch(plan), version))
             self._commit_until(0 if plan is None or plan.has_drafts else _STEPS_IN_FLIGHT - 1)
         except Exception as error:
-            self._fail_all(error)
+            self.fail_all(_step_failure(error))
 
     def collect(self) -> None:
         """Waits for every step that is out, and commits it."""
         try:
             self._commit_until(0)
         except Exception as error:
-            self._fail_all(error)
+            self.fail_all(_step_failure(error))
+
+    def require_sound(self) -> None:
+        """An engine outlives a step that fails, but neither its device nor one of its ranks."""
+        self._runner.team.check()
+        if self._has_failed:
+            self._runner.synchronize()
+            self._has_failed = False
 
     def abort(self, jobs: Iterable[Job]) -> None:
         for job in jobs:
@@ -59,6 +68,17 @@ class Batcher:
         for job in jobs:
             self.scheduler.end(job, Ending("error", error=str(error)))
             job.task.listener.failed(job, error)
+
+    def fail_all(self, error: BaseException) -> None:
+        """Pages may have been published but never written, so the scheduler starts afresh."""
+        broken, self.scheduler = self.scheduler, Scheduler(self.scheduler.limits)
+        self.scheduler.counters, self._has_failed = broken.counters, True
+        jobs = [*self._untold, *broken.running, *broken.waiting]
+        self._in_flight.clear()
+        self._untold.clear()
+        for job in jobs:
+            job.row = None
+        self.fail(jobs, error)
 
     def follow(self, jobs: Iterable[Job]) -> None:
         """Reports each job's output so far to its listener, and from now on every new token."""
@@ -90,7 +110,7 @@ class Batcher:
         while flights and (len(flights) > most or flights[0][0].is_ready()):
             handle, version = flights.popleft()
             handle.wait()
-            self._policy.team.check()  # A step that lost a rank ends with made-up values.
+            self._runner.team.check()  # A step that lost a rank ends with made-up values.
             if (drawn := handle.drawn()) is not None:
                 self._commit_draws(handle, drawn, version)
             self._commit_scores(handle, version)
@@ -102,22 +122,19 @@ class Batcher:
         has_extras |= self._policy.adapters is not None
         jobs = scheduler.sequences_of(plan, plan.drawing) if has_extras else []
         lines, ended = scheduler.commit_draws(plan, tokens, logprobs, version)
-        try:
-            if has_extras:
-                _keep_extras(jobs, lines, drawn, routed)
-            if self._speculator is not None and len(lines):
-                entries = plan.drawing[lines]
-                rows, positions = plan.rows[entries], plan.ends[entries]
-                if (late := plan.depths[entries] > 0).any():
-                    self._policy.sampler.accept(rows[late], positions[late], tokens[lines[late]])
-                new = Tokens(rows, positions, scheduler.text)
-                self._speculator.drafter.learn(new, logprobs[lines])
-        except Exception as error:
-            # These have left the scheduler, so nothing else would tell them.
-            self.fail(ended, _step_failure(error))
-            raise
-        for job in ended:
-            job.task.listener.ended(job)
+        self._untold += ended
+        if has_extras:
+            _keep_extras(jobs, lines, drawn, routed)
+        if self._speculator is not None and len(lines):
+            entries = plan.drawing[lines]
+            rows, positions = plan.rows[entries], plan.ends[entries]
+            if (late := plan.depths[entries] > 0).any():
+                self._policy.sampler.accept(rows[late], positions[late], tokens[lines[late]])
+            new = Tokens(rows, positions, scheduler.text)
+            self._speculator.drafter.learn(new, logprobs[lines])
+        while self._untold:
+            self._untold[0].task.listener.ended(self._untold[0])
+            self._untold.popleft()
         for job in scheduler.running:
             self._stream(job)
 
@@ -141,16 +158,6 @@ class Batcher:
             job.task.streamed += len(news.tokens)
             if len(news.tokens):
                 job.task.listener.progressed(job, news)
-
-    def _fail_all(self, cause: Exception) -> None:
-        """Pages may have been published but never written, so the scheduler starts afresh."""
-        error = _step_failure(cause)
-        broken, self.scheduler = self.scheduler, Scheduler(self.scheduler.limits)
-        self.scheduler.counters = broken.counters
-        self._in_flight.clear()
-        for job in (*broken.running, *broken.waiting):
-            job.row = None
-            self.fail([job], error)
 
 
 def _keep_extras(

@@ -7,14 +7,13 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from rollout import checks
+from rollout.engine import arguments
 from rollout.engine.adapters import join
 from rollout.engine.core import Core
-from rollout.engine.execution.memory import TAGS
 from rollout.engine.loop import Loop
 from rollout.engine.options import Options
 from rollout.engine.state import State
-from rollout.errors import EngineStateError, RequestError, WeightError
+from rollout.errors import EngineStateError
 from rollout.weights.checksums import checksums
 from rollout.weights.entry import Entry
 from rollout.weights.lora import read_lora
@@ -32,12 +31,12 @@ class Control:
         self.layout = loop.call(lambda core: core.runner.layout)
         self.outline, self.adapters = loop.call(lambda core: (core.runner.outline, core.adapters))
         team = loop.call(lambda core: core.runner.team)
-        team.when_broken(lambda failure: loop.post(lambda core: core.fail_all(failure)))
+        team.when_broken(lambda: loop.post(Core.stats))  # Any command wakes the loop, to find out.
         self.version = 0
         self._receivers: list[Receiver] = []
 
     def pause(self, mode: str) -> None:
-        checks.choice("mode", mode, ("keep", "wait", "abort"))
+        arguments.check_pause_mode(mode)
         with self._my_turn():
             idle = self._loop.call(lambda core: core.pause(mode))
             try:
@@ -51,17 +50,14 @@ class Control:
             self._loop.call(Core.resume)
 
     def sleep(self, level: int) -> None:
-        if checks.integer("level", level) not in (1, 2):
-            raise RequestError(
-                f"level must be 1 (keep the weights) or 2 (discard them), not {level}"
-            )
+        arguments.check_sleep_level(level)
         with self._my_turn():
             self._loop.call(lambda core: core.sleep(level))
 
     def wake(self, *tags: str) -> None:
-        wanted = [checks.choice("a tag", tag, TAGS) for tag in tags]
+        wanted = arguments.tags_to_wake(tags)
         with self._my_turn():
-            self._loop.call(lambda core: core.wake(wanted or TAGS))
+            self._loop.call(lambda core: core.wake(wanted))
 
     def update(self, entries: Entries, options: UpdateOptions) -> int:
         Update(self.layout, options).check_source(entries)
@@ -88,8 +84,7 @@ class Control:
                 raise
 
     def load_adapter(self, name: str, source: object, version: int | None) -> int:
-        if not isinstance(name, str) or not name:
-            raise WeightError(f"an adapter's name must be a non-empty string, not {name!r}")
+        arguments.check_adapter_name(name)
         version = UpdateOptions(version).version
         with self._my_turn():
             self.adapters.place(name)  # Refuses before anything is read.

@@ -43,12 +43,11 @@ class Core:
         else:
             self.batcher.collect()
             self._finish_drain()
+        self.batcher.require_sound()
 
     def add(self, jobs: Iterable[Job]) -> None:
         for job in jobs:
-            if failure := self.runner.team.failure:
-                self.batcher.fail([job], failure)
-            elif (adapter := job.task.adapter) and not adapter.is_loaded:
+            if (adapter := job.task.adapter) and not adapter.is_loaded:
                 self.batcher.fail([job], RequestError(f"adapter {adapter.name!r} was unloaded"))
             elif self.state.paused:
                 self._held.append(job)
@@ -56,7 +55,6 @@ class Core:
                 self.batcher.scheduler.add(job)
 
     def require_ready(self) -> None:
-        self.runner.team.check()
         if refusal := self.state.refusal():
             raise refusal
 
@@ -66,8 +64,9 @@ class Core:
         self._held.clear()
 
     def fail_all(self, error: BaseException) -> None:
-        self.batcher.collect()
+        self.batcher.fail_all(error)
         self.batcher.fail(self._unfinished(), error)
+        self._finish_drain()
 
     def pause(self, mode: str) -> "Future[None]":
         """The future is done when the device is idle."""
@@ -116,8 +115,7 @@ class Core:
 
     def hold_weights(self) -> State:
         """Stops computing, so that another thread can use the weights until `release_weights`."""
-        if WEIGHTS in self.state.asleep:
-            raise EngineStateError('the weights are asleep: call wake("weights") first')
+        self.state.require_weights_awake()
         self.batcher.collect()
         self.state = replace(self.state, updating=True)
         return self.state
@@ -164,7 +162,6 @@ class Core:
         self.adapters.remove(adapter)
 
     def stats(self) -> dict[str, int]:
-        self.runner.team.check()
         scheduler, state, limits = self.batcher.scheduler, self.state, self.runner.limits
         running = len(scheduler.running)
         return {name: scheduler.counters[name] for name in _COUNTERS} | {

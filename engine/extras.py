@@ -59,6 +59,16 @@ class Extras:
         else:
             self._first_experts = experts.copy()
 
+    def extend(self, more: "Extras", tokens: int) -> None:
+        """Appends those of the job's next so many tokens, which another engine has kept."""
+        for name, column in vars(more).items():
+            if isinstance(column, array):
+                getattr(self, name).extend(column)
+        if self._wants_experts and tokens:
+            experts = more.fields(0)["experts"]
+            for end in range(len(experts) - tokens, len(experts)):
+                self.append_experts(experts[: end + 1])
+
     def fields(self, vocab_size: int) -> dict[str, Any]:
         """Those that were asked for, under their names in a `Rollout` or a `Score`."""
         found: dict[str, Any] = {}

@@ -22,7 +22,7 @@ class Loop:
 
     def __init__(self, make_core: Callable[[], Core]) -> None:
         self._commands: SimpleQueue[_Command | None] = SimpleQueue()  # None asks for the end.
-        self._closed = False
+        self._refusal: EngineStateError | None = None  # Once no more commands are taken.
         self._closing = threading.RLock()  # The garbage collector may close from anywhere.
         started: Future[None] = Future()
         self._thread = threading.Thread(
@@ -62,12 +62,12 @@ class Loop:
         return threading.current_thread() is self._thread
 
     def require_open(self) -> None:
-        if self._closed:
-            raise EngineStateError(_CLOSED)
+        if (refusal := self._refusal) is not None:
+            raise EngineStateError(*refusal.args) from refusal.__cause__
 
     def close(self) -> None:
         with self._closing:
-            self._closed = True
+            self._refusal = EngineStateError(_CLOSED)
             self._commands.put(None)
         if not self.is_current_thread:
             self._thread.join()
@@ -83,17 +83,23 @@ class Loop:
             try:
                 while self._apply_commands(core):
                     core.step()
+            except BaseException as cause:
+                self._break_down(core, cause)
             finally:
-                self._refuse_the_rest()
                 core.close()
 
-    def _refuse_the_rest(self) -> None:
-        """However the loop ended, nobody may be left waiting for it."""
+    def _break_down(self, core: Core, cause: BaseException) -> None:
+        """Fails all who wait. The memory stays until `close`, as an update may be writing it."""
+        what = str(cause) if isinstance(cause, EngineStateError) else repr(cause)
+        error = EngineStateError(f"the engine has broken down ({what}): create a new Engine")
+        error.__cause__ = cause
         with self._closing:
-            self._closed = True
-        while not self._commands.empty():
-            if (item := self._commands.get()) is not None:
-                item[1].set_exception(EngineStateError(_CLOSED))
+            self._refusal = error
+        try:
+            core.fail_all(error)
+        finally:
+            while (item := self._commands.get()) is not None:
+                item[1].set_exception(error)
 
     def _apply_commands(self, core: Core) -> bool:
         """Applies those queued now, or if idle waits for one. Returns False at the end."""
@@ -103,6 +109,6 @@ class Loop:
             command, done = item
             try:
                 done.set_result(command(core))
-            except Exception as error:
+            except BaseException as error:
                 done.set_exception(error)
         return True

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from rollout.engine.execution.memory import WEIGHTS
 from rollout.errors import EngineStateError, TransferError
 from rollout.weights.entry import name_list
 
@@ -27,6 +28,10 @@ class State:
     @property
     def incomplete(self) -> str:
         return f"the weights are incomplete ({name_list(self.missing)}): call update_weights()"
+
+    def require_weights_awake(self) -> None:
+        if WEIGHTS in self.asleep:
+            raise EngineStateError('the weights are asleep: call wake("weights") first')
 
     def refusal(self, *, counting_pause: bool = True) -> EngineStateError | None:
         """Why a call that waits for tokens would wait for ever, if it would."""

@@ -13,7 +13,7 @@ Job: TypeAlias = "Sequence[Task]"
 
 
 class Listener(Protocol):
-    """Called on the engine's thread. Each job gets one call of `ended` or of `failed`."""
+    """Called on the engine's thread. A job gets `ended`, or `failed` if it or that fails."""
 
     def progressed(self, job: Job, news: Output) -> None: ...
     def ended(self, job: Job) -> None: ...

@@ -23,7 +23,7 @@ from rollout.engine.parallel.team import Team
 from rollout.engine.task import Job
 from rollout.errors import EngineStateError, ModelError, WeightError
 from rollout.jobs import Jobs
-from rollout.loading import find_model, load_draft
+from rollout.loading import FoundModel, find_model, load_draft
 from rollout.prompts import Prompt, Vocabulary, as_batch
 from rollout.request import Request
 from rollout.results import Rollout, Score
@@ -134,28 +134,7 @@ class Engine:
             raise
         self._control = Control(self._loop, options)
         self._finalizer = weakref.finalize(self, self._control.close)
-        try:
-            max_length = self._loop.call(lambda core: core.runner.limits.length)
-            vocabulary = Vocabulary(found.config.vocab_size, found.tokenizer)
-            has_experts = bool(self._control.outline[0].mixtures)
-            self._jobs = Jobs(
-                vocabulary,
-                found.end_ids,
-                max_length,
-                seed,
-                self._control.adapters,
-                has_experts=has_experts,
-            )
-            if load == "checkpoint":
-                self._control.update(read_source(found.weights), UpdateOptions(version=0))
-            elif load == "random":
-                entries = random_entries(self._control.layout, seed)
-                self._control.update(entries, UpdateOptions(version=0))
-        except BaseException as error:
-            self.close()
-            if isinstance(error, WeightError):
-                raise ModelError(f"the model could not be loaded: {error}") from error
-            raise
+        self._load(found, load, seed, self._loop.call(lambda core: core.runner.limits.length))
 
     @property
     def version(self) -> int:
@@ -197,7 +176,7 @@ class Engine:
         prompt. Every input is checked before any runs. `progress` defaults to a bar on a terminal.
         """
         orders = self._jobs.orders(as_batch(prompts, "prompts"), params)
-        self._loop.call(Core.require_ready)  # Before any seed is taken.
+        self._loop.call(lambda core: core.require_ready())  # Before any seed is taken.
         call = BlockingCall(self._loop)
         prompt_of = {
             job: order.index
@@ -297,7 +276,7 @@ class Engine:
 
     def abort(self) -> None:
         """Ends every request with "abort". Each keeps its output so far."""
-        self._loop.call(Core.abort_all)
+        self._loop.call(lambda core: core.abort_all())
 
     def sleep(self, level: Literal[1, 2] = 1) -> None:
         """Frees the KV pool, and moves the weights to the host (1) or discards them (2).
@@ -312,7 +291,7 @@ class Engine:
 
     def stats(self) -> dict[str, int]:
         """Counters since the start, and gauges of the present state."""
-        return self._loop.call(Core.stats)
+        return self._loop.call(lambda core: core.stats())
 
     def checksums(self) -> dict[str, str]:
         """The SHA-256 of each weight's bytes in the engine's dtype, by checkpoint name."""
@@ -327,6 +306,24 @@ class Engine:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _load(self, found: FoundModel, load: str, seed: int, max_length: int) -> None:
+        """The last part of the start. After an error the engine is closed."""
+        control, first = self._control, UpdateOptions(version=0)
+        try:
+            self._jobs = Jobs(
+                Vocabulary(found.config.vocab_size, found.tokenizer), found.end_ids, max_length,
+                seed, control.adapters, has_experts=bool(control.outline[0].mixtures),
+            )  # fmt: skip
+            if load == "checkpoint":
+                control.update(read_source(found.weights), first)
+            elif load == "random":
+                control.update(random_entries(control.layout, seed), first)
+        except BaseException as error:
+            self.close()
+            if isinstance(error, WeightError):
+                raise ModelError(f"the model could not be loaded: {error}") from error
+            raise
 
     def _devices(self, device: object, tensor_parallel: object) -> list[torch.device]:
         size = checks.integer("tensor_parallel", tensor_parallel, 1, ModelError)

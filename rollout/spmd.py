@@ -111,11 +111,9 @@ class GroupEngine(Engine):
                 entry.load()
 
         def act() -> int:
-            if isinstance(entries, list):
-                if not any(each.collective for each in entries):
-                    return self._control.update(entries, settings)
-                manifest = [(each.name, each.shape) for each in entries]
-                Update(self._control.layout, settings).check(manifest, whole=True)
+            if isinstance(entries, list) and not any(each.collective for each in entries):
+                return self._control.update(entries, settings)
+            Update(self._control.layout, settings).check_source(entries)
             return self._control.update(self._in_turn(unread), settings)
 
         with torch.no_grad():

@@ -41,6 +41,14 @@ def read_source(source: Source) -> Entries:
     return list(filter(_is_weight, entries))
 
 
+def join_gathers(entries: Iterator[Entry]) -> None:
+    """Takes this rank's part in reading the rest of a sharded source."""
+    with torch.no_grad():
+        for entry in entries:
+            if entry.collective:
+                entry.load()
+
+
 def random_entries(layout: Layout, seed: int) -> list[Entry]:
     """Normal(0, 0.02), with norm weights of 1. Leaves the global generators alone."""
     generator = torch.Generator(layout.device).manual_seed(seed % 2**64)

@@ -118,8 +118,11 @@ class Update:
 
 
 def check_ties(entries: list[Entry], ties: Mapping[str, str], dtype: torch.dtype) -> None:
-    """Tied tensors that are both given must be equal once rounded to the engine's dtype."""
-    by_name = {entry.name: entry for entry in entries}
+    """Tied tensors that are both given must be equal once rounded to the engine's dtype.
+
+    Sharded ones are compared only as they are written: other ranks may not expect a gather now.
+    """
+    by_name = {entry.name: entry for entry in entries if not entry.collective}
     for name, leader in ties.items():
         both_given = name in by_name and leader in by_name
         if both_given and not _same(by_name[leader].load().to(dtype), by_name[name].load()):

@@ -1,6 +1,7 @@
 """Owns the device: builds the models there, and gives their memory back and takes it again."""
 
 from collections.abc import Collection
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -126,12 +127,15 @@ class Runner:
             self.policy.adapters.store(slot, joined, is_awake=is_awake)
 
     def close(self) -> None:
-        self.synchronize()
+        """After a device error every CUDA call raises, and only the process's end frees memory."""
+        with suppress(RuntimeError):
+            self.synchronize()
         for stepper in self._steppers:
             stepper.drop_graphs()
         self.team.close()
-        self.memory.close()
-        self._return_cached_blocks()
+        with suppress(RuntimeError):
+            self.memory.close()
+            self._return_cached_blocks()
 
     def _declare(self, config: Any, carver: Carver) -> tuple[Decoder, Layout]:
         """This rank's part of the policy."""

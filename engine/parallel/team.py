@@ -43,19 +43,12 @@ class Team:
         for line in self._lines:
             line.start()
 
-    @property
-    def failure(self) -> EngineStateError | None:
-        if not self._broken.done():
-            return None
-        cause = self._broken.result()
-        return EngineStateError(f"the ranks have parted, as {cause}: create a new Engine")
-
     def check(self) -> None:
-        if failure := self.failure:
-            raise failure
+        if self._broken.done():
+            raise EngineStateError(f"the ranks have parted, as {self._broken.result()}")
 
-    def when_broken(self, callback: Callable[[Any], object]) -> None:
-        self._broken.add_done_callback(lambda _: callback(self.failure))
+    def when_broken(self, callback: Callable[[], object]) -> None:
+        self._broken.add_done_callback(lambda _: callback())
 
     def send(self, *message: object) -> None:
         """From rank 0 to all the others, or from one of them to rank 0."""

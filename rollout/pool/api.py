@@ -10,13 +10,9 @@ from typing import TYPE_CHECKING, Any, Literal, cast
 from torch import nn
 
 from rollout.api import Engine
-from rollout.errors import ModelError, WeightError
-from rollout.jobs import Jobs
+from rollout.errors import ModelError
 from rollout.loading import find_model
 from rollout.pool.options import PoolOptions, engine_options
-from rollout.prompts import Vocabulary
-from rollout.weights.sources import random_entries, read_source
-from rollout.weights.update import UpdateOptions
 
 if TYPE_CHECKING:
     from rollout.engine.control import Control
@@ -66,24 +62,7 @@ class EnginePool(Engine):
         self._control = cast("Control", self._pool)
         self._finalizer = weakref.finalize(self, self._pool.close)
         atexit.register(self._finalizer)  # Again, so that it runs before Ray's own.
-        try:
-            self._jobs = Jobs(
-                Vocabulary(found.config.vocab_size, found.tokenizer),
-                found.end_ids,
-                self._pool.fleet.max_model_len,
-                int(seed),
-                self._pool.adapters,
-                has_experts=bool(self._pool.outline[0].mixtures),
-            )
-            if load == "checkpoint":
-                self._pool.update(read_source(found.weights), UpdateOptions(version=0))
-            elif load == "random":
-                self._pool.update(random_entries(self._pool.layout, seed), UpdateOptions(version=0))
-        except BaseException as error:
-            self.close()
-            if isinstance(error, WeightError):
-                raise ModelError(f"the model could not be loaded: {error}") from error
-            raise
+        self._load(found, load, int(seed), self._pool.fleet.max_model_len)
 
     @property
     def fingerprint(self) -> str:

@@ -3,9 +3,11 @@
 import functools
 import secrets
 from contextlib import ExitStack, closing
+from typing import cast
 
 import torch
 
+from rollout.engine.core import Core
 from rollout.engine.loop import Loop
 from rollout.engine.options import resolve_dtype
 from rollout.engine.state import State
@@ -14,7 +16,7 @@ from rollout.loading import FoundModel
 from rollout.pool.broadcast import Broadcaster
 from rollout.pool.cluster import Cluster
 from rollout.pool.control import PoolControl
-from rollout.pool.core import PoolCore, PoolLoop
+from rollout.pool.core import PoolCore
 from rollout.pool.dispatcher import Dispatcher
 from rollout.pool.fleet import Fleet
 from rollout.pool.master import Master
@@ -45,7 +47,7 @@ def assemble(found: FoundModel, options: PoolOptions) -> tuple[Loop, PoolControl
 
         dispatcher = Dispatcher(engine["max_running"], prefix_cache=engine["prefix_cache"])
         core = PoolCore(dispatcher, State(missing=frozenset(master.layout.targets)))
-        loop = stack.enter_context(closing(PoolLoop(core)))
+        loop = stack.enter_context(closing(Loop(lambda: cast(Core, core))))
 
         spawn = functools.partial(cluster.spawn, gpus=gpus)
         fleet = Fleet(spawn, options.timeout, loop, core, master, broadcaster)

@@ -7,19 +7,18 @@ from typing import Any
 
 import torch
 
-from rollout import checks
+from rollout.engine import arguments
 from rollout.engine.adapters import join
-from rollout.engine.execution.memory import TAGS, WEIGHTS
+from rollout.engine.execution.memory import TAGS
 from rollout.engine.loop import Loop
-from rollout.errors import EngineStateError, RequestError, WeightError
+from rollout.errors import EngineStateError
 from rollout.pool.core import PoolCore
 from rollout.pool.fleet import Fleet
 from rollout.pool.master import Master
 from rollout.weights.checksums import checksums
 from rollout.weights.lora import read_lora
 from rollout.weights.remote.receiver import Receiver
-from rollout.weights.remote.sender import _join_gathers
-from rollout.weights.sources import Entries
+from rollout.weights.sources import Entries, join_gathers
 from rollout.weights.update import Update, UpdateOptions
 
 
@@ -57,7 +56,7 @@ class PoolControl:
         return self._loop.call(lambda _: self._core.stats())
 
     def pause(self, mode: str) -> None:
-        checks.choice("mode", mode, ("keep", "wait", "abort"))
+        arguments.check_pause_mode(mode)
         with self._my_turn():
             drained = self._loop.call(lambda _: self._core.drain()) if mode == "wait" else None
             try:
@@ -74,17 +73,14 @@ class PoolControl:
             self._change(paused=False)
 
     def sleep(self, level: int) -> None:
-        if checks.integer("level", level) not in (1, 2):
-            raise RequestError(
-                f"level must be 1 (keep the weights) or 2 (discard them), not {level}"
-            )
+        arguments.check_sleep_level(level)
         with self._my_turn(), self.fleet.steady(none_building=True):
             missing = self.layout.targets if level == 2 else self._core.state.missing
             self._change(asleep=frozenset(TAGS), missing=frozenset(missing))
             self.fleet.ask("call", "sleep", level)
 
     def wake(self, *tags: str) -> None:
-        wanted = [checks.choice("a tag", tag, TAGS) for tag in tags] or TAGS
+        wanted = arguments.tags_to_wake(tags)
         with self._my_turn(), self.fleet.steady():
             asleep = self._core.state.asleep
             try:
@@ -100,16 +96,12 @@ class PoolControl:
         """Gathers each sharded tensor once, whatever happens, as the other ranks' senders do."""
         unread = iter(entries)
         try:
-            if isinstance(entries, list) and any(entry.collective for entry in entries):
-                manifest = [(entry.name, entry.shape) for entry in entries]
-                Update(self.layout, options).check(manifest, whole=True)
-            else:
-                Update(self.layout, options).check_source(entries)
+            Update(self.layout, options).check_source(entries)
             with self.updating(options) as update:
                 update.write_source(unread)
         except Exception:
             with suppress(Exception):
-                _join_gathers(unread)
+                join_gathers(unread)
             raise
         return update.version
 
@@ -117,7 +109,7 @@ class PoolControl:
     def updating(self, options: UpdateOptions, *, by_sender: bool = False) -> Iterator[Update]:
         """The body writes the master copy, while the replicas go on with the old weights."""
         with self._my_turn(), self.fleet.steady():
-            self._require_awake()
+            self._core.state.require_weights_awake()
             update = Update(self.layout, options, self.version)
             self._is_updating = True
             try:
@@ -135,8 +127,7 @@ class PoolControl:
             self._publish(update, options.in_flight)
 
     def load_adapter(self, name: str, source: object, version: int | None) -> int:
-        if not isinstance(name, str) or not name:
-            raise WeightError(f"an adapter's name must be a non-empty string, not {name!r}")
+        arguments.check_adapter_name(name)
         version = UpdateOptions(version).version
         with self._my_turn(), self.fleet.steady():
             adapter = self.adapters.place(name)
@@ -168,7 +159,7 @@ class PoolControl:
 
     def checksums(self) -> dict[str, str]:
         with self._my_turn():
-            self._require_awake()
+            self._core.state.require_weights_awake()
             if self._core.state.missing:
                 raise EngineStateError(self._core.state.incomplete)
             found = self.fleet.ask("call", "checksums")
@@ -209,10 +200,6 @@ class PoolControl:
 
     def _transfer_broke(self, error: BaseException) -> None:
         self._loop.call(lambda _: self._core.transfer_broke(str(error) or repr(error)))
-
-    def _require_awake(self) -> None:
-        if WEIGHTS in self._core.state.asleep:
-            raise EngineStateError('the weights are asleep: call wake("weights") first')
 
     @contextmanager
     def _my_turn(self) -> Iterator[None]:

@@ -3,34 +3,20 @@ that requests and blocking calls are the engine's own."""
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from concurrent.futures import Future
 from dataclasses import replace
-from operator import methodcaller
-from typing import Any, TypeVar, cast
+from typing import Any
 
 from rollout.engine.adapters import Adapter
-from rollout.engine.core import Core
-from rollout.engine.loop import Loop
 from rollout.engine.state import State
 from rollout.engine.task import Job
 from rollout.errors import EngineStateError, RequestError
 from rollout.pool.dispatcher import Dispatcher
 from rollout.pool.handle import Handle
 
-T = TypeVar("T")
 _log = logging.getLogger("rollout")
 _GAUGES = ("running", "kv_tokens", "kv_tokens_used")
-
-
-class PoolLoop(Loop):
-    def __init__(self, core: "PoolCore") -> None:
-        super().__init__(lambda: cast(Core, core))
-
-    def post(self, command: Callable[[Core], T]) -> "Future[T]":
-        """A command that is a method of `Core` runs the pool's method of that name."""
-        name = getattr(command, "__name__", "")
-        return super().post(methodcaller(name) if vars(Core).get(name) is command else command)
 
 
 class PoolCore:
@@ -82,6 +68,10 @@ class PoolCore:
     def abort_all(self) -> None:
         self.batcher.abort(self._unfinished())
         self._held.clear()
+
+    def fail_all(self, error: Exception) -> None:
+        self.batcher.fail(self._unfinished(), error)
+        self._finish_drain()
 
     def transfer_broke(self, cause: str) -> None:
         """A caller that is blocked on tokens must not wait for weights that may never come."""

@@ -1,11 +1,9 @@
 """The pool's record of one job, from which any replica can go on with it."""
 
-from array import array
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from rollout.engine.extras import Extras
 from rollout.engine.scheduling.sequence import Output
 from rollout.engine.task import Job
 from rollout.pool.handle import Handle
@@ -49,15 +47,4 @@ class Ticket:
         if job.cached_tokens is None:
             job.cached_tokens = piece.cached_tokens
         if job.task.extras is not None and piece.extras is not None:
-            _extend(job.task.extras, piece.extras, len(piece.output.tokens))
-
-
-def _extend(extras: Extras, more: Extras, tokens: int) -> None:
-    for name, column in vars(more).items():
-        if isinstance(column, array):
-            getattr(extras, name).extend(column)
-    if more._wants_experts and tokens:
-        # A sample that is computed again reports its earlier tokens again, and those are dropped.
-        experts = more.fields(0)["experts"]
-        for end in range(len(experts) - tokens, len(experts)):
-            extras.append_experts(experts[: end + 1])
+            job.task.extras.extend(piece.extras, len(piece.output.tokens))

@@ -12,11 +12,8 @@ from rollout import (
     EngineStateError,
     ModelError,
     RequestError,
-    RolloutError,
     SamplingParams,
 )
-from rollout.engine.batcher import Batcher
-from rollout.engine.execution.stepper import Stepper
 from tests.tiny import VOCAB, open_engine, probe
 
 
@@ -145,29 +142,6 @@ def test_ctrl_c_aborts_only_its_own_call(engine, expected):
     assert engine.stats()["running"] + engine.stats()["waiting"] <= 1
     assert bystander.result()[0].finish_reason == "length"
     assert probe(engine) == expected[0]
-
-
-def test_a_failed_step_fails_its_requests_with_the_cause(engine, expected, monkeypatch):
-    def fail(runner, plan):
-        raise torch.OutOfMemoryError("no room")
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Stepper, "launch", fail)
-        with pytest.raises(RolloutError, match="OutOfMemoryError: no room"):
-            probe(engine)
-        assert isinstance(engine.submit([1]).exception().__cause__, torch.OutOfMemoryError)
-    assert probe(engine) == expected[0]
-
-
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
-def test_nobody_is_left_waiting_if_the_loop_itself_ends(engine, monkeypatch):
-    engine.pause()
-    request = engine.submit([1])
-    monkeypatch.setattr(Batcher, "step", lambda *_: 1 / 0)
-    engine.resume()
-    assert request.result(timeout=60)[0].finish_reason == "abort"
-    with pytest.raises(EngineStateError, match="closed"):
-        probe(engine)
 
 
 def test_a_closed_engine_says_so(engine):

@@ -136,7 +136,7 @@ def test_a_rank_that_fails_in_a_step_is_named_by_every_call(w0, monkeypatch, thr
             probe(engine)
         calls = engine.stats, engine.sleep, lambda: engine.update_weights(w0)
         for call in (*calls, lambda: probe(engine), lambda: engine.submit([1]).result()):
-            with pytest.raises(EngineStateError, match=f"rank {rank} failed.*planted.*new Engine"):
+            with pytest.raises(EngineStateError, match=f"rank {rank} failed.*planted"):
                 call()
 
 

@@ -76,7 +76,8 @@ class Mailbox:
             raise TransferError("the engine is closing")
 
     def answer(self, letter: Letter, answer: Message) -> None:
-        frame = channel.encode(answer | {"serial": letter.message.get("serial")})
+        serial = letter.message.get("serial")
+        frame = channel.encode(answer | {"serial": serial if isinstance(serial, int) else None})
         self._endpoint.socket.send_multipart([letter.caller.identity, frame])
 
     def close(self) -> None:

@@ -9,9 +9,8 @@ import torch
 
 from rollout import checks
 from rollout.errors import TransferError
-from rollout.weights.entry import Entry
 from rollout.weights.remote.options import link_options
-from rollout.weights.sources import Source, read_source
+from rollout.weights.sources import Source, join_gathers, read_source
 from rollout.weights.update import UpdateOptions
 
 if TYPE_CHECKING:
@@ -77,9 +76,9 @@ class WeightSender:
                     self._version = new_version
         except Exception:
             with suppress(Exception):
-                _join_gathers(unread)  # The other ranks do not know of the failure.
+                join_gathers(unread)  # The other ranks do not know of the failure.
             raise
-        _join_gathers(unread)
+        join_gathers(unread)
         return self._version
 
     def pause(self, mode: Literal["keep", "wait", "abort"] = "keep") -> None:
@@ -134,10 +133,3 @@ class WeightSender:
         link, self._link = self._link, None
         if link is not None:
             link.close()
-
-
-def _join_gathers(entries: Iterator[Entry]) -> None:
-    with torch.no_grad():
-        for entry in entries:
-            if entry.collective:
-                entry.load()
