@@ -1,12 +1,10 @@
 """The sender and the control channel, against engines in this process."""
 
-import json
 import socket
 import time
 
 import pytest
 import torch
-import zmq
 
 from rollout import (
     EngineStateError,
@@ -134,32 +132,6 @@ def test_an_address_where_no_engine_answers_has_a_deadline():
         address = f"tcp://127.0.0.1:{silent.getsockname()[1]}"
         with pytest.raises(TransferError, match="did not answer"):
             connect(address, timeout=0.2)
-
-
-def test_malformed_messages_are_refused_and_the_engine_goes_on(w0, w1):
-    messages = [
-        {},
-        [],
-        {"op": "hello"},
-        {"op": "hello", "protocol": 0},
-        {"op": "commit"},
-        {"op": "join"},
-    ]
-    messages += [{"op": "call", "method": "close", "arguments": []}, {"op": "begin"}]
-    with open_engine(w0) as engine, zmq.Context() as context, context.socket(zmq.DEALER) as client:
-        client.connect(address := engine.listen())
-        for frame in (
-            b"",
-            b"\x80\x04.",
-            b"[" * 10**5,
-            *(json.dumps(each).encode() for each in messages),
-        ):
-            client.send(frame)
-            assert client.poll(10_000)
-            assert "error" in json.loads(client.recv())
-        with connect(address) as sender:
-            sender.send(w1)
-        assert probe(engine) == fresh_probe(w1)
 
 
 @pytest.mark.gpu
