@@ -109,3 +109,9 @@ def test_the_benchmark_writes_its_report(tmp_path):
     assert report["rollout"]["group"]["tokens"] == report["transformers"]["group"]["tokens"] == 2048
     assert report["versions"]["torch"]
     assert report["hardware"]["cpu_cores"]
+
+
+def test_a_short_soak():
+    output = run("cpu", "rollout.benchmarks.soak", "tiny", "--cycles", 10, "--requests", 2000)
+    assert "Nothing grew" in output
+    assert all(each in output for each in ("refused", "cancelled", "abort", "error", "length"))
