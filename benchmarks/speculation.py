@@ -1,6 +1,7 @@
 """Times a small batch with and without speculation, on a chat model's real weights."""
 
 import argparse
+import copy
 import time
 from collections.abc import Iterator
 from dataclasses import replace
@@ -48,6 +49,16 @@ def train_once(model: Any, rollouts: list[Rollout], rate: float) -> None:
     model.zero_grad()
 
 
+def deepen(model: Any, layers: int) -> None:
+    """Appends layers that add nothing. The tokens stay, and a step costs a larger model's time."""
+    stack = model.model.layers
+    while len(stack) < layers:
+        stack.append(idle := copy.deepcopy(stack[0]).requires_grad_(False))
+        idle.self_attn.o_proj.weight.zero_()
+        idle.mlp.down_proj.weight.zero_()
+    model.config.num_hidden_layers = len(stack)
+
+
 def compare(
     plain: Engine, speculating: Engine, texts: tuple[str, ...], params: SamplingParams
 ) -> tuple[list[Rollout], str]:
@@ -69,15 +80,15 @@ def measure(arguments: argparse.Namespace, temperature: float) -> Iterator[tuple
     params = SamplingParams(seed=0, max_tokens=arguments.max_tokens, temperature=temperature)
     open_ended, editing = _OPEN_ENDED[: arguments.batch], _EDITING[: arguments.batch]
     model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
-    train.align(model.to("cuda" if torch.cuda.is_available() else "cpu"))
+    deepen(model.to("cuda" if torch.cuda.is_available() else "cpu"), arguments.layers)
+    options = {"tokenizer": arguments.model, "kv_tokens": 4096}
     with (
-        Engine(arguments.model, kv_tokens=16_384) as plain,
-        Engine(arguments.model, kv_tokens=16_384, speculation=arguments.drafter) as speculating,
+        Engine(train.align(model), **options) as plain,
+        Engine(model, speculation=arguments.drafter, **options) as speculating,
     ):
-        for warm_up in (1, 2):  # The second has drafts.
-            compare(
-                plain, speculating, ("Count to twenty.",), replace(params, max_tokens=8 * warm_up)
-            )
+        for texts in (editing, open_ended, open_ended):  # Warms up. The last has drafts.
+            others = tuple(f"Please: {text}" for text in texts)
+            compare(plain, speculating, others, replace(params, max_tokens=12))
         yield "Editing or copying", compare(plain, speculating, editing, params)[1]
         rollouts, cells = compare(plain, speculating, open_ended, params)
         yield "Open-ended", cells
@@ -97,6 +108,7 @@ def main() -> None:
     parser.add_argument("model", help="a hub id or a folder")
     parser.add_argument("--drafter", default="suffix", help="or a draft model")
     parser.add_argument("--batch", type=int, default=2, choices=range(1, len(_EDITING) + 1))
+    parser.add_argument("--layers", type=int, default=0, help="pads the model with idle ones")
     parser.add_argument("--max-tokens", type=int, default=128)
     parser.add_argument("--temperatures", type=float, nargs="+", default=[0, 1])
     parser.add_argument("--learning-rate", type=float, default=1e-6, help="between the epochs")

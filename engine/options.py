@@ -90,7 +90,7 @@ def resolve_devices(device: Any, count: int) -> list[torch.device]:
         ]
     devices = list(map(resolve_device, device))
     if len(devices) != count or len({each.type for each in devices}) > 1:
-        raise ModelError(f"device={device!r} must list {count} of one kind, one for each rank")
+        raise ModelError(f"device={device!r} must list tensor_parallel={count}, all of one kind")
     return devices
 
 

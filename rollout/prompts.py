@@ -108,7 +108,9 @@ class Vocabulary:
     def _render(self, messages: Sequence[Any], name: str) -> str:
         self.require_tokenizer(f"{name} is chat messages, which")
         if not all(isinstance(message, Mapping) and "role" in message for message in messages):
-            raise RequestError(f'{name}: each chat message must be a dict with a "role"')
+            raise RequestError(
+                f'{name}: each chat message must be a dict with a "role"; ids go in a plain list'
+            )
         if not all("content" in each or "tool_calls" in each for each in messages):
             raise RequestError(f'{name}: each chat message must have "content" or "tool_calls"')
         try:

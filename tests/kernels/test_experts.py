@@ -67,6 +67,7 @@ def test_a_token_does_not_depend_on_the_batch(target):
     gate_up[:, inner:, hidden // 2 :] = gate_up[:, inner:, : hidden // 2]
     x[::2, hidden // 2 :] = -x[::2, : hidden // 2]
     whole = target.ops.mix(x, experts, shares, gate_up, down)
-    for tokens in (1, 2, 17, 48, 49, 96, 97, 384, 385, 1024):
-        some = [each[-tokens:].clone() for each in (x, experts, shares)]
-        assert torch.equal(target.ops.mix(*some, gate_up, down), whole[-tokens:]), tokens
+    tails = (slice(-tokens, None) for tokens in (1, 2, 17, 48, 49, 96, 97, 384, 385, 1024))
+    for rows in (slice(1, 2), *tails):  # Alone: one that does not cancel, and then one that does.
+        some = [each[rows].clone() for each in (x, experts, shares)]
+        assert torch.equal(target.ops.mix(*some, gate_up, down), whole[rows]), rows

@@ -161,7 +161,7 @@ def test_a_rank_that_cannot_start_fails_the_start(w0, monkeypatch):
         ({"tensor_parallel": 3}, "the 4 attention heads or the 2 KV heads or hidden_size=64"),
         ({"tensor_parallel": 0}, "tensor_parallel"),
         ({"tensor_parallel": "2"}, "tensor_parallel"),
-        ({"tensor_parallel": 2, "device": ["cpu"]}, "must list 2"),
+        ({"tensor_parallel": 2, "device": ["cpu"]}, "must list tensor_parallel=2"),
         ({"tensor_parallel": 2, "max_model_len": 9999}, "exceeds the model's limit"),
     ],
 )

@@ -141,3 +141,7 @@ def test_a_transport_that_cannot_reach_names_one_that_can(w0, transport, mend):
         for engine, named in ((on_gpu, mend), (on_cpu, '"gloo"')):
             with pytest.raises(TransferError, match=named):
                 connect(engine.listen(), transport=transport)
+
+
+def test_a_rank_that_only_gathers_needs_no_gpu(w0):
+    assert WeightSender([]).send(w0) == 1

@@ -35,7 +35,7 @@ def link_options(
     return LinkOptions(
         addresses=addresses,
         transport=checks.choice("transport", transport, tuple(TRANSPORTS)),
-        device=_bucket_device(transport, device),
+        device=_bucket_device(transport, device) if addresses else torch.device("cpu"),
         bucket_bytes=checks.integer("bucket_bytes", bucket_bytes, 256) // 256 * 256,
         timeout=checks.number("timeout", timeout, 0.001, 86_400),
         secret=secret,
