@@ -1,10 +1,11 @@
-"""Times a small batch with and without speculation, on a chat model's real weights."""
+"""Times small batches with and without speculation, on a chat model's real weights."""
 
 import argparse
 import copy
 import time
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -60,14 +61,17 @@ def deepen(model: Any, layers: int) -> None:
 
 
 def compare(
-    plain: Engine, speculating: Engine, texts: tuple[str, ...], params: SamplingParams
+    plain: Engine, speculating: Engine, batch: int, texts: tuple[str, ...], params: SamplingParams
 ) -> tuple[list[Rollout], str]:
     """Returns the rollouts, which must be the same, and a table's cells."""
     chats, seconds, results = [[{"role": "user", "content": text}] for text in texts], [], []
     accepted = -speculating.stats()["accepted_tokens"]
     for engine in (plain, speculating):
         start = time.perf_counter()
-        results.append(engine.generate(chats, params, progress=False))
+        batches = (chats[at : at + batch] for at in range(0, len(chats), batch))
+        results.append(
+            [r for some in batches for r in engine.generate(some, params, progress=False)]
+        )
         seconds.append(time.perf_counter() - start)
     if results[0] != results[1]:
         raise SystemExit("speculation changed the output")
@@ -78,7 +82,6 @@ def compare(
 
 def measure(arguments: argparse.Namespace, temperature: float) -> Iterator[tuple[str, str]]:
     params = SamplingParams(seed=0, max_tokens=arguments.max_tokens, temperature=temperature)
-    open_ended, editing = _OPEN_ENDED[: arguments.batch], _EDITING[: arguments.batch]
     model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
     deepen(model.to("cuda" if torch.cuda.is_available() else "cpu"), arguments.layers)
     options = {"tokenizer": arguments.model, "kv_tokens": 4096}
@@ -86,19 +89,20 @@ def measure(arguments: argparse.Namespace, temperature: float) -> Iterator[tuple
         Engine(train.align(model), **options) as plain,
         Engine(model, speculation=arguments.drafter, **options) as speculating,
     ):
-        for texts in (editing, open_ended, open_ended):  # Warms up. The last has drafts.
+        race = partial(compare, plain, speculating, arguments.batch)
+        for texts in (_EDITING, _OPEN_ENDED, _OPEN_ENDED):  # Warms up. The last has drafts.
             others = tuple(f"Please: {text}" for text in texts)
-            compare(plain, speculating, others, replace(params, max_tokens=12))
-        yield "Editing or copying", compare(plain, speculating, editing, params)[1]
-        rollouts, cells = compare(plain, speculating, open_ended, params)
+            race(others, replace(params, max_tokens=12))
+        yield "Editing or copying", race(_EDITING, params)[1]
+        rollouts, cells = race(_OPEN_ENDED, params)
         yield "Open-ended", cells
         train_once(model, rollouts, arguments.learning_rate)
         plain.update_weights(model)
         speculating.update_weights(model)
         if temperature:
-            yield "Second epoch, same seed", compare(plain, speculating, open_ended, params)[1]
+            yield "Second epoch, same seed", race(_OPEN_ENDED, params)[1]
         name = "Second epoch, new seed" if temperature else "Second epoch"
-        yield name, compare(plain, speculating, open_ended, replace(params, seed=1))[1]
+        yield name, race(_OPEN_ENDED, replace(params, seed=1))[1]
 
 
 def main() -> None:
@@ -107,7 +111,7 @@ def main() -> None:
     )
     parser.add_argument("model", help="a hub id or a folder")
     parser.add_argument("--drafter", default="suffix", help="or a draft model")
-    parser.add_argument("--batch", type=int, default=2, choices=range(1, len(_EDITING) + 1))
+    parser.add_argument("--batch", type=int, default=1, choices=range(1, len(_EDITING) + 1))
     parser.add_argument("--layers", type=int, default=0, help="pads the model with idle ones")
     parser.add_argument("--max-tokens", type=int, default=128)
     parser.add_argument("--temperatures", type=float, nargs="+", default=[0, 1])

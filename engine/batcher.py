@@ -29,7 +29,7 @@ class Batcher:
         self.scheduler: Scheduler[Task] = Scheduler(runner.limits)
         self._in_flight: deque[tuple[Handle, int]] = deque()
         self._untold: deque[Job] = deque()  # They have left the scheduler, and nobody knows yet.
-        self._has_failed = False
+        self._device_error: RuntimeError | None = None
 
     @property
     def is_busy(self) -> bool:
@@ -54,9 +54,8 @@ class Batcher:
     def require_sound(self) -> None:
         """An engine outlives a step that fails, but neither its device nor one of its ranks."""
         self._runner.team.check()
-        if self._has_failed:
-            self._runner.synchronize()
-            self._has_failed = False
+        if self._device_error is not None:
+            raise self._device_error
 
     def abort(self, jobs: Iterable[Job]) -> None:
         for job in jobs:
@@ -71,8 +70,12 @@ class Batcher:
 
     def fail_all(self, error: BaseException) -> None:
         """Pages may have been published but never written, so the scheduler starts afresh."""
+        try:
+            self._runner.synchronize()  # Results may still be on their way.
+        except RuntimeError as device_error:
+            self._device_error = device_error
         broken, self.scheduler = self.scheduler, Scheduler(self.scheduler.limits)
-        self.scheduler.counters, self._has_failed = broken.counters, True
+        self.scheduler.counters = broken.counters
         jobs = [*self._untold, *broken.running, *broken.waiting]
         self._in_flight.clear()
         self._untold.clear()
@@ -108,8 +111,8 @@ class Batcher:
         """Commits results, oldest first, until at most so many unfinished steps are out."""
         flights = self._in_flight
         while flights and (len(flights) > most or flights[0][0].is_ready()):
+            flights[0][0].wait()
             handle, version = flights.popleft()
-            handle.wait()
             self._runner.team.check()  # A step that lost a rank ends with made-up values.
             if (drawn := handle.drawn()) is not None:
                 self._commit_draws(handle, drawn, version)

@@ -11,6 +11,7 @@ from torch import Tensor
 from rollout.engine.execution.routes import Routed
 from rollout.engine.scheduling.plan import Plan, ScoredRun
 from rollout.engine.task import Task
+from rollout.kernels.transfer import download
 from rollout.sampling.logprobs import Report
 
 
@@ -22,7 +23,7 @@ class ScoredGroup(NamedTuple):
 
 
 class Handle:
-    """Call `wait` before reading it. The reports then hold arrays."""
+    """Call `wait` before reading it or dropping it. The reports then hold arrays."""
 
     def __init__(
         self,
@@ -32,9 +33,9 @@ class Handle:
         routed: Routed | None,
     ) -> None:
         self.plan = plan
-        self._drawn = drawn and drawn.map(_to_host)
-        self._scored = [ScoredGroup(runs, report.map(_to_host)) for runs, report in scored]
-        self._routed = routed and routed._replace(experts=_to_host(routed.experts))
+        self._drawn = drawn and drawn.map(download)
+        self._scored = [ScoredGroup(runs, report.map(download)) for runs, report in scored]
+        self._routed = routed and routed._replace(experts=download(routed.experts))
         self._done: torch.Event | None = None
 
     def track(self, stream: torch.cuda.Stream) -> None:
@@ -65,7 +66,3 @@ class Handle:
             for run in runs:
                 yield run, arrays, slice(start, start + len(run.targets))
                 start += len(run.targets)
-
-
-def _to_host(tensor: Tensor) -> Tensor:
-    return tensor.to("cpu", non_blocking=True)
