@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-LEAVES = ("rollout.errors", "rollout.checks", "rollout.version")
+LEAVES = ("rollout.background", "rollout.errors", "rollout.checks", "rollout.version")
 MAY_IMPORT = {
     "kernels": ["kernels"],
     "sampling": ["kernels", "sampling"],

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from rollout.background import in_background
 from rollout.engine.parallel.collectives import Collectives, joiner
 from rollout.engine.parallel.line import Line
 from rollout.engine.parallel.wire import Wire
@@ -111,17 +112,10 @@ class Team:
             raise
 
     def join(self, invitation: str, device: torch.device) -> None:
-        """Joining cannot be interrupted, so it has a thread that can be left behind."""
-        joined: Future[Any] = Future()
-
-        def run() -> None:
-            try:
-                joined.set_result(joiner(device)(invitation, self.rank, self.size, device))
-            except Exception as error:
-                joined.set_exception(error)
-
         with self.guarded():
-            threading.Thread(target=run, name="rollout-join", daemon=True).start()
+            joined: Future[Any] = in_background(
+                lambda: joiner(device)(invitation, self.rank, self.size, device)
+            )
             wait([joined, self._broken], return_when="FIRST_COMPLETED")
             self.check()
             self._collectives = joined.result()

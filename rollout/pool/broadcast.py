@@ -1,14 +1,14 @@
 """Sends weights to replicas, by the transports that reach them."""
 
-import threading
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from rollout.background import in_background
 from rollout.errors import TransferError
 from rollout.pool.handle import Handle
 from rollout.pool.messages import Profile
@@ -77,17 +77,11 @@ class Broadcaster:
 
     def _connect(self, route: Route, replicas: Collection[Handle]) -> WeightSender:
         """A sender cannot tell a replica that died before it connected from one that is slow."""
-        made: Future[WeightSender] = Future()
-
-        def make() -> None:
-            device = None if route.transport == "gloo" else self._device
-            terms: Any = {"device": device, "timeout": self._timeout, "secret": self._secret}
-            try:
-                made.set_result(WeightSender(route.addresses, transport=route.transport, **terms))
-            except Exception as error:
-                made.set_exception(error)
-
-        threading.Thread(target=make, daemon=True).start()
+        device = None if route.transport == "gloo" else self._device
+        terms: Any = {"device": device, "timeout": self._timeout, "secret": self._secret}
+        made = in_background(
+            lambda: WeightSender(route.addresses, transport=route.transport, **terms)
+        )
         try:
             while not wait([made], _POLL_SECONDS).done:
                 if losses := [each.loss for each in replicas if each.loss]:

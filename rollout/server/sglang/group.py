@@ -5,9 +5,7 @@ own communicator, made from the id that the trainer's `ProcessGroupNCCL` leaves 
 """
 
 import math
-import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -17,6 +15,7 @@ from torch import Tensor
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 from rollout import RequestError, TransferError
+from rollout.background import in_background
 from rollout.engine.options import resolve_device
 from rollout.server.settings import Settings
 from rollout.server.sglang.bodies import Bucket, Join
@@ -100,16 +99,7 @@ class Group:
 
     def _in_time(self, call: Callable[[], T]) -> T:
         """A store's own timeout does not hold when the process that hosts it hangs."""
-        outcome: Future[T] = Future()
-
-        def run() -> None:
-            try:
-                outcome.set_result(call())
-            except Exception as error:
-                outcome.set_exception(error)
-
-        threading.Thread(target=run, name="rollout-store", daemon=True).start()
-        return outcome.result(self._setup.timeout)
+        return in_background(call).result(self._setup.timeout)
 
     @contextmanager
     def _blaming_the_trainer(self, action: str) -> Iterator[None]:
