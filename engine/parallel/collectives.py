@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 from torch._C._distributed_c10d import FileStore
 
+from rollout.engine.parallel.line import PATIENCE_SECONDS
 from rollout.errors import EngineStateError
 from rollout.weights.transports import communicator as nccl
 from rollout.weights.transports.gloo import open_group
 
-_GLOO_SECONDS = 600  # A last resort. The ranks' lines notice a failure sooner.
+_GLOO_SECONDS = PATIENCE_SECONDS + 10  # Nothing else ends a wait for a frozen rank that lives on.
 
 
 class Collectives(Protocol):
@@ -54,7 +55,11 @@ class _Gloo:
 
 
 class _Nccl:
-    """Not torch's process group, whose watchdog would end the trainer's process with a rank's."""
+    """Not torch's process group, whose watchdog would end the trainer's process with a rank's.
+
+    The communicator is a blocking one, so that a call is on the stream, or in the graph, when it
+    returns. NCCL promises an abort only for the other kind, but torch's watchdog relies on it too.
+    """
 
     def __init__(self, invitation: str, rank: int, size: int, device: torch.device) -> None:
         self._library, self._device = nccl.load(), device

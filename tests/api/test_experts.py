@@ -69,7 +69,8 @@ def test_replay_keeps_the_bits_and_then_keeps_the_routing(device):
 
     def reroute(module, inputs, output):
         experts = torch.from_numpy(next(layers)).long()
-        return output[0], output[0].gather(1, experts).softmax(1), experts
+        logits = inputs[0] @ module.weight.T
+        return output[0], logits.gather(1, experts).softmax(1), experts
 
     rollout, other = rollouts[4], variant_model("qwen3-moe", 1)
     layers = iter(rollout.experts.swapaxes(0, 1))
