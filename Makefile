@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench sanitize
 
 demo: .venv/installed
 	$(BIN)/python -m recipes.grpo
@@ -16,6 +16,13 @@ lint: .venv/installed
 
 bench: .venv/installed
 	$(BIN)/python -m rollout bench $(ARGS)
+
+# The large shapes are left out. Without torch's allocator, a read past a tensor's end is seen.
+UNSANITIZED := cuda-float16 or cuda-float32 or billion or any_split or any_batch or the_batch \
+	or cublas or draws_fit or fewer
+sanitize: .venv/installed
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --error-exitcode 1 \
+		$(BIN)/python -m pytest tests/kernels -m gpu -k 'not ($(UNSANITIZED))'
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

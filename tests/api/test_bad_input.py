@@ -129,7 +129,10 @@ def test_the_default_length_is_what_the_pool_can_finish(w0, device):
         assert [len(each.token_ids) for each in rollouts] == [10] * 3
 
 
-def test_ctrl_c_aborts_only_its_own_call(engine, expected):
+def test_ctrl_c_aborts_only_its_own_call(engine, expected, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job has none.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+
     def interrupt():
         while engine.stats()["generated_tokens"] < 100:
             time.sleep(0.001)
