@@ -7,7 +7,7 @@ demo: .venv/installed
 	$(BIN)/python -m recipes.grpo
 
 test: .venv/installed
-	$(BIN)/python -m pytest -n auto --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest -n auto --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
