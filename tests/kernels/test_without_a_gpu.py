@@ -99,8 +99,11 @@ def launch_everything(card, dtype, has_fp8=True):
 
 @pytest.mark.parametrize(
     ("architecture", "processors", "shared_bytes"),
-    [(90, 132, 232_448), (80, 108, 166_912), (89, 58, 101_376)],
-    ids=["H100", "A100", "L4"],
+    [
+        pytest.param(90, 132, 232_448, id="H100"),
+        pytest.param(80, 108, 166_912, id="A100", marks=pytest.mark.slow),
+        pytest.param(89, 58, 101_376, id="L4"),
+    ],
 )
 def test_every_kernel_compiles_and_fits(compiled, architecture, processors, shared_bytes):
     from rollout.kernels.triton import launch
