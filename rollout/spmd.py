@@ -113,7 +113,7 @@ class GroupEngine(Engine):
         def act() -> int:
             if isinstance(entries, list) and not any(each.collective for each in entries):
                 return self._control.update(entries, settings)
-            Update(self._control.layout, settings).check_source(entries)
+            Update(self._control.layout, settings).check_source(entries, may_gather=False)
             return self._control.update(self._in_turn(unread), settings)
 
         with torch.no_grad():

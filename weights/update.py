@@ -75,11 +75,11 @@ class Update:
             }
         )
 
-    def check_source(self, entries: Entries) -> None:
+    def check_source(self, entries: Entries, *, may_gather: bool = True) -> None:
         """Refuses all that can be known without consuming the source."""
         if isinstance(entries, list):
             self.check([(entry.name, entry.shape) for entry in entries], whole=True)
-            check_ties(entries, self._layout.ties, self._layout.dtype)
+            check_ties(entries, self._layout.ties, self._layout.dtype, may_gather=may_gather)
 
     def write_source(self, entries: Entries) -> None:
         for entry in entries:
@@ -117,12 +117,14 @@ class Update:
         return name in self._rows_written or self._writer.get(name) in self._layout.fused
 
 
-def check_ties(entries: list[Entry], ties: Mapping[str, str], dtype: torch.dtype) -> None:
+def check_ties(
+    entries: list[Entry], ties: Mapping[str, str], dtype: torch.dtype, *, may_gather: bool
+) -> None:
     """Tied tensors that are both given must be equal once rounded to the engine's dtype.
 
-    Sharded ones are compared only as they are written: other ranks may not expect a gather now.
+    Where other ranks expect no gather yet, sharded ones are compared only as they are written.
     """
-    by_name = {entry.name: entry for entry in entries if not entry.collective}
+    by_name = {entry.name: entry for entry in entries if may_gather or not entry.collective}
     for name, leader in ties.items():
         both_given = name in by_name and leader in by_name
         if both_given and not _same(by_name[leader].load().to(dtype), by_name[name].load()):

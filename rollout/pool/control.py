@@ -96,7 +96,7 @@ class PoolControl:
         """Gathers each sharded tensor once, whatever happens, as the other ranks' senders do."""
         unread = iter(entries)
         try:
-            Update(self.layout, options).check_source(entries)
+            Update(self.layout, options).check_source(entries, may_gather=False)
             with self.updating(options) as update:
                 update.write_source(unread)
         except Exception:

@@ -254,3 +254,16 @@ def test_adapter_tensors_are_never_dropped(w0, w1):
         dora.merge_adapter()
         engine.update_weights(dora)
         assert_serves(engine, dora)
+
+
+def test_sharded_tied_copies_that_differ_are_refused_before_any_write():
+    class Sharded(torch.Tensor):
+        def full_tensor(self):
+            return self.as_subclass(torch.Tensor)
+
+    tensors = {name: each.as_subclass(Sharded) for name, each in tiny_model(1).state_dict().items()}
+    with open_engine(tiny_model(0, tie_word_embeddings=True)) as engine:
+        expected = probe(engine)
+        with pytest.raises(WeightError, match="tied"):
+            engine.update_weights(tensors)
+        assert probe(engine) == expected

@@ -61,7 +61,7 @@ class Link:
         manifest = None
         if isinstance(entries, list):
             manifest = [(entry.name, entry.shape) for entry in entries]
-            check_ties(entries, self._ties, self._dtype)
+            check_ties(entries, self._ties, self._dtype, may_gather=False)
         answers = self.peers.ask({"op": "begin", "manifest": manifest, "options": asdict(options)})
         return int(max(answer["version"] for answer in answers))
 
