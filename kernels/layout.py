@@ -107,11 +107,17 @@ class Adapt(Protocol):
     """Each token's adapter, planned once for a step and called by every linear layer."""
 
     def __call__(
-        self, x: Tensor, adapters: LowRank, base: Tensor, gelu: bool | None = None
+        self,
+        x: Tensor,
+        adapters: LowRank,
+        base: Tensor,
+        gelu: bool | None = None,
+        overlap: bool = False,
     ) -> Tensor:
         """Returns `base + up @ (down @ x)`. The inner product is rounded, and then the sum.
 
-        Unless `gelu` is None, the sum goes through that gate.
+        Unless `gelu` is None, the sum goes through that gate. `overlap` starts while `base` is
+        still being computed. It needs the last launch to be the back end's own `linear` for it.
         """
 
 

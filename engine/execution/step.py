@@ -57,7 +57,7 @@ class PagedStep:
         if self.adapters is None:
             return base
         adapt, by_linear = self.adapters
-        return adapt(x, by_linear[layer.name], base, gelu)
+        return adapt(x, by_linear[layer.name], base, gelu, overlap=True)
 
     def _whole(self, x: Tensor, weight: Tensor) -> Tensor:
         return self.gather(x) if self.gather and x.shape[1] < weight.shape[-1] else x

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import torch
@@ -63,7 +62,13 @@ class Stepper:
     def capture_graphs(self) -> None:
         decodes = rehearsals(self._limits, self.adapters is not None)
         self._compile(decodes)
-        self._graphs = Graphs(partial(self._stage, for_graphs(self._backend)), decodes)
+        tuned = for_graphs(self._backend)
+
+        def stage(inputs: Inputs) -> Staged:
+            """Adapters overlap the product before them, which is safe only if that is ours."""
+            return self._stage(self._backend if inputs.is_adapted else tuned, inputs)
+
+        self._graphs = Graphs(stage, decodes)
 
     def drop_graphs(self) -> None:
         self._graphs = None

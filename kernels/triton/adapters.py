@@ -11,7 +11,7 @@ from torch import Tensor
 
 from rollout.kernels.layout import Adapt, LowRank
 from rollout.kernels.triton.activation import gated
-from rollout.kernels.triton.launch import await_inputs, launch
+from rollout.kernels.triton.launch import await_inputs, launch, prefetch, release_next
 from rollout.kernels.triton.tiling import choose_adapter_tilings
 
 _PART = tl.constexpr(1024)  # It is part of the arithmetic.
@@ -26,10 +26,14 @@ def _slot_after(slot: tl.tensor, own: tl.tensor, SLOTS: tl.constexpr) -> tl.tens
 @triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["slot_of"])
 def _down(
     x: tl.tensor, factors: tl.tensor, slot_of: tl.tensor, parts: tl.tensor, tokens: tl.tensor,
-    SLOTS: tl.constexpr, RANK: tl.constexpr, DEPTH: tl.constexpr,
+    SLOTS: tl.constexpr, RANK: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
-    await_inputs()
+    """With OVERLAP, the kernel before is the base's product, which has already awaited `x`."""
+    if OVERLAP:
+        release_next()
+    else:
+        await_inputs()
     token = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     part, rank = tl.program_id(1), tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
     own = tl.load(slot_of + token, token < tokens, SLOTS)
@@ -46,6 +50,8 @@ def _down(
         cells = (token * tl.num_programs(1) + part)[:, None] * RANK + rank[None, :]
         tl.store(parts + cells, total, (own == slot)[:, None] & in_rank[None, :])
         slot = _slot_after(slot, own, SLOTS)
+    if OVERLAP:
+        await_inputs()  # The next kernel counts on the base's product having ended with this one.
 
 
 @triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["slot_of"])
@@ -55,21 +61,22 @@ def _up(
     WIDTH: tl.constexpr, GELU: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """It follows `_down`, which has awaited all else. So it waits only to read `parts`."""
+    """It follows `_down`, so only `parts` and `base` may be unfinished when it starts."""
     token = tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     live, in_width = (token < tokens)[:, None], column < WIDTH
     cells = token[:, None] * WIDTH + column[None, :]
     own = tl.load(slot_of + token, token < tokens, SLOTS)
-    result = tl.load(base + cells, live & in_width[None, :], 0.0)
     slot = _slot_after(tl.full((), -1, tl.int32), own, SLOTS)
+    prefetch(factors + (slot.to(tl.int64) * WIDTH + column) * RANK, in_width & (slot < SLOTS))
+    await_inputs()
+    result = tl.load(base + cells, live & in_width[None, :], 0.0)
     while slot < SLOTS:
         rows = factors + (slot.to(tl.int64) * WIDTH + column)[:, None] * RANK
         change = tl.zeros((ROWS, COLUMNS), tl.float32)
         for first in tl.range(0, RANK, STEP, num_stages=1):
             rank = (first + tl.arange(0, STEP))[None, :]
             right = tl.load(rows + rank, in_width[:, None] & (rank < RANK), 0.0)
-            await_inputs()
             inner, at = tl.zeros((ROWS, STEP), tl.float32), token[:, None] * (PARTS * RANK) + rank
             for part in tl.static_range(PARTS):
                 inner += tl.load(parts + at + part * RANK, live & (rank < RANK), 0.0)
@@ -78,7 +85,6 @@ def _up(
         is_own = (own == slot)[:, None]
         result = (tl.where(is_own, change, 0.0) + result.to(tl.float32)).to(result.dtype)
         slot = _slot_after(slot, own, SLOTS)
-    await_inputs()
     if GELU is None:
         tl.store(out + cells, result, live & in_width[None, :])
     else:
@@ -91,7 +97,9 @@ def _up(
 def plan_adapters(slot_of: Tensor, slots: int) -> Adapt:
     tokens = len(slot_of)
 
-    def adapt(x: Tensor, adapters: LowRank, base: Tensor, gelu: bool | None = None) -> Tensor:
+    def adapt(
+        x: Tensor, adapters: LowRank, base: Tensor, gelu: bool | None = None, overlap: bool = False
+    ) -> Tensor:
         (_, rank, depth), width = adapters.down.shape, base.shape[1]
         down, up = choose_adapter_tilings(tokens, rank, width, x.itemsize)
         count = triton.cdiv(depth, _PART.value)
@@ -99,7 +107,7 @@ def plan_adapters(slot_of: Tensor, slots: int) -> Adapt:
         out = base.new_empty(tokens, width if gelu is None else width // 2)
         launch(
             _down, (triton.cdiv(tokens, down.rows), count, triton.cdiv(rank, down.columns)),
-            x, adapters.down, slot_of, parts, tokens, slots, rank, depth, *down[:3],
+            x, adapters.down, slot_of, parts, tokens, slots, rank, depth, overlap, *down[:3],
             num_warps=down.warps, num_stages=down.stages,
         )  # fmt: skip
         launch(

@@ -33,6 +33,23 @@ def await_inputs() -> None:
         gdc_launch_dependents()
 
 
+@triton.jit
+def release_next() -> None:
+    """Lets the next kernel start, without waiting for the one before."""
+    if cuda_capability_geq(9):
+        gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(at: tl.tensor, live: tl.tensor) -> None:
+    """Asks for these addresses in L2. It changes no value, so it may precede `await_inputs`."""
+    if cuda_capability_geq(9):
+        tl.inline_asm_elementwise(
+            "{.reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0;}",
+            "=r,l,r", [at, live.to(tl.int32)], tl.int32, is_pure=False, pack=1,
+        )  # fmt: skip
+
+
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: object, **options: object) -> None:
     """Launches with multiply-add fusion off.
 

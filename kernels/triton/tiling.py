@@ -78,7 +78,7 @@ def choose_adapter_tilings(
 ) -> tuple[Tiling, Tiling]:
     """For the product down to the rank, and for the one up to `columns`."""
     ranks = min(1 << (rank - 1).bit_length(), 64)
-    down = Tiling(16, 16, 512 // item_bytes, 4, 5)
+    down = Tiling(16, 16, 512 // item_bytes, 4, 2)  # It fits on a processor beside a matmul tile.
     if rows > 512:
         down = Tiling(64, ranks, 128 // item_bytes, 4, 5)
     is_small = rows * columns <= 1 << 19 or item_bytes == 4
