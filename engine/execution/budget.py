@@ -57,20 +57,28 @@ def scratch_bytes(models: Models, limits: Limits, options: Options) -> int:
     return carver.size
 
 
+def step_bytes(models: Models, limits: Limits, options: Options) -> int:
+    """A bound on what a step's tensors hold at once: copied pages, then layers, then logits."""
+    copied = PAGES_COPIED_AT_ONCE * _page_bytes(models, limits, options)
+    return max(copied, *(_forward_bytes(model, limits, options.device) for model, _ in models))
+
+
+def _page_bytes(models: Models, limits: Limits, options: Options) -> int:
+    spare = replace(limits, pages=0)
+    return sum(Scratch.carve(Carver(), *each, spare, fp8=options.fp8).pool_bytes for each in models)
+
+
 def _pages_that_fit(models: Models, weight_bytes: int, limits: Limits, options: Options) -> int:
     on_gpu = options.device.type == "cuda"
-    # So far each pool has its spare page alone.
-    outlines = [Scratch.carve(Carver(), *each, limits, fp8=options.fp8) for each in models]
-    page_bytes = sum(each.pool_bytes for each in outlines)
+    page_bytes = _page_bytes(models, limits, options)
     if isinstance(options.memory, int):
         budget = options.memory
     elif on_gpu:
         budget = int(options.memory * torch.cuda.mem_get_info()[0])
     else:
         return max(1, _CPU_POOL_BYTES // page_bytes)
-    working = scratch_bytes(models, limits, options)
-    working += max(_step_bytes(model, limits, options.device) for model, _ in models)
-    working += PAGES_COPIED_AT_ONCE * page_bytes + on_gpu * len(models) * _GPU_OVERHEAD_BYTES
+    working = scratch_bytes(models, limits, options) + step_bytes(models, limits, options)
+    working += on_gpu * len(models) * _GPU_OVERHEAD_BYTES
     if (pages := (budget - weight_bytes - working) // page_bytes) < 1:
         raise ModelError(
             f"memory={options.memory} gives {budget / 2**30:.2f} GiB, but the weights need "
@@ -80,11 +88,10 @@ def _pages_that_fit(models: Models, weight_bytes: int, limits: Limits, options: 
     return pages
 
 
-def _step_bytes(model: Decoder, limits: Limits, device: torch.device) -> int:
-    """A bound on the tensors that one step allocates and frees."""
-    hidden = model.head.shape[1]
-    widths = 5 * hidden + 2 * len(model.blocks[0].attention.qkv.weight)
+def _forward_bytes(model: Decoder, limits: Limits, device: torch.device) -> int:
+    hidden, column = model.head.shape[1], limits.step_tokens * model.head.itemsize
+    widths = 2 * len(model.blocks[0].attention.qkv.weight)
     widths += max(each.mlps_per_token * (2 * each.mlp.inner + hidden) for each in model.blocks)
     widths += 6 * sum(each.count for each in model.mixtures)  # The experts chosen, and stacked.
-    logit_rows = 3 * limits.lines + min(scored_rows_at_once(device), limits.step_tokens)
-    return limits.step_tokens * widths * model.head.itemsize + 4 * logit_rows * model.vocab_size
+    logit_rows = max(4 * limits.lines, min(scored_rows_at_once(device), limits.step_tokens))
+    return 5 * hidden * column + max(widths * column, 4 * logit_rows * model.vocab_size)

@@ -58,6 +58,8 @@ class Runner:
         self.limits = team.decided(
             partial(budget.choose_limits, models, weights.size + rest.size, options)
         )
+        is_budgeted = self._stream is not None and options.kv_tokens is None
+        self._step_bytes = budget.step_bytes(models, self.limits, options) if is_budgeted else 0
         kv_bytes = rest.size + budget.scratch_bytes(models, self.limits, options)
         try:
             self.memory = Memory(weights.size, kv_bytes, options.device)
@@ -76,6 +78,7 @@ class Runner:
                     for stepper in self._steppers:
                         stepper.capture_graphs()
                     self._return_cached_blocks()
+                self._cache_step_block()
                 self.synchronize()
                 team.all_agree(True)  # Waits for the others.
         except BaseException:
@@ -119,6 +122,8 @@ class Runner:
             self.synchronize()
             if not (fits := self.team.all_agree(fits)):
                 self.memory.release(tags)
+            elif KV_CACHE in tags:
+                self._cache_step_block()
         return fits
 
     def store_adapter(self, slot: int, joined: Joined | None, is_awake: bool) -> None:
@@ -172,6 +177,12 @@ class Runner:
             self.memory.kv.data[: len(draft.data)].copy_(draft.data)
         for stepper in self._steppers:
             stepper.restore()
+
+    def _cache_step_block(self) -> None:
+        """Torch will cut every step's tensors from this one block. Left to itself it would keep a
+        block for each size that it has met, which together overrun the budget."""
+        with suppress(torch.OutOfMemoryError):  # Small steps may still fit.
+            self.memory.kv.data.new_empty(self._step_bytes)
 
     def _return_cached_blocks(self) -> None:
         """Torch keeps a step's freed tensors for this stream, where no other could use them."""
