@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing, suppress
 import torch
 from torch import Tensor
 
-from rollout.engine.execution.regions import open_region
+from rollout.engine.execution.regions import GpuRegion, make_room, open_region
 from rollout.kernels import driver
 
 WEIGHTS, KV_CACHE = TAGS = ("weights", "kv_cache")
@@ -17,8 +17,9 @@ class Memory:
     """The KV region also holds every other tensor that can be rebuilt: tables and scratch."""
 
     def __init__(self, weight_bytes: int, kv_bytes: int, device: torch.device) -> None:
-        self._on_gpu = device.type == "cuda"
+        self._device, self._sizes = device, {WEIGHTS: weight_bytes, KV_CACHE: kv_bytes}
         self._host_copy: Tensor | None = None  # Kept between sleeps, as pinning is slow.
+        make_room(weight_bytes + kv_bytes, device)
         with ExitStack() as regions:
             self.weights = regions.enter_context(closing(open_region(weight_bytes, device)))
             self.kv = regions.enter_context(closing(open_region(kv_bytes, device)))
@@ -26,21 +27,18 @@ class Memory:
 
     def offload(self, *, save_weights: bool) -> None:
         """Frees the device, which must be idle. On a CPU the weights are on the host already."""
-        if self._on_gpu and save_weights:
+        if save_weights and isinstance(self.weights, GpuRegion):
             if self._host_copy is None:
                 self._host_copy = _pinned(len(self.weights.data))
-            self._host_copy.copy_(self.weights.data, non_blocking=True)
-        self.kv.release()
-        if self._on_gpu:
-            torch.cuda.current_stream().synchronize()
-            self.weights.release()
+            self.weights.save(self._host_copy)
+        self.release(TAGS)
 
     def release(self, tags: Collection[str]) -> None:
         """Undoes a `restore`, also one that failed. The device must be idle."""
-        if WEIGHTS in tags and self._on_gpu:
-            self.weights.release()
         if KV_CACHE in tags:
             self.kv.release()
+        if WEIGHTS in tags and isinstance(self.weights, GpuRegion):
+            self.weights.release()
 
     def discard(self) -> None:
         """Frees both regions and the host's copy. The device must be idle."""
@@ -50,6 +48,7 @@ class Memory:
 
     def restore(self, tags: Collection[str]) -> None:
         """Backs these released regions again."""
+        make_room(sum(self._sizes[tag] for tag in tags), self._device)
         if WEIGHTS in tags:
             self.weights.restore()
             if self._host_copy is not None:

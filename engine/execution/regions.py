@@ -13,6 +13,8 @@ from torch import Tensor
 from rollout.kernels import driver
 
 _ALIGNMENT = 256
+_PIECE_BYTES = 1 << 30  # The driver finds a round size at once, and an odd one page by page.
+_MAPPING_BYTES = 256 << 20  # A bound on what the driver needs besides, for its page tables.
 
 
 class Region(Protocol):
@@ -27,6 +29,16 @@ class Region(Protocol):
 
 def open_region(size: int, device: torch.device) -> Region:
     return GpuRegion(size, device) if device.type == "cuda" else HostRegion(size)
+
+
+def make_room(size: int, device: torch.device) -> None:
+    """Raises unless regions of this size fit. Trying would fill the GPU for a moment."""
+    if device.type != "cuda" or size == 0:
+        return
+    if torch.cuda.mem_get_info(device)[0] < size + _MAPPING_BYTES:
+        torch.cuda.empty_cache()  # Torch keeps the blocks that the trainer has freed.
+        if (free := torch.cuda.mem_get_info(device)[0]) < size:
+            raise torch.OutOfMemoryError(f"{device} has {free} bytes free, not {size}")
 
 
 class HostRegion:
@@ -63,7 +75,12 @@ class GpuRegion:
         unit = driver.call("cuMemGetAllocationGranularity", self._kind, minimum)
         self._size = -(-size // unit) * unit
         self._address = int(driver.call("cuMemAddressReserve", self._size, 0, 0, 0))
-        self._backed = False
+        self._pieces = [
+            slice(start, min(start + _PIECE_BYTES, self._size))
+            for start in range(0, self._size, _PIECE_BYTES)
+        ]
+        # The pieces that are backed, by their starts, each with any copy of it that is under way.
+        self._backed: dict[int, torch.cuda.Event | None] = {}
         try:
             self.restore()
         except BaseException:
@@ -71,25 +88,32 @@ class GpuRegion:
             raise
         self.data = driver.bytes_at(self._address, size, device)
 
+    def save(self, host: Tensor) -> None:
+        """Starts a copy to pinned memory. `release` frees each piece as soon as it has arrived."""
+        for piece in self._pieces:
+            host[piece].copy_(self.data[piece], non_blocking=True)
+            self._backed[piece.start] = torch.cuda.current_stream().record_event()
+
     def release(self) -> None:
-        if self._backed:
-            driver.call("cuMemUnmap", self._address, self._size)
-            self._backed = False
+        for piece in self._pieces:
+            if piece.start in self._backed:
+                if (copied := self._backed[piece.start]) is not None:
+                    copied.synchronize()
+                driver.call("cuMemUnmap", self._address + piece.start, piece.stop - piece.start)
+                del self._backed[piece.start]
 
     def restore(self) -> None:
-        if self._backed:
-            return
-        try:
-            memory = driver.call("cuMemCreate", self._size, self._kind, 0)
-        except torch.OutOfMemoryError:
-            torch.cuda.empty_cache()  # Torch keeps the blocks that the trainer has freed.
-            memory = driver.call("cuMemCreate", self._size, self._kind, 0)
-        try:
-            driver.call("cuMemMap", self._address, self._size, 0, memory, 0)
-            self._backed = True
-            driver.call("cuMemSetAccess", self._address, self._size, [self._access], 1)
-        finally:
-            driver.call("cuMemRelease", memory)  # The mapping keeps it alive.
+        for piece in self._pieces:
+            if piece.start in self._backed:
+                continue
+            address, size = self._address + piece.start, piece.stop - piece.start
+            memory = driver.call("cuMemCreate", size, self._kind, 0)
+            try:
+                driver.call("cuMemMap", address, size, 0, memory, 0)
+                self._backed[piece.start] = None
+                driver.call("cuMemSetAccess", address, size, [self._access], 1)
+            finally:
+                driver.call("cuMemRelease", memory)  # The mapping keeps it alive.
 
     def close(self) -> None:
         self.release()
