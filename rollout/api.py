@@ -20,6 +20,7 @@ from rollout.engine.loop import Loop
 from rollout.engine.options import Options, check_vocab_limit, resolve_devices, resolve_dtype
 from rollout.engine.parallel import roles
 from rollout.engine.parallel.team import Team
+from rollout.engine.scheduling.sequence import NO_OUTPUT
 from rollout.engine.task import Job
 from rollout.errors import EngineStateError, ModelError, WeightError
 from rollout.jobs import Jobs
@@ -187,6 +188,7 @@ class Engine:
 
         def keep(job: Job) -> None:
             done[job] = self._jobs.rollout(job, prompt_of[job])
+            job.output = NO_OUTPUT  # Or every output would be held twice.
 
         call.run(list(prompt_of), keep, progress)
         return [done[job] for job in prompt_of]
@@ -212,17 +214,15 @@ class Engine:
         call = BlockingCall(self._loop)
         pairs = as_batch(prompts, "prompts"), as_batch(completions, "completions")
         jobs = self._jobs.scorings(*pairs, params, call)
+        done: dict[Job, Score] = {}
 
-        def require_whole(job: Job) -> None:
+        def keep(job: Job) -> None:
             if job.ending is not None and job.ending.reason == "abort":
                 raise EngineStateError("scoring was aborted before it finished: call it again")
+            done[job] = self._jobs.score(job, self.version)
 
-        call.run(
-            [job for job in jobs if job.given is not None and len(job.given)],
-            require_whole,
-            progress=False,
-        )
-        return [self._jobs.score(job, self.version) for job in jobs]
+        call.run([job for job in jobs if job.given is not None and len(job.given)], keep, False)
+        return [done.get(job) or self._jobs.score(job, self.version) for job in jobs]
 
     def update_weights(
         self,

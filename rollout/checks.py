@@ -7,12 +7,14 @@ import numpy as np
 
 from rollout.errors import RequestError, RolloutError
 
+_INTEGER, _REAL = (int, Integral), (float, int, Real)  # The abstract classes are slow to ask.
+
 
 def integer(
     name: str, value: object, least: int | None = None, error: type[RolloutError] = RequestError
 ) -> int:
     """Accepts Python and NumPy integers, but not booleans or whole floats."""
-    if not isinstance(value, Integral) or isinstance(value, bool):
+    if not isinstance(value, _INTEGER) or isinstance(value, bool):
         raise error(f"{name} must be an integer, not {value!r}")
     if least is not None and int(value) < least:
         raise error(f"{name} must be at least {least}, not {value!r}")
@@ -20,7 +22,7 @@ def integer(
 
 
 def number(name: str, value: object, least: float, most: float = math.inf) -> float:
-    if not isinstance(value, Real) or isinstance(value, bool) or not least <= float(value) <= most:
+    if not isinstance(value, _REAL) or isinstance(value, bool) or not least <= float(value) <= most:
         raise RequestError(f"{name} must be a number from {least:g} to {most:g}, not {value!r}")
     return float(value)
 

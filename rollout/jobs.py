@@ -2,7 +2,7 @@
 
 import threading
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -62,7 +62,8 @@ class Jobs:
         self._seeds_taken = 0
         self._seed_lock = threading.Lock()
 
-    def orders(self, prompts: list[Any], params: object) -> list[Order]:
+    def orders(self, prompts: list[Any], params: object) -> Iterator[Order]:
+        """Checks all at once. Each order is made when it is read, as few need to be kept."""
         if params is None or isinstance(params, SamplingParams):
             params = [params or SamplingParams()] * len(prompts)
         if not isinstance(params, list | tuple):
@@ -70,9 +71,9 @@ class Jobs:
             raise RequestError(f"params must be a SamplingParams or a list of them, not {kind}")
         if len(params) != len(prompts):
             raise RequestError(f"there are {len(prompts)} prompts but {len(params)} params")
-        orders: list[Order] = []
         read: dict[int, NDArray[np.int32]] = {}  # Trainers repeat a prompt once for each sample.
         rules: dict[int, Rules] = {}
+        distinct: dict[Rules, Rules] = {}  # Settings mostly differ in their seeds or lengths alone.
         for index, (prompt, settings) in enumerate(zip(prompts, params, strict=True)):
             if not isinstance(settings, SamplingParams):
                 kind = type(settings).__name__
@@ -80,10 +81,11 @@ class Jobs:
             if id(prompt) not in read:
                 read[id(prompt)] = self._prompt(prompt, _name("prompt", index, len(prompts)))
             if id(settings) not in rules:
-                rules[id(settings)] = self._rules(settings)
-            orders.append(Order(index, read[id(prompt)], settings, rules[id(settings)]))
-        _warn_of_repeats(orders)
-        return orders
+                found = self._rules(settings)
+                rules[id(settings)] = distinct.setdefault(found, found)
+        ids = [read[id(prompt)] for prompt in prompts]
+        _warn_of_repeats(ids, params)
+        return map(Order, range(len(ids)), ids, params, [rules[id(each)] for each in params])
 
     def samples(self, order: Order, listener: Listener, *, blocks: bool) -> list[Job]:
         """Takes a seed if the order has none, so call it only once nothing can be refused."""
@@ -226,17 +228,17 @@ def _name(kind: str, index: int, count: int) -> str:
     return f"the {kind}" if count == 1 else f"{kind} {index}"
 
 
-def _warn_of_repeats(orders: list[Order]) -> None:
+def _warn_of_repeats(prompts: list[NDArray[np.int32]], settings: Iterable[SamplingParams]) -> None:
     first_with: dict[tuple[bytes, int, int], int] = {}
-    for order in orders:
-        params, prompt = order.params, order.prompt.tobytes()
+    for index, (ids, params) in enumerate(zip(prompts, settings, strict=True)):
         if params.seed is None or params.temperature == 0:
             continue
+        prompt = ids.tobytes()
         for sample in range(params.first_sample, params.first_sample + params.n):
-            first = first_with.setdefault((prompt, params.seed, sample), order.index)
-            if first != order.index:
+            first = first_with.setdefault((prompt, params.seed, sample), index)
+            if first != index:
                 warnings.warn(
-                    f"prompts {first} and {order.index} have the same ids, seed and sample index, "
+                    f"prompts {first} and {index} have the same ids, seed and sample index, "
                     "so they draw the same noise; use n=, or vary seed or first_sample",
                     stacklevel=4,
                 )

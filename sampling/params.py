@@ -78,7 +78,8 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         checks.choice("logprob_mode", self.logprob_mode, ("tempered", "raw", "filtered"))
-        self.__dict__.update(
+        _store(
+            self,
             n=checks.integer("n", self.n, 1),
             first_sample=checks.integer("first_sample", self.first_sample, 0),
             seed=_optional_integer("seed", self.seed),
@@ -128,7 +129,8 @@ class ScoringParams:
     adapter: str | None = None
 
     def __post_init__(self) -> None:
-        self.__dict__.update(
+        _store(
+            self,
             temperature=_temperature(self.temperature),
             top_logprobs=checks.integer("top_logprobs", self.top_logprobs, 0),
             entropy=checks.flag("entropy", self.entropy),
@@ -140,6 +142,12 @@ def has_penalty(params: SamplingParams) -> bool:
     return bool(
         params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
     )
+
+
+def _store(params: object, **checked: object) -> None:
+    """Going through `__dict__` would give the garbage collector one more object per request."""
+    for name, value in checked.items():
+        object.__setattr__(params, name, value)
 
 
 def _moves_logits(params: SamplingParams) -> bool:

@@ -12,8 +12,9 @@ from rollout.engine.scheduling.pages import PagePool
 from rollout.engine.scheduling.plan import LAST_DRAWN, Plan, ScoredRun
 from rollout.engine.scheduling.prefix import Match, PrefixCache
 from rollout.engine.scheduling.rows import Rows
-from rollout.engine.scheduling.sequence import Ending, Output, Sequence, Task
+from rollout.engine.scheduling.sequence import NO_OUTPUT, Ending, Output, Sequence, Task
 
+_AT_LENGTH = Ending("length")
 _BROKEN_LOGITS = Ending(
     "error", error="the logits held NaN or +inf, or no token was left to draw from"
 )
@@ -112,7 +113,7 @@ class Scheduler(Generic[Task]):
         assert sequence.row is not None
         self._retire(sequence.row)
         if sequence.given is not None:
-            sequence.output = Output.empty()
+            sequence.output = NO_OUTPUT
         self._waiting[sequence] = None
         self._waiting.move_to_end(sequence, last=False)
 
@@ -214,7 +215,7 @@ class Scheduler(Generic[Task]):
         rows.known[row] = scored.stop
         self.counters["scored_tokens"] += len(logprobs)
         if scored.stop == rows.limit[row]:
-            self.end(run.sequence, Ending("length"))
+            self.end(run.sequence, _AT_LENGTH)
         return run.sequence.ending is not None
 
     def sequences_of(
@@ -349,7 +350,7 @@ class Scheduler(Generic[Task]):
         watching = sequence.stop_text if len(output) > sequence.min_tokens else None
         if watching and (string := watching(output)):
             return Ending("stop", string)
-        return Ending("length") if length == rows.limit[row] else None
+        return _AT_LENGTH if length == rows.limit[row] else None
 
     def _retire(self, row: int) -> None:
         """Frees a row. Its full pages stay in the cache, for a continuation or a next turn."""

@@ -1,7 +1,7 @@
 """One sample being drawn, or one completion being scored."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Generic, Literal, TypeVar
 
 import numpy as np
@@ -17,12 +17,11 @@ class Output:
     logprobs: NDArray[np.float32]
     versions: NDArray[np.int64]
 
-    @classmethod
-    def empty(cls) -> "Output":
-        return cls(np.empty(0, np.int32), np.empty(0, np.float32), np.empty(0, np.int64))
-
     def after(self, count: int) -> "Output":
         return Output(self.tokens[count:], self.logprobs[count:], self.versions[count:])
+
+
+NO_OUTPUT = Output(np.empty(0, np.int32), np.empty(0, np.float32), np.empty(0, np.int64))
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,7 @@ class Sequence(Generic[Task]):
     given: NDArray[np.int32] | None = None  # A completion to score, instead of drawing one.
     salt: Callable[[], bytes] = bytes  # KV is shared only under equal salts. Fixed while it runs.
 
-    output: Output = field(default_factory=Output.empty)
+    output: Output = NO_OUTPUT
     ending: Ending | None = None
     cached_tokens: int | None = None
     row: int | None = None
