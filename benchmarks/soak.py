@@ -27,7 +27,8 @@ class Holdings(NamedTuple):
     descriptors: int
 
     @classmethod
-    def now(cls, device: str) -> "Holdings":
+    def now(cls, device: str, engine: Engine) -> "Holdings":
+        engine.stats()  # By now a CPU engine has dismissed its workers.
         gc.collect()
         own = Path("/proc/self")
         host = int((own / "statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
@@ -85,13 +86,13 @@ def requests(engine: Engine, count: int, endings: Counter[str]) -> Iterator[int]
         yield last
 
 
-def watch(name: str, progress: Iterator[int], count: int, device: str) -> list[str]:
+def watch(name: str, progress: Iterator[int], count: int, device: str, engine: Engine) -> list[str]:
     """Prints a table, and returns what has grown since its first row."""
     print(f"| {name} | Driver, MiB | Host, MiB | Threads | Descriptors |\n" + "|---" * 5 + "|")
     rows: list[Holdings] = []
     for done in progress:
         if done * _REPORTS >= (len(rows) + 1) * count:
-            rows.append(Holdings.now(device))
+            rows.append(Holdings.now(device, engine))
             print("|", " | ".join(f"{each:,}" for each in (done, *rows[-1])), "|", flush=True)
     growth = zip(Holdings._fields, rows[0], rows[-1], _SLACK, strict=True)
     return [f"{field} rose from {a} to {b}" for field, a, b, slack in growth if b > a + slack]
@@ -109,9 +110,9 @@ def main() -> None:
     trainer = random_transformers_model(model_path(arguments.model), device)
     with Engine(trainer, device=device, kv_tokens=arguments.kv_tokens) as engine:
         if count := arguments.cycles:
-            faults += watch("Cycles", cycles(engine, trainer, count), count, device)
+            faults += watch("Cycles", cycles(engine, trainer, count), count, device, engine)
         if count := arguments.requests:
-            faults += watch("Requests", requests(engine, count, endings), count, device)
+            faults += watch("Requests", requests(engine, count, endings), count, device, engine)
             print("Endings:", dict(endings))
         last = probe(engine, 0)
     with Engine(trainer, device=device, kv_tokens=arguments.kv_tokens) as engine:

@@ -10,6 +10,7 @@ import torch
 
 from rollout.engine.core import Core
 from rollout.errors import EngineStateError
+from rollout.kernels.cpu.workers import dismiss_workers
 
 T = TypeVar("T")
 _Command = tuple[Callable[[Core], Any], "Future[Any]"]
@@ -20,7 +21,9 @@ class Loop:
     """Autocast, grad mode, the default device and the current stream all belong to a thread, so
     the caller's settings never reach the engine's arithmetic."""
 
-    def __init__(self, make_core: Callable[[], Core]) -> None:
+    def __init__(self, make_core: Callable[[], Core], *, on_cpu: bool = False) -> None:
+        """With `on_cpu`, the engine and its callers take turns to have OpenMP's workers."""
+        self._on_cpu = on_cpu
         self._commands: SimpleQueue[_Command | None] = SimpleQueue()  # None asks for the end.
         self._refusal: EngineStateError | None = None  # Once no more commands are taken.
         self._closing = threading.RLock()  # The garbage collector may close from anywhere.
@@ -38,6 +41,8 @@ class Loop:
     def post(self, command: Callable[[Core], T]) -> "Future[T]":
         """Queues a command, which runs between two steps. Commands run in order."""
         done: Future[T] = Future()
+        if self._on_cpu and not self.is_current_thread:
+            dismiss_workers()
         with self._closing:
             try:
                 self.require_open()
@@ -103,6 +108,8 @@ class Loop:
 
     def _apply_commands(self, core: Core) -> bool:
         """Applies those queued now, or if idle waits for one. Returns False at the end."""
+        if self._on_cpu and not core.has_work:
+            dismiss_workers()
         for _ in range(self._commands.qsize() or not core.has_work):
             if (item := self._commands.get()) is None:
                 return False

@@ -129,7 +129,8 @@ class Engine:
         team = self._team(found.config, devices)
         try:
             options = roles.lead(team, found.config, options) if team.size > 1 else options
-            self._loop = Loop(functools.partial(Core, found.config, options, draft, team))
+            make_core = functools.partial(Core, found.config, options, draft, team)
+            self._loop = Loop(make_core, on_cpu=options.device.type == "cpu")
         except BaseException:
             team.close()
             raise

@@ -6,6 +6,7 @@ import random
 import subprocess
 import sys
 import threading
+import time
 from contextlib import ExitStack
 
 import numpy as np
@@ -103,6 +104,30 @@ def test_a_program_exits_without_close(tmp_path, device):
     )
     assert run.returncode == 0, run.stderr
     assert "Traceback" not in run.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only GNU OpenMP minds idle workers")
+def test_a_cpu_engine_and_its_caller_keep_no_idle_workers_from_each_other(w0):
+    def threads():
+        return set(os.listdir("/proc/self/task"))
+
+    def compute():
+        torch.ones(1 << 20).exp_()
+
+    with ExitStack() as stack:
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(3)
+        engine = stack.enter_context(open_engine(w0))
+        engine.stats()
+        idle = threads()
+        for _ in range(2):
+            compute()
+            assert len(threads() - idle) == 2
+            engine._loop.call(lambda core: compute())
+            engine.stats()
+            deadline = time.monotonic() + 10  # The system lists a thread a moment past its end.
+            while threads() - idle:
+                assert time.monotonic() < deadline
 
 
 def test_the_fingerprint_names_what_bits_depend_on(w0, engine, device):
