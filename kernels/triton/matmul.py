@@ -12,9 +12,10 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from rollout.kernels.triton.activation import gated
-from rollout.kernels.triton.launch import await_inputs, launch
+from rollout.kernels.triton.launch import await_inputs, launch, prefetch
 from rollout.kernels.triton.tiling import Card, choose_tiling
 
+_EARLY_LINES = tl.constexpr(256)  # Of 128 bytes. There is no time for more.
 _GELU = tl.constexpr(2)  # GATED is 0 for no gate, 1 for SiLU, or this.
 
 
@@ -93,11 +94,16 @@ def _store(
 def _matmul(
     x: tl.tensor_descriptor, weight: tl.tensor_descriptor, bias: tl.tensor, out: tl.tensor,
     rows: tl.tensor, columns: tl.tensor, depth: tl.tensor, GATED: tl.constexpr,
+    weight_start: tl.tensor, PROCESSORS: tl.constexpr,
 ) -> None:  # fmt: skip
+    """While the kernel before ends, memory is idle. So the first wave asks for weights then."""
+    COLUMNS: tl.constexpr = weight.block_shape[0]
+    first_row, first_column = _corner(tl.program_id(0), rows, columns, x.block_shape[0], COLUMNS)
+    line = tl.arange(0, _EARLY_LINES)
+    column, at = first_column + line % COLUMNS, line // COLUMNS * 64
+    is_early = (tl.program_id(0) < PROCESSORS) & (column < columns) & (at < depth)
+    prefetch(weight_start + column.to(tl.int64) * depth + at, is_early)
     await_inputs()
-    first_row, first_column = _corner(
-        tl.program_id(0), rows, columns, x.block_shape[0], weight.block_shape[0]
-    )
     total = _product(x, weight, first_row, first_column, depth)
     _store(total, bias, out, first_row, first_column, rows, columns, x.dtype, GATED)
 
@@ -189,5 +195,5 @@ class Matmul:
             narrow = TensorDescriptor.from_tensor(weight, [tiling.columns - wide, tiling.depth])
             launch(_two_part_matmul, (tiles,), *inputs, narrow, out, *sizes, **options)
         else:
-            launch(_matmul, (tiles,), *inputs, out, *sizes, **options)
+            launch(_matmul, (tiles,), *inputs, out, *sizes, weight, self.card.processors, **options)
         return out

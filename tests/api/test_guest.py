@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from contextlib import ExitStack
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -151,3 +152,22 @@ def test_scoring_the_longest_sequences_fits_the_budget(tmp_path):
         fixed = memory.weights.data.nbytes + memory.kv.data.nbytes
         assert fixed + torch.cuda.max_memory_reserved() - before <= budget
     assert [len(each.logprobs) for each in scores] == [2047] * 256
+
+
+@pytest.mark.gpu
+def test_steps_of_growing_sizes_and_of_every_kind_fit_the_budget(tmp_path):
+    """Each step's tensors are too large for any block that the one before has freed."""
+    tiny_config(vocab_size=151_936, intermediate_size=16_384).save_pretrained(tmp_path)
+    budget, params = 2 << 30, SamplingParams(n=32, max_tokens=2, top_p=0.9, return_mask=True)
+    with Engine(tmp_path, load="random", memory=budget, cuda_graphs=False) as engine:
+        engine.sleep()
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_reserved()
+        engine.wake()
+        for count in range(1, 9):
+            prompts = [random_ids(1024, 10 * count + nth) for nth in range(count)]
+            engine.generate(prompts, replace(params, presence_penalty=1))
+            engine.logprob([[1]] * count, prompts)
+        memory = engine._loop.call(lambda core: core.runner.memory)
+        fixed = memory.weights.data.nbytes + memory.kv.data.nbytes
+        assert fixed + torch.cuda.max_memory_reserved() - before <= budget

@@ -1,3 +1,4 @@
+import itertools
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -7,7 +8,9 @@ import pytest
 import torch
 
 from rollout import EngineStateError, SamplingParams, WeightError
+from rollout.engine.execution import regions
 from rollout.engine.execution.regions import GpuRegion, HostRegion
+from rollout.kernels import driver
 from tests.tiny import advance, open_engine, probe, random_ids, tiny_config, trace
 
 K_PROJ = "model.layers.1.self_attn.k_proj.weight"
@@ -145,6 +148,29 @@ def test_graphs_outlive_updates_and_sleeps(w0, w1, monkeypatch):
                 replayed, launched = (each.generate([[1, 2]], params) for each in (engine, eager))
                 assert trace(replayed) == trace(launched)
     assert all(each.isnan().all() for each in others)
+
+
+@pytest.mark.gpu
+def test_every_piece_comes_back_after_a_wake_that_ran_out_part_way(tmp_path, monkeypatch):
+    """Another program may take the room between the check and the mapping."""
+    call, created = driver.call, itertools.count()
+
+    def failing_once(name, *arguments):
+        if name == "cuMemCreate" and next(created) == 3:
+            raise torch.OutOfMemoryError
+        return call(name, *arguments)
+
+    monkeypatch.setattr(regions, "_PIECE_BYTES", 2 << 20)
+    tiny_config(vocab_size=2**16).save_pretrained(tmp_path)  # Nine pieces.
+    with open_engine(tmp_path, "cuda", load="random") as engine:
+        before = engine.checksums(), probe(engine)
+        engine.sleep()
+        monkeypatch.setattr(driver, "call", failing_once)
+        with pytest.raises(EngineStateError, match="too little free memory"):
+            engine.wake()
+        assert not engine._loop.call(lambda core: core.runner.memory.weights._backed)
+        engine.wake()
+        assert (engine.checksums(), probe(engine)) == before
 
 
 @pytest.mark.gpu

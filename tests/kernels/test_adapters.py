@@ -27,3 +27,26 @@ def test_each_token_gets_its_own_adapter_or_none(target, tokens, depth):
         assert torch.equal(
             target.ops.plan_adapters(slot_of[:1], 1)(x[:1], tight, base[:1]), out[:1]
         )
+
+
+@pytest.mark.parametrize("tokens", [1, 64, 700])
+def test_overlapping_the_base_product_changes_no_bit(target, tokens):
+    """Each product reads the result before it, so a kernel that starts too early shows."""
+    tokens, width, depth = (min(tokens, 3), 64, 2) if target.small else (tokens, 2048, 20)
+    weight = target.randn(width, width, seed=1, scale=width**-0.5)
+    down, up = (target.randn(1, *each, seed=2, scale=0.03) for each in ((16, width), (width, 16)))
+    adapt = target.ops.plan_adapters(target.tensor([0] * tokens, torch.int32), 1)
+
+    def chain(x, overlap):
+        for _ in range(depth):
+            x = adapt(x, LowRank(down, up, [16]), target.ops.linear(x, weight, None), None, overlap)
+        return x
+
+    x = target.randn(tokens, width)
+    expected = chain(x, False)
+    assert torch.equal(chain(x, True), expected)
+    if x.is_cuda:  # Only a graph launches them closely enough to overlap.
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            replayed = chain(x, True)
+        graph.replay()
+        assert torch.equal(replayed, expected)

@@ -69,7 +69,7 @@ def launch_everything(card, dtype, has_fp8=True):
         ops.mix(empty(tokens, 2048), experts, shares, empty(8, 1536, 2048), empty(8, 2048, 768))
         adapters = LowRank(empty(2, 48, 2048), empty(2, 5120, 48), [48, 48])
         adapt = ops.plan_adapters(empty(tokens, dtype=torch.int32), 2)
-        adapt(empty(tokens, 2048), adapters, empty(tokens, 5120), False)
+        adapt(empty(tokens, 2048), adapters, empty(tokens, 5120), False, tokens > 1)
 
     ints = empty(3, dtype=torch.int32)
     spans = Spans(np.array([0, 0]), np.array([1, 2]), np.zeros((2, 1), np.int32))
