@@ -15,7 +15,6 @@ from rollout.engine.options import Options
 from rollout.engine.state import State
 from rollout.errors import EngineStateError
 from rollout.weights.checksums import checksums
-from rollout.weights.entry import Entry
 from rollout.weights.lora import read_lora
 from rollout.weights.sources import Entries
 from rollout.weights.update import Update, UpdateOptions
@@ -105,16 +104,11 @@ class Control:
             return self._receivers[-1].address
 
     def checksums(self) -> dict[str, str]:
-        with self.reading_weights() as entries:
-            return checksums(((each.name, each.load()) for each in entries), self.layout.dtype)
-
-    @contextmanager
-    def reading_weights(self) -> Iterator[list[Entry]]:
-        """The engine stands still while the body loads any of its tensors, each of them whole."""
         with self._holding_weights() as state:
             if state.missing:
                 raise EngineStateError(state.incomplete)
-            yield self.layout.entries()
+            tensors = ((each.name, each.load()) for each in self.layout.entries())
+            return checksums(tensors, self.layout.dtype)
 
     def close(self) -> None:
         """Waits for an update on another thread, which must not lose the memory that it writes."""
