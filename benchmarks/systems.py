@@ -138,7 +138,7 @@ SYSTEMS: Mapping[str, Callable[[str, str], System]] = {
     "rollout-fp8": partial(Rollout, options={"kv_dtype": "fp8"}),
     "rollout-suffix": partial(Rollout, options={"speculation": "suffix"}),
     "rollout-flashinfer": partial(Rollout, options={"attention": "flashinfer"}),
-    "rollout-more-memory": partial(Rollout, options={"memory": 0.95}),
+    "rollout-more-memory": partial(Rollout, options={"memory": 0.9}),
     "transformers": Transformers,
     "vllm": Vllm,
 }
