@@ -24,7 +24,7 @@ _COMPILING = ContextVar("compiling", default=False)
 
 @triton.jit
 def await_inputs() -> None:
-    """The first statement of every kernel: waits until the kernel before it has finished.
+    """Waits until the kernel before has finished. Every kernel calls it, most of them first.
 
     From Hopper on, a kernel is launched while the one before still runs, which hides the launch.
     """
