@@ -17,9 +17,10 @@ lint: .venv/installed
 bench: .venv/installed
 	$(BIN)/python -m rollout bench $(ARGS)
 
-# The large shapes are left out. Without torch's allocator, a read past a tensor's end is seen.
+# Without torch's allocator a read past a tensor's end is seen, but no graph can be captured.
+# The tests that need one are left out, and so are the large shapes.
 UNSANITIZED := cuda-float16 or cuda-float32 or billion or any_split or any_batch or the_batch \
-	or cublas or draws_fit or fewer
+	or cublas or draws_fit or fewer or overlapping
 sanitize: .venv/installed
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --error-exitcode 1 \
 		$(BIN)/python -m pytest tests/kernels -m gpu -k 'not ($(UNSANITIZED))'
