@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from importlib.util import find_spec
-from numbers import Integral, Real
 from typing import Any
 
 import torch
@@ -30,14 +29,14 @@ class Options:
     vocab_limit: int | None = None
 
     def __post_init__(self) -> None:
-        memory = self.memory
-        is_bytes = isinstance(memory, Integral) and memory > 1
-        is_share = isinstance(memory, Real) and not isinstance(memory, Integral) and 0 < memory <= 1
+        memory = checks.plain(self.memory)
+        is_bytes = isinstance(memory, int) and memory > 1
+        is_share = isinstance(memory, float) and 0 < memory <= 1
         if not (is_bytes or is_share):
             raise ModelError(
                 f"memory must be a share (a float up to 1.0) or bytes (an int), not {memory!r}"
             )
-        checked: dict[str, object] = {"memory": int(memory) if is_bytes else float(memory)}
+        checked: dict[str, object] = {"memory": memory}
         for name in ("max_running", "max_step_tokens", "max_adapter_rank"):
             checked[name] = checks.integer(name, getattr(self, name), 1, ModelError)
         checked["max_adapters"] = checks.integer("max_adapters", self.max_adapters, 0, ModelError)
@@ -95,7 +94,7 @@ def resolve_devices(device: Any, count: int) -> list[torch.device]:
 
 
 def resolve_device(device: Any) -> torch.device:
-    if device == "auto":
+    if (device := checks.plain(device)) == "auto":
         device = "cuda" if torch.cuda.is_available() else "cpu"
     try:
         chosen = torch.device(device)

@@ -4,7 +4,7 @@ import functools
 import os
 import warnings
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -13,6 +13,7 @@ from torch import nn
 
 from rollout import checks
 from rollout.blocking import BlockingCall
+from rollout.chat.template import ChatOptions
 from rollout.engine.control import Control
 from rollout.engine.core import Core
 from rollout.engine.fingerprint import fingerprint
@@ -136,7 +137,9 @@ class Engine:
             raise
         self._control = Control(self._loop, options)
         self._finalizer = weakref.finalize(self, self._control.close)
-        self._load(found, load, seed, self._loop.call(lambda core: core.runner.limits.length))
+        self._load(
+            found, load, seed, self._loop.call(lambda core: core.runner.limits.length), vocab_limit
+        )
 
     @property
     def version(self) -> int:
@@ -171,13 +174,17 @@ class Engine:
         params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         progress: bool | None = None,
+        tools: Sequence[Any] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[Rollout]:
         """Returns `n` rollouts of each prompt, prompt by prompt.
 
         A prompt is token ids, a string or chat messages. `params` is one for all, or one per
         prompt. Every input is checked before any runs. `progress` defaults to a bar on a terminal.
+        `tools` and `chat_template_kwargs` go to the chat template, for every prompt.
         """
-        orders = self._jobs.orders(as_batch(prompts, "prompts"), params)
+        chat = ChatOptions.checked(tools, chat_template_kwargs)
+        orders = self._jobs.orders(as_batch(prompts, "prompts"), params, chat)
         self._loop.call(lambda core: core.require_ready())  # Before any seed is taken.
         call = BlockingCall(self._loop)
         prompt_of = {
@@ -194,9 +201,18 @@ class Engine:
         call.run(list(prompt_of), keep, progress)
         return [done[job] for job in prompt_of]
 
-    def submit(self, prompt: Prompt, params: SamplingParams | None = None) -> Request:
+    def submit(
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None = None,
+        *,
+        tools: Sequence[Any] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Request:
         """Queues one prompt and returns at once, even while the engine is paused or asleep."""
-        (order,) = self._jobs.orders([prompt], params)
+        (order,) = self._jobs.orders(
+            [prompt], params, ChatOptions.checked(tools, chat_template_kwargs)
+        )
         return Request(order, self._jobs, self._loop, self)
 
     def logprob(
@@ -209,12 +225,16 @@ class Engine:
         entropy: bool = False,
         logprob_token_ids: Sequence[int] = (),
         adapter: str | None = None,
+        tools: Sequence[Any] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[Score]:
         """Scores each completion after its prompt, with the bits that `generate` reports."""
         params = ScoringParams(temperature, top_logprobs, entropy, logprob_token_ids, adapter)
         call = BlockingCall(self._loop)
         pairs = as_batch(prompts, "prompts"), as_batch(completions, "completions")
-        jobs = self._jobs.scorings(*pairs, params, call)
+        jobs = self._jobs.scorings(
+            *pairs, params, ChatOptions.checked(tools, chat_template_kwargs), call
+        )
         done: dict[Job, Score] = {}
 
         def keep(job: Job) -> None:
@@ -308,13 +328,16 @@ class Engine:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _load(self, found: FoundModel, load: str, seed: int, max_length: int) -> None:
+    def _load(
+        self, found: FoundModel, load: str, seed: int, max_length: int, vocab_limit: int | None
+    ) -> None:
         """The last part of the start. After an error the engine is closed."""
         control, first = self._control, UpdateOptions(version=0)
         try:
             self._jobs = Jobs(
-                Vocabulary(found.config.vocab_size, found.tokenizer), found.end_ids, max_length,
-                seed, control.adapters, has_experts=bool(control.outline[0].mixtures),
+                Vocabulary(found.config.vocab_size, found.tokenizer, max_length), found.end_ids,
+                max_length, seed, control.adapters, has_experts=bool(control.outline[0].mixtures),
+                vocab_limit=vocab_limit,
             )  # fmt: skip
             if load == "checkpoint":
                 control.update(read_source(found.weights), first)

@@ -4,22 +4,26 @@ import threading
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rollout import checks, limits
+from rollout.chat.template import ChatOptions
 from rollout.engine.adapters import Adapter, Adapters
 from rollout.engine.extras import Extras
-from rollout.engine.scheduling.sequence import Sequence
+from rollout.engine.scheduling.sequence import NO_TOKEN_LEFT, Sequence
 from rollout.engine.task import Job, Listener, Task
 from rollout.errors import RequestError
 from rollout.prompts import Vocabulary
 from rollout.results import Rollout, Score
 from rollout.sampling.draw import Draw
 from rollout.sampling.grammar import Grammar, Grammars
+from rollout.sampling.guide import grammar_failure
 from rollout.sampling.noise import nth_seed
-from rollout.sampling.params import SamplingParams, ScoringParams
+from rollout.sampling.params import SamplingParams, ScoringParams, checked_biases
 from rollout.sampling.stop import StopStrings
 from rollout.sampling.thinking import Thinking
 
@@ -27,7 +31,8 @@ from rollout.sampling.thinking import Thinking
 class Rules(NamedTuple):
     """What some settings come to under this engine's vocabulary."""
 
-    stop_ids: tuple[int, ...]
+    stop_ids: frozenset[int]
+    logit_bias: tuple[tuple[int, float], ...]  # A copy, as the caller could change the dict.
     thinking: Thinking | None
     grammar: Grammar | None
     adapter: Adapter | None
@@ -53,16 +58,19 @@ class Jobs:
         adapters: Adapters,
         *,
         has_experts: bool,
+        vocab_limit: int | None,
     ) -> None:
         self.vocabulary = vocabulary
         self._end_ids = tuple(each for each in end_ids if 0 <= each < vocabulary.size)
-        self._grammars = Grammars(vocabulary.tokenizer, vocabulary.size)
+        self._grammars = Grammars(
+            vocabulary.tokenizer, vocabulary.text_bytes, vocabulary.size, vocab_limit
+        )
         self.max_length, self._adapters = max_length, adapters
         self._seed, self._has_experts = seed, has_experts
         self._seeds_taken = 0
         self._seed_lock = threading.Lock()
 
-    def orders(self, prompts: list[Any], params: object) -> Iterator[Order]:
+    def orders(self, prompts: list[Any], params: object, chat: ChatOptions) -> Iterator[Order]:
         """Checks all at once. Each order is made when it is read, as few need to be kept."""
         if params is None or isinstance(params, SamplingParams):
             params = [params or SamplingParams()] * len(prompts)
@@ -71,6 +79,8 @@ class Jobs:
             raise RequestError(f"params must be a SamplingParams or a list of them, not {kind}")
         if len(params) != len(prompts):
             raise RequestError(f"there are {len(prompts)} prompts but {len(params)} params")
+        samples = sum(each.n for each in params if isinstance(each, SamplingParams))
+        checks.within("the call", samples, limits.SAMPLES_PER_CALL, "samples")
         read: dict[int, NDArray[np.int32]] = {}  # Trainers repeat a prompt once for each sample.
         rules: dict[int, Rules] = {}
         distinct: dict[Rules, Rules] = {}  # Settings mostly differ in their seeds or lengths alone.
@@ -79,7 +89,7 @@ class Jobs:
                 kind = type(settings).__name__
                 raise RequestError(f"params {index} is a {kind}, not a SamplingParams")
             if id(prompt) not in read:
-                read[id(prompt)] = self._prompt(prompt, _name("prompt", index, len(prompts)))
+                read[id(prompt)] = self._prompt(prompt, _name("prompt", index, len(prompts)), chat)
             if id(settings) not in rules:
                 found = self._rules(settings)
                 rules[id(settings)] = distinct.setdefault(found, found)
@@ -100,9 +110,12 @@ class Jobs:
         self, order: Order, seed: int, index: int, listener: Listener, *, blocks: bool
     ) -> Job:
         params, prompt = order.params, order.prompt
-        stop_ids, thinking, grammar, adapter = order.rules
-        draw = Draw(params, seed, index, stop_ids, len(prompt), thinking, grammar)
-        decode = self.vocabulary.text_with_special_tokens
+        stop_ids, bias, thinking, grammar, adapter = order.rules
+        draw = Draw(params, seed, index, stop_ids, len(prompt), thinking, grammar, bias)
+        stop_text = None
+        if params.stop:
+            detokenizer = self.vocabulary.detokenizer(prompt, special_tokens=True)
+            stop_text = StopStrings(params.stop, detokenizer)
         room = self.max_length - len(prompt)
         return Sequence(
             Task(draw, Extras.wanted_by(params), adapter, listener, blocks),
@@ -110,12 +123,17 @@ class Jobs:
             max_tokens=min(params.max_tokens or room, room),
             min_tokens=params.min_tokens,
             stop_ids=stop_ids,
-            stop_text=StopStrings(params.stop, decode) if params.stop else None,
+            stop_text=stop_text,
             salt=adapter.salt if adapter else bytes,
         )
 
     def scorings(
-        self, prompts: list[Any], completions: list[Any], params: ScoringParams, listener: Listener
+        self,
+        prompts: list[Any],
+        completions: list[Any],
+        params: ScoringParams,
+        chat: ChatOptions,
+        listener: Listener,
     ) -> list[Job]:
         if len(prompts) != len(completions):
             raise RequestError(
@@ -125,7 +143,7 @@ class Jobs:
         jobs, adapter = [], self._adapters.find(params.adapter)
         for index, pair in enumerate(zip(prompts, completions, strict=True)):
             name = _name("prompt", index, len(prompts))
-            prompt = self.vocabulary.prompt_ids(pair[0], name)
+            prompt = self.vocabulary.prompt_ids(pair[0], name, chat)
             given = self.vocabulary.completion_ids(pair[1], name.replace("prompt", "completion"))
             if len(prompt) + len(given) > self.max_length:
                 raise RequestError(
@@ -142,20 +160,25 @@ class Jobs:
         draw, ending, tokens = job.task.settings, job.ending, job.output.tokens.tolist()
         assert isinstance(draw, Draw)
         assert ending is not None
+        text, error = None, ending.error
+        if self.vocabulary.tokenizer is not None:
+            text = self.vocabulary.detokenizer(job.prompt).add(tokens, final=True)
+        if ending == NO_TOKEN_LEFT:
+            error = grammar_failure(draw, job.tokens()) or error
         return Rollout(
             prompt_ids=job.prompt.tolist(),
             token_ids=tokens,
             logprobs=job.output.logprobs.tolist(),
             versions=job.output.versions.tolist(),
-            text=self.vocabulary.text(tokens),
+            text=text,
             finish_reason=ending.reason,
             stop_reason=ending.stop,
-            error=ending.error,
+            error=error,
             prompt_index=prompt_index,
             sample_index=draw.sample_index,
             seed=draw.seed,
             cached_tokens=job.cached_tokens or 0,
-            forced=draw.thinking.forced(job.prompt, tokens) if draw.thinking else None,
+            forced=draw.thinking.forced(job.tokens(), len(job.prompt)) if draw.thinking else None,
             adapter_versions=_adapter_versions(job),
             **self._extras(job),
         )
@@ -173,8 +196,8 @@ class Jobs:
     def _extras(self, job: Job) -> dict[str, Any]:
         return {} if job.task.extras is None else job.task.extras.fields(self.vocabulary.size)
 
-    def _prompt(self, prompt: object, name: str) -> NDArray[np.int32]:
-        if len(ids := self.vocabulary.prompt_ids(prompt, name)) >= self.max_length:
+    def _prompt(self, prompt: object, name: str, chat: ChatOptions) -> NDArray[np.int32]:
+        if len(ids := self.vocabulary.prompt_ids(prompt, name, chat)) >= self.max_length:
             raise RequestError(
                 f"{name} has {len(ids)} tokens, which leaves no room to generate within "
                 f"max_model_len={self.max_length}"
@@ -186,26 +209,32 @@ class Jobs:
         self._check_reports(params)
         if params.stop_token_ids:
             vocabulary.checked_ids(params.stop_token_ids, "stop_token_ids")
-        if params.logit_bias:
-            vocabulary.checked_ids([*params.logit_bias], "logit_bias")
+        if bias := tuple((checked_biases(params.logit_bias) or {}).items()):
+            vocabulary.checked_ids([token for token, _ in bias], "logit_bias")
         if params.stop:
             vocabulary.require_tokenizer("a stop string")
         if params.return_experts and not self._has_experts:
             raise RequestError("return_experts needs a model with a mixture of experts")
         if params.thinking_budget is not None:
-            opening, closing = params.thinking_tokens
-            thinking = Thinking(
-                params.thinking_budget,
-                None if opening is None else vocabulary.single_id(opening, "thinking_tokens"),
-                vocabulary.single_id(closing, "thinking_tokens"),
-            )
-        stop_ids = (*params.stop_token_ids, *(() if params.ignore_eos else self._end_ids))
+            thinking = self._thinking(params.thinking_budget, *params.thinking_tokens)
+        stop_ids = frozenset(
+            (*params.stop_token_ids, *(() if params.ignore_eos else self._end_ids))
+        )
         if (grammar := self._grammars.of(params)) and not stop_ids:
             raise RequestError(
                 "an output that follows a grammar ends with a stop id, and there is none: "
                 "drop ignore_eos, or set stop_token_ids"
             )
-        return Rules(stop_ids, thinking, grammar, self._adapters.find(params.adapter))
+        return Rules(stop_ids, bias, thinking, grammar, self._adapters.find(params.adapter))
+
+    def _thinking(self, budget: int, opening: str | int | None, closing: str | int) -> Thinking:
+        """A turn starts after the template's generation prompt, or without one after an end id."""
+        first = None if opening is None else self.vocabulary.single_id(opening, "thinking_tokens")
+        last = self.vocabulary.single_id(closing, "thinking_tokens")
+        header = self.vocabulary.template.generation_prompt
+        header = list(takewhile(lambda token: token not in (first, last), header))
+        runs = [header] if header else [[each] for each in self._end_ids if each != first]
+        return Thinking(budget, first, last, tuple(map(tuple, runs)))
 
     def _check_reports(self, params: SamplingParams | ScoringParams) -> None:
         if (count := params.top_logprobs) > (size := self.vocabulary.size):

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 from rollout.engine.loop import Loop
@@ -22,7 +23,7 @@ class Request(Future[list[Rollout]]):
 
     def __init__(self, order: Order, jobs: Jobs, loop: Loop, engine: object) -> None:
         super().__init__()
-        self._loop = loop
+        self._loop, self._prompt = loop, order.prompt
         self._collector = collector = _Collector(self, order, jobs, engine)
         added = loop.post(lambda core: core.add(collector.samples))
         if added.done():
@@ -42,7 +43,10 @@ class Request(Future[list[Rollout]]):
         """Iterates, with `for` or `async for`, over each sample's tokens from its first on."""
         collector = self._collector
         self._loop.post(lambda core: core.batcher.follow(collector.samples))
-        return Stream(collector.feed, collector.jobs.vocabulary, self._loop.require_other_thread)
+        vocabulary, detokenizer = collector.jobs.vocabulary, None
+        if vocabulary.tokenizer is not None:
+            detokenizer = partial(vocabulary.detokenizer, self._prompt)
+        return Stream(collector.feed, detokenizer, self._loop.require_other_thread)
 
     def __await__(self) -> Generator[Any, None, list[Rollout]]:
         return asyncio.wrap_future(self).__await__()

@@ -13,6 +13,7 @@ from torch import nn
 
 from rollout import errors
 from rollout.api import Engine
+from rollout.chat.messages import plain_data
 from rollout.engine.options import resolve_device
 from rollout.engine.parallel import roles
 from rollout.engine.parallel.meeting import meet
@@ -92,15 +93,17 @@ class GroupEngine(Engine):
     def tokenizer(self) -> Any:
         return self._tokenizer if self._calls.rank else super().tokenizer
 
-    def generate(self, prompts: Any, params: Any = None, *, progress: bool | None = None) -> Any:
+    def generate(
+        self, prompts: Any, params: Any = None, *, progress: bool | None = None, **chat: Any
+    ) -> Any:
         prompts = as_batch(prompts, "prompts")
-        act = functools.partial(super().generate, prompts, params, progress=progress)
-        return self._call("generate", (_in_full(prompts), params), act)
+        act = functools.partial(super().generate, prompts, params, progress=progress, **chat)
+        return self._call("generate", (plain_data(prompts), params, _tool_names(chat)), act)
 
     def logprob(self, prompts: Any, completions: Any, **options: Any) -> Any:
         pair = as_batch(prompts, "prompts"), as_batch(completions, "completions")
         act = functools.partial(super().logprob, *pair, **options)
-        return self._call("logprob", (*map(_in_full, pair), options), act)
+        return self._call("logprob", (plain_data(pair), _tool_names(options)), act)
 
     def update_weights(self, source: Any, **options: Any) -> Any:
         settings, entries = UpdateOptions(**options), read_source(source)
@@ -182,9 +185,12 @@ class GroupEngine(Engine):
             yield tensor_entry(entry.name, entry.load())
 
 
-def _in_full(batch: list[Any]) -> list[object]:
-    """An array's `repr` leaves out its middle."""
-    return [each.tolist() if hasattr(each, "tolist") else each for each in batch]
+def _tool_names(options: dict[str, Any]) -> object:
+    """A function's `repr` has its address, which differs between the ranks."""
+    tools = plain_data(options.get("tools"))
+    if isinstance(tools, list):
+        tools = [getattr(each, "__name__", each) for each in tools]
+    return plain_data(options | {"tools": tools})
 
 
 def _require_same(call: list[str], others: list[list[str]]) -> None:

@@ -5,11 +5,10 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass, field
 
 from rollout.engine.scheduling.sequence import FinishReason, Output
-from rollout.prompts import Vocabulary
 from rollout.results import Delta
+from rollout.sampling.detokenizer import Detokenizer
 
 
 class Feed:
@@ -51,12 +50,16 @@ class Feed:
 class Stream:
     """An iterator of `Delta`, for `for` and for `async for`."""
 
-    def __init__(self, feed: Feed, vocabulary: Vocabulary, before_wait: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        feed: Feed,
+        detokenizer: Callable[[], Detokenizer] | None,
+        before_wait: Callable[[], None],
+    ) -> None:
         self._feed = feed
-        self._vocabulary = vocabulary
         self._before_wait = before_wait
         self._read = 0
-        self._texts: defaultdict[int, _Text] = defaultdict(_Text)
+        self._texts = None if detokenizer is None else defaultdict[int, Detokenizer](detokenizer)
 
     def __iter__(self) -> "Stream":
         return self
@@ -80,8 +83,9 @@ class Stream:
             raise self._feed.error or end
         sample_index, news, finish_reason = self._feed.items[self._read]
         self._read += 1
-        tokens = news.tokens.tolist()
-        text = self._texts[sample_index].extend(tokens, self._vocabulary, bool(finish_reason))
+        tokens, text = news.tokens.tolist(), None
+        if self._texts is not None:
+            text = self._texts[sample_index].add(tokens, final=finish_reason is not None)
         return Delta(
             sample_index=sample_index,
             token_ids=tokens,
@@ -90,22 +94,3 @@ class Stream:
             text=text,
             finish_reason=finish_reason,
         )
-
-
-@dataclass
-class _Text:
-    """Decodes new tokens after the previous piece, as their text can depend on what precedes."""
-
-    shown: list[int] = field(default_factory=list)
-    unshown: list[int] = field(default_factory=list)
-
-    def extend(self, tokens: list[int], vocabulary: Vocabulary, is_last: bool) -> str | None:
-        self.unshown += tokens
-        before, after = vocabulary.text(self.shown), vocabulary.text(self.shown + self.unshown)
-        if before is None or after is None:
-            return None
-        in_mid_character = after.endswith("\N{REPLACEMENT CHARACTER}")
-        if len(after) == len(before) or (in_mid_character and not is_last):
-            return ""
-        self.shown, self.unshown = self.unshown, []
-        return after[len(before) :]

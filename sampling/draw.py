@@ -19,10 +19,11 @@ class Draw:
     params: SamplingParams
     seed: int
     sample_index: int
-    stop_ids: tuple[int, ...]
+    stop_ids: frozenset[int]
     prompt_length: int
     thinking: Thinking | None = None
     grammar: Grammar | None = None
+    logit_bias: tuple[tuple[int, float], ...] = ()
 
     @property
     def stream(self) -> int:

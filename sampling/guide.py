@@ -1,61 +1,64 @@
-"""Follows samples token by token, to say what their grammars and thinking budgets allow next."""
+"""Follows samples token by token, to say what their grammars and thinking budgets allow next.
 
-from collections.abc import Sequence
+llguidance limits the work for each mask, and how much one takes depends on what the matcher has
+cached. So every matcher gets the same calls, whatever is drafted or preempted: one mask at each
+position, and then that position's token. Drafts go to a copy.
+"""
+
+import copy
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rollout.sampling.draw import Draw, Lines
+from rollout.sampling.grammar import matcher_error
 from rollout.sampling.mask import bit_words
-
-
-class _Place(NamedTuple):
-    length: int  # Tokens read, with the prompt's.
-    matched: int  # Tokens that the matcher has taken. Those of the reasoning pass it by.
-    spent: int | None  # The state of the `Thinking`.
 
 
 class Guide:
     def __init__(self, draw: Draw, prompt: NDArray[np.int32]) -> None:
-        self.draw = draw
+        self.draw, self._length = draw, len(prompt)
+        self.spent = draw.thinking.after_prompt(prompt) if draw.thinking else None
         self.matcher: Any = draw.grammar and draw.grammar.start()
-        self.place = _Place(
-            len(prompt), 0, draw.thinking.after_prompt(prompt) if draw.thinking else None
-        )
+        self.has_mask = False  # Whether the matcher has computed the mask for the next token.
+        if draw.grammar:
+            self._stop_bits = _bits_of(draw.stop_ids, draw.grammar.vocab_size)
 
-    def read(self, text: NDArray[np.int32], length: int) -> None:
-        """Reads on to the end of `text[:length]`."""
-        (start, matched, spent), thinking, grammar = (
-            self.place,
-            self.draw.thinking,
-            self.draw.grammar,
-        )
-        for token in text[start:length].tolist():
-            before, spent = spent, thinking.after(spent, token) if thinking else None
-            # A token that does not fit is a draft that cannot be accepted, or the sample's last.
-            if grammar and before is spent is None and token != grammar.end_id:
-                matched += self.matcher.try_consume_tokens([token])
-        self.place = _Place(length, matched, spent)
+    @property
+    def is_answering(self) -> bool:
+        """Whether the grammar binds the next token. Reasoning passes it by."""
+        return bool(self.matcher) and self.spent is None
 
-    def rewind(self, place: _Place) -> None:
-        if taken := self.place.matched - place.matched:
-            self.matcher.rollback(taken)
-        self.place = place
+    def fork(self) -> "Guide":
+        forked = copy.copy(self)
+        forked.matcher = self.matcher and self.matcher.deep_copy()
+        return forked
+
+    def read(self, tokens: NDArray[np.int32]) -> None:
+        """Reads on to the end of the sample's tokens. One that does not fit is a lasting error."""
+        thinking = self.draw.thinking
+        for length in range(self._length + 1, len(tokens) + 1):
+            if (was_answering := self.is_answering) and not self.has_mask:
+                self.matcher.compute_bitmask()
+            self.spent = thinking.after(self.spent, tokens[:length]) if thinking else None
+            if was_answering and self.is_answering:
+                self.matcher.consume_token(int(tokens[length - 1]))
+            self._length, self.has_mask = length, False
 
     def finish(self, words: NDArray[np.uint32]) -> None:
         """Makes the matcher's bits this sample's. It stops on its own ids, and only when it may."""
-        draw, is_answering = self.draw, self.place.spent is None
-        assert draw.grammar is not None
-        may_stop = is_answering and not self.matcher.is_error() and self.matcher.is_accepting()
-        if is_answering:
-            _set_bit(words, draw.grammar.end_id, False)
-        if is_answering and draw.thinking and draw.thinking.opening is not None:
-            _set_bit(words, draw.thinking.opening, self.place.length == draw.prompt_length)
-        for token in draw.stop_ids:
-            is_closing = not is_answering and draw.thinking and token == draw.thinking.closing
-            _set_bit(words, token, may_stop or bool(is_closing))
+        thinking = self.draw.thinking
+        if self.is_answering and thinking and thinking.opening is not None:
+            _set_bit(words, thinking.opening, self._length == self.draw.prompt_length)
+        if self.is_answering and not self.matcher.is_error() and self.matcher.is_accepting():
+            words |= self._stop_bits
+        else:
+            words &= ~self._stop_bits
+        if thinking and not self.is_answering:
+            _set_bit(words, thinking.closing, True)
 
 
 @dataclass(frozen=True)
@@ -69,36 +72,57 @@ def guidance(
     guides: Sequence[Any], lines: Lines, which: NDArray[np.int64], vocab_size: int
 ) -> Guidance:
     """Takes the lines depth by depth, so that each depth's masks are computed side by side."""
-    bits = np.empty((len(which), bit_words(vocab_size)), np.int32)
+    bits = np.empty((len(which), bit_words(vocab_size)), np.uint32)
     limited: list[int] = []
     forced: list[tuple[int, int]] = []
-    certain: dict[Guide, _Place] = {}
+    forks: dict[int, Guide] = {}
     depths = lines.depths[which]
     for depth in range(depths.max() + 1):
         at, bound = which[depths == depth], []
         for line, row, position in np.column_stack(
             (at, lines.rows[at], lines.positions[at])
         ).tolist():
-            guide = guides[row]
-            guide.read(lines.text[row], position)
-            certain.setdefault(guide, guide.place)
-            if (thinking := guide.draw.thinking) and thinking.forces(guide.place.spent):
+            if depth == 1:
+                forks[row] = guides[row].fork()
+            guide = forks[row] if depth else guides[row]
+            guide.read(lines.text[row, :position])
+            if (thinking := guide.draw.thinking) and thinking.forces(guide.spent):
                 forced.append((line, thinking.closing))
             elif guide.matcher:
-                bound.append((guide, len(limited)))
+                bound.append(guide)
                 limited.append(line)
-        _fill(bound, bits)
-    for guide, place in certain.items():
-        guide.rewind(place)
-    return Guidance(limited, bits[: len(limited)], forced)
+        _fill(bound, bits[len(limited) - len(bound) : len(limited)])
+    return Guidance(limited, bits[: len(limited)].view(np.int32), forced)
 
 
-def _fill(bound: list[tuple[Any, int]], bits: NDArray[np.int32]) -> None:
-    bits[[nth for guide, nth in bound if guide.place.spent is not None]] = -1
-    if answering := [(guide.matcher, nth) for guide, nth in bound if guide.place.spent is None]:
-        bound[0][0].draw.grammar.allow(answering, bits)
-    for guide, nth in bound:
-        guide.finish(bits[nth].view(np.uint32))
+def grammar_failure(draw: Draw, tokens: NDArray[np.int32]) -> str | None:
+    """Why the grammar lets no token follow these, if it does not."""
+    if draw.grammar is None:
+        return None
+    guide = Guide(draw, tokens[: draw.prompt_length])
+    guide.read(tokens)
+    _fill([guide], bits := np.empty((1, bit_words(draw.grammar.vocab_size)), np.uint32))
+    if guide.matcher.is_error():
+        return f"{draw.grammar.name} could not be followed: {matcher_error(guide.matcher)}"
+    if not bits.any():
+        return f"{draw.grammar.name} needs a stop id or the opening thinking token within its text"
+    return None
+
+
+def _fill(guides: list[Any], bits: NDArray[np.uint32]) -> None:
+    is_answering = np.array([each.is_answering for each in guides], bool)
+    bits[~is_answering] = 2**32 - 1
+    if matchers := [each.matcher for each in guides if each.is_answering]:
+        bits[is_answering] = guides[0].draw.grammar.masks(matchers)
+    for guide, words in zip(guides, bits, strict=True):
+        guide.has_mask = True
+        guide.finish(words)
+
+
+def _bits_of(ids: Collection[int], vocab_size: int) -> NDArray[np.uint32]:
+    is_listed = np.zeros(32 * bit_words(vocab_size), bool)
+    is_listed[np.fromiter(ids, np.int64)] = True
+    return np.packbits(is_listed, bitorder="little").view(np.uint32)
 
 
 def _set_bit(words: NDArray[np.uint32], token: int, value: bool) -> None:

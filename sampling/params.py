@@ -1,20 +1,21 @@
 """The settings of a sampling or scoring request."""
 
-import json
 import math
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from rollout import checks
+from rollout import checks, limits
 from rollout.errors import RequestError
+from rollout.sampling.schema import schema_text
 
 # Within these limits no logit can overflow float32.
 _LEAST_TEMPERATURE = 1e-20
 _MOST_ADDED = 1e9
 _MOST_FACTOR = 1e3
 
+_LOGPROB_MODES = ("tempered", "raw", "filtered")
 GRAMMAR_FIELDS = ("json_schema", "regex", "choices")
 
 
@@ -77,7 +78,6 @@ class SamplingParams:
     adapter: str | None = None
 
     def __post_init__(self) -> None:
-        checks.choice("logprob_mode", self.logprob_mode, ("tempered", "raw", "filtered"))
         _store(
             self,
             n=checks.integer("n", self.n, 1),
@@ -89,24 +89,28 @@ class SamplingParams:
             top_k=max(0, _optional_integer("top_k", self.top_k, -1) or 0),
             top_p=checks.number("top_p", self.top_p, 0, 1),
             min_p=checks.number("min_p", self.min_p, 0, 1),
-            logit_bias=_biases(self.logit_bias),
+            logit_bias=checked_biases(self.logit_bias),
             repetition_penalty=checks.number(
                 "repetition_penalty", self.repetition_penalty, 1 / _MOST_FACTOR, _MOST_FACTOR
             ),
             presence_penalty=_added("presence_penalty", self.presence_penalty),
             frequency_penalty=_added("frequency_penalty", self.frequency_penalty),
-            json_schema=_schema_text(self.json_schema),
-            choices=None if self.choices is None else _strings("choices", self.choices),
+            json_schema=None if self.json_schema is None else schema_text(self.json_schema),
+            regex=_optional_text("regex", self.regex, limits.REGEX_CHARACTERS),
+            choices=None if self.choices is None else _choices(self.choices),
             thinking_budget=_optional_integer("thinking_budget", self.thinking_budget, 0),
             thinking_tokens=_thinking_tokens(self.thinking_tokens),
-            stop=_strings("stop", self.stop, "; ids go in stop_token_ids"),
-            stop_token_ids=_ids("a stop token id", self.stop_token_ids),
+            stop=_strings("stop", self.stop, limits.STOP_STRINGS, limits.STOP_STRING_CHARACTERS),
+            stop_token_ids=_ids("stop_token_ids", self.stop_token_ids, limits.STOP_IDS),
+            logprob_mode=checks.choice("logprob_mode", self.logprob_mode, _LOGPROB_MODES),
             ignore_eos=checks.flag("ignore_eos", self.ignore_eos),
             top_logprobs=checks.integer("top_logprobs", self.top_logprobs, 0),
-            logprob_token_ids=_ids("an id in logprob_token_ids", self.logprob_token_ids),
+            logprob_token_ids=_ids("logprob_token_ids", self.logprob_token_ids, limits.LISTED_IDS),
+            adapter=_optional_text("adapter", self.adapter, limits.TEXT_CHARACTERS),
             return_mask=checks.flag("return_mask", self.return_mask),
             return_experts=checks.flag("return_experts", self.return_experts),
         )
+        checks.within("n", self.n, limits.SAMPLES_PER_PROMPT, "samples")
         if self.top_p == 0:
             raise RequestError("top_p must be above 0; for greedy sampling set temperature=0")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
@@ -134,7 +138,8 @@ class ScoringParams:
             temperature=_temperature(self.temperature),
             top_logprobs=checks.integer("top_logprobs", self.top_logprobs, 0),
             entropy=checks.flag("entropy", self.entropy),
-            logprob_token_ids=_ids("an id in logprob_token_ids", self.logprob_token_ids),
+            logprob_token_ids=_ids("logprob_token_ids", self.logprob_token_ids, limits.LISTED_IDS),
+            adapter=_optional_text("adapter", self.adapter, limits.TEXT_CHARACTERS),
         )
 
 
@@ -156,10 +161,6 @@ def _moves_logits(params: SamplingParams) -> bool:
 
 
 def _check_grammar(params: SamplingParams) -> None:
-    if params.regex is not None and not isinstance(params.regex, str):
-        raise RequestError(f"regex must be a string, not {params.regex!r}")
-    if params.choices == ():
-        raise RequestError("choices is empty; it needs at least one string")
     names = [n for n in GRAMMAR_FIELDS if getattr(params, n) is not None]
     if len(names) > 1:
         raise RequestError(f"{' and '.join(names)} are both set; an output follows one grammar")
@@ -170,7 +171,7 @@ def _check_grammar(params: SamplingParams) -> None:
 def _temperature(value: object) -> float:
     temperature = checks.number("temperature", value, 0, 1 / _LEAST_TEMPERATURE)
     if 0 < temperature < _LEAST_TEMPERATURE:
-        raise RequestError(f"temperature {value!r} is too small to divide by; 0 is greedy")
+        raise RequestError(f"temperature {temperature} is too small to divide by; 0 is greedy")
     return temperature
 
 
@@ -178,63 +179,60 @@ def _optional_integer(name: str, value: object, least: int | None = None) -> int
     return None if value is None else checks.integer(name, value, least)
 
 
+def _optional_text(name: str, value: object, most: int) -> str | None:
+    return None if value is None else checks.text(name, value, most)
+
+
 def _added(name: str, value: object) -> float:
     return checks.number(name, value, -_MOST_ADDED, _MOST_ADDED)
 
 
-def _biases(value: object) -> dict[int, float] | None:
+def checked_biases(value: object) -> dict[int, float] | None:
     """An id may come as a string, as it does from JSON."""
     if value is None:
         return None
     if not isinstance(value, Mapping):
-        raise RequestError(f"logit_bias must map token ids to numbers, not {value!r}")
+        raise RequestError(f"logit_bias must map token ids to numbers, not {checks.shown(value)}")
+    checks.within("logit_bias", len(value), limits.LISTED_IDS, "ids")
     biases = {}
     for key, bias in value.items():
         is_spelled = isinstance(key, str) and key.isdecimal() and len(key) < 20
         token = checks.integer("an id in logit_bias", int(key) if is_spelled else key, 0)
-        is_ban = isinstance(bias, float) and bias == -math.inf
+        is_ban = isinstance(bias := checks.plain(bias), float) and bias == -math.inf
         biases[token] = -math.inf if is_ban else _added(f"logit_bias[{token}]", bias)
     return biases or None
 
 
-def _schema_text(schema: object) -> str | None:
-    """A class stands for its `model_json_schema()`, which pydantic's models have."""
-    if schema is None:
-        return None
-    if isinstance(schema, type) and hasattr(schema, "model_json_schema"):
-        schema = schema.model_json_schema()
-    try:
-        parsed = json.loads(schema) if isinstance(schema, str) else schema
-        if isinstance(parsed, Mapping):
-            return json.dumps(dict(parsed), allow_nan=False)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise RequestError(f"json_schema is not valid JSON: {error}") from error
-    raise RequestError(f"json_schema must be a JSON object or a pydantic model, not {schema!r}")
-
-
 def _thinking_tokens(value: object) -> tuple[object, ...]:
-    tokens = _items(value)
+    name = "thinking_tokens"
+    tokens = [checks.plain(each) for each in checks.items(name, value, 2)]
     if len(tokens) != 2 or tokens[1] is None:
-        raise RequestError(f"thinking_tokens must be (opening, closing), not {value!r}")
+        raise RequestError(f"{name} must be (opening, closing), not {checks.shown(value)}")
     return tuple(
-        each if isinstance(each, str) else _optional_integer("a thinking token's id", each, 0)
+        checks.text(name, each, limits.STOP_STRING_CHARACTERS)
+        if isinstance(each, str)
+        else _optional_integer(f"an id in {name}", each, 0)
         for each in tokens
     )
 
 
-def _strings(name: str, value: object, advice: str = "") -> tuple[object, ...]:
-    for string in (strings := _items(value)):
+def _choices(value: object) -> tuple[str, ...]:
+    if not (choices := _strings("choices", value, limits.CHOICES, limits.GRAMMAR_CHARACTERS)):
+        raise RequestError("choices is empty; it needs at least one string")
+    checks.within("choices", sum(map(len, choices)), limits.GRAMMAR_CHARACTERS, "characters")
+    return choices
+
+
+def _strings(name: str, value: object, most: int, longest: int) -> tuple[str, ...]:
+    for string in (strings := checks.items(name, value, most)):
         if not isinstance(string, str) or not string:
-            raise RequestError(f"{name} holds non-empty strings, not {string!r}{advice}")
-    return strings
+            advice = "; ids go in stop_token_ids" * (name == "stop")
+            raise RequestError(
+                f"{name} holds non-empty strings, not {checks.shown(string)}{advice}"
+            )
+    return tuple(checks.text(f"a string in {name}", each, longest) for each in strings)
 
 
-def _ids(name: str, value: object) -> tuple[int, ...]:
-    listed = value.tolist() if hasattr(value, "tolist") else value  # An array or a tensor.
-    return tuple(checks.integer(name, each, 0) for each in _items(listed))
-
-
-def _items(value: object) -> tuple[object, ...]:
-    if value is None:
-        return ()
-    return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+def _ids(name: str, value: object, most: int) -> tuple[int, ...]:
+    one = f"an id in {name}"
+    return tuple(checks.integer(one, each, 0) for each in checks.items(name, value, most))

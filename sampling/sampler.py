@@ -46,7 +46,7 @@ class Sampler:
         self._state = state
         self._vocab_size = vocab_size
         self._settings = np.zeros(len(state), _SETTINGS)
-        self._chosen = np.zeros((len(state), 0), np.int32)
+        self._chosen = [np.empty(0, np.int32)] * len(state)
         # The part of each history that the host holds.
         self._unsent = np.zeros(len(state), np.int64)
         self.steering = Steering(len(state))
@@ -56,10 +56,7 @@ class Sampler:
         for row, draw, past in arrivals:
             self._settings[row], self._unsent[row] = self._row_settings(draw.params), 0
             self.steering.admit(row, draw, past)
-            if chosen := draw.params.logprob_token_ids:
-                if (missing := len(chosen) - self._chosen.shape[1]) > 0:
-                    self._chosen = np.pad(self._chosen, ((0, 0), (0, missing)))
-                self._chosen[row, : len(chosen)] = chosen
+            self._chosen[row] = np.array(draw.params.logprob_token_ids, np.int32)
         states = [(row, draw.stream, history_hash(past), past[-1]) for row, draw, past in arrivals]
         sent = upload(np.array(states, np.int64), self._state.device)
         self._state.index_copy_(0, sent[:, 0], sent[:, 1:])
@@ -100,7 +97,10 @@ class Sampler:
 
         chosen, kept = None, None
         if count := settings["chosen_count"].max():
-            chosen = upload(self._chosen[lines.rows, :count], logits.device)
+            table = np.zeros((len(settings), count), np.int32)
+            for line in np.flatnonzero(settings["chosen_count"]).tolist():
+                table[line, : settings["chosen_count"][line]] = self._chosen[lines.rows[line]]
+            chosen = upload(table, logits.device)
         if settings["returns_mask"].any():
             kept = _kept(allowed, cutoff, on_device["draw_scale"] == 0, tokens)
         top, scale = int(settings["top_logprobs"].max()), on_device["report_scale"]

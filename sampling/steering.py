@@ -30,21 +30,21 @@ _SETTINGS = np.dtype(
 class Steering:
     def __init__(self, rows: int) -> None:
         self._settings = np.zeros(rows, _SETTINGS)
-        self._stop_ids: list[tuple[int, ...]] = [()] * rows
+        self._stop_ids: list[Any] = [None] * rows
         self._biases: list[Any] = [None] * rows
         self._guides: list[Guide | None] = [None] * rows
         self._reads_text = np.zeros(rows, bool)
         self._steered_until = np.zeros(rows, np.int64)
 
     def admit(self, row: int, draw: Draw, past: NDArray[np.int32]) -> None:
-        params, bias = draw.params, draw.params.logit_bias
+        params, bias = draw.params, dict(draw.logit_bias)
         is_penalised, is_guided = has_penalty(params), bool(draw.grammar or draw.thinking)
         first_stop = min(draw.prompt_length + params.min_tokens, 2**31) if draw.stop_ids else 0
         self._settings[row] = (
             bool(bias), is_penalised, is_guided, first_stop, draw.prompt_length,
             (params.repetition_penalty, params.presence_penalty, params.frequency_penalty),
         )  # fmt: skip
-        self._stop_ids[row] = draw.stop_ids
+        self._stop_ids[row] = np.fromiter(draw.stop_ids, np.int64) if params.min_tokens else None
         self._biases[row] = bias and (np.array([*bias]), np.array([*bias.values()], np.float32))
         self._guides[row] = Guide(draw, past[: draw.prompt_length]) if is_guided else None
         self._reads_text[row] = is_penalised or is_guided
@@ -66,17 +66,16 @@ class Steering:
             past = lines.text[lines.rows[which], : ends.max()]
             arrays = which, past, np.column_stack((some["prompt_length"], ends)), some["penalties"]
             penalise(logits, *(upload(each, logits.device) for each in arrays))
-        if early := np.flatnonzero(lines.positions < settings["first_stop"]).tolist():
-            banned = [(line, each) for line in early for each in self._stop_ids[lines.rows[line]]]
-            _fill(logits, banned, -torch.inf)
+        if len(early := np.flatnonzero(lines.positions < settings["first_stop"])):
+            banned = [self._stop_ids[row] for row in lines.rows[early].tolist()]
+            logits.view(-1).index_fill_(0, _cells(logits, early, banned), -torch.inf)
         if len(which := np.flatnonzero(settings["is_guided"])):
             self._guide(logits, lines, which)
         return logits
 
     def _add_biases(self, logits: Tensor, lines: Lines, which: NDArray[np.int64]) -> None:
         ids, biases = zip(*(self._biases[row] for row in lines.rows[which].tolist()), strict=True)
-        cells = np.concatenate(ids) + np.repeat(which * logits.shape[1], [len(i) for i in ids])
-        sent = upload(cells, logits.device)
+        sent = _cells(logits, which, ids)
         biased = logits.take(sent) + upload(np.concatenate(biases), logits.device)
         logits.view(-1).scatter_(0, sent, biased)
 
@@ -88,10 +87,12 @@ class Steering:
             allowed = unpack(upload(told.bits, device), vocab_size)
             logits.index_copy_(0, limited, logits[limited].masked_fill_(~allowed, -torch.inf))
         if told.forced:
-            logits.index_fill_(0, upload(np.array(told.forced)[:, 0], device), -torch.inf)
-            _fill(logits, told.forced, 0)
+            which, tokens = np.array(told.forced).T
+            logits.index_fill_(0, upload(which, device), -torch.inf)
+            logits.view(-1).index_fill_(0, _cells(logits, which, tokens[:, None]), 0)
 
 
-def _fill(logits: Tensor, cells: list[tuple[int, int]], value: float) -> None:
-    line, token = np.array(cells).T
-    logits.view(-1).index_fill_(0, upload(line * logits.shape[1] + token, logits.device), value)
+def _cells(logits: Tensor, lines: NDArray[np.int64], ids: Any) -> Tensor:
+    """The flat indexes of some ids in each of these lines."""
+    starts = np.repeat(lines * logits.shape[1], [len(each) for each in ids])
+    return upload(starts + np.concatenate(ids), logits.device)

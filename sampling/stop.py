@@ -1,10 +1,11 @@
 """Which ids and strings end a rollout."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
+
+from rollout.sampling.detokenizer import Detokenizer
 
 
 def end_ids(*sources: object) -> tuple[int, ...]:
@@ -17,24 +18,30 @@ def end_ids(*sources: object) -> tuple[int, ...]:
     return tuple(sorted(found))
 
 
-@dataclass(frozen=True)
 class StopStrings:
-    strings: Sequence[str]
-    decode: Callable[[list[int]], str]
+    """Follows one sample's text."""
+
+    def __init__(self, strings: Sequence[str], detokenizer: Detokenizer) -> None:
+        self._strings, self._detokenizer = strings, detokenizer
+        self._longest = max(map(len, strings))
+        self._tail, self._read = "", 0
 
     def __call__(self, output: NDArray[np.int32]) -> str | None:
-        """The stop string that the output's last token completes; of several, the first to end."""
-        # A token has at least one byte. The spare tokens absorb what a decoder does at its start.
-        reach = max(len(string.encode()) for string in self.strings) + 4
-        tail = output[-reach:].tolist()
-        text = self.decode(tail)
-        present = [string for string in self.strings if string in text]
-        if not present:
-            return None
-        before = self.decode(tail[:-1])
+        """The stop string that the output's last token completes; of several, the first to end.
+
+        Each call's output must be longer than the one before.
+        """
+        *earlier, last = output[self._read :].tolist()
+        before = (self._tail + self._detokenizer.add(earlier))[-self._longest :]
+        self._tail, self._read = before + self._detokenizer.add([last]), len(output)
         ends = {
             string: start + len(string)
-            for string in present
-            if (start := text.find(string, before.rfind(string) + 1)) >= 0
+            for string in self._strings
+            if (start := find_stop(self._tail, string, len(before))) >= 0
         }
         return min(ends, key=ends.__getitem__, default=None)
+
+
+def find_stop(text: str, string: str, old: int) -> int:
+    """Where the string starts if it ends after the text's first `old` characters, or else -1."""
+    return text.find(string, max(old - len(string) + 1, 0))

@@ -6,7 +6,13 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-LEAVES = ("rollout.background", "rollout.errors", "rollout.checks", "rollout.version")
+LEAVES = (
+    "rollout.background",
+    "rollout.errors",
+    "rollout.checks",
+    "rollout.limits",
+    "rollout.version",
+)
 MAY_IMPORT = {
     "kernels": ["kernels"],
     "sampling": ["kernels", "sampling"],

@@ -143,4 +143,4 @@ def _unsteered(draw: Draw) -> Draw:
     params = SamplingParams(
         temperature=own.temperature, top_k=own.top_k, top_p=own.top_p, min_p=own.min_p
     )
-    return Draw(params, draw.seed, draw.sample_index, (), draw.prompt_length)
+    return Draw(params, draw.seed, draw.sample_index, frozenset(), draw.prompt_length)

@@ -7,6 +7,8 @@ from numpy.typing import NDArray
 
 from rollout.engine.scheduling.sequence import Output, Sequence, Task
 
+_LISTED_STOP_IDS = 8
+
 
 class Rows(Generic[Task]):
     """Lengths count the prompt too. In every row, computed <= length <= limit."""
@@ -24,8 +26,8 @@ class Rows(Generic[Task]):
         self.page_count = np.zeros(count, np.int64)
         self.draws = np.zeros(count, bool)
         self.decoding = np.zeros(count, bool)  # Has drawn a token since its admission.
-        self.watches_text = np.zeros(count, bool)
-        self.stop_ids = np.full((count, 1), -1, np.int32)
+        self.checks_every_token = np.zeros(count, bool)  # For stop strings, or more stop ids.
+        self.stop_ids = np.full((count, _LISTED_STOP_IDS), -1, np.int32)
 
         # These are large, but the system backs only the parts that get written.
         self.pages = np.zeros((count, -(-max_length // page_size)), np.int32)
@@ -50,17 +52,17 @@ class Rows(Generic[Task]):
         self.length[row], self.known[row] = len(tokens), known
         self.limit[row] = first + sequence.max_tokens if sequence.given is None else len(tokens)
         self.draws[row], self.decoding[row] = sequence.given is None, False
-        self.watches_text[row] = sequence.stop_text is not None
         self.page_count[row] = len(pages)
         self.pages[row, : len(pages)] = pages
         self.tokens[row, : len(tokens)] = tokens
         self.logprobs[row, first:known] = output.logprobs
         self.versions[row, first:known] = output.versions
 
-        if (missing := len(sequence.stop_ids) - self.stop_ids.shape[1]) > 0:
-            self.stop_ids = np.pad(self.stop_ids, ((0, 0), (0, missing)), constant_values=-1)
+        is_listed = len(sequence.stop_ids) <= _LISTED_STOP_IDS
+        self.checks_every_token[row] = sequence.stop_text is not None or not is_listed
         self.stop_ids[row] = -1
-        self.stop_ids[row, : len(sequence.stop_ids)] = sequence.stop_ids
+        if is_listed:
+            self.stop_ids[row, : len(sequence.stop_ids)] = list(sequence.stop_ids)
         return row
 
     def vacate(self, row: int) -> Sequence[Task]:

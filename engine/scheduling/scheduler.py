@@ -12,12 +12,16 @@ from rollout.engine.scheduling.pages import PagePool
 from rollout.engine.scheduling.plan import LAST_DRAWN, Plan, ScoredRun
 from rollout.engine.scheduling.prefix import Match, PrefixCache
 from rollout.engine.scheduling.rows import Rows
-from rollout.engine.scheduling.sequence import NO_OUTPUT, Ending, Output, Sequence, Task
+from rollout.engine.scheduling.sequence import (
+    NO_OUTPUT,
+    NO_TOKEN_LEFT,
+    Ending,
+    Output,
+    Sequence,
+    Task,
+)
 
 _AT_LENGTH = Ending("length")
-_BROKEN_LOGITS = Ending(
-    "error", error="the logits held NaN or +inf, or no token was left to draw from"
-)
 
 
 @dataclass(frozen=True)
@@ -186,14 +190,14 @@ class Scheduler(Generic[Task]):
         rows.versions[at, position] = version
         rows.known[at] = position + 1  # Of a row's several, the last is the one that stays.
 
-        may_end = (rows.stop_ids[at] == tokens[kept, None]).any(1) | rows.watches_text[at]
+        may_end = (rows.stop_ids[at] == tokens[kept, None]).any(1) | rows.checks_every_token[at]
         may_end |= position + 1 == rows.limit[at]
         endings: dict[int, Ending] = {}
         for row, length in np.column_stack((at, position + 1))[may_end].tolist():
             if row not in endings and (ending := self._ending(row, length)):
                 endings[row], rows.known[row] = ending, length
         for row in owners[holds & is_broken].tolist():
-            endings.setdefault(row, _BROKEN_LOGITS)
+            endings.setdefault(row, NO_TOKEN_LEFT)
         if plan.has_drafts:
             rows.length[at], rows.computed[at] = rows.known[at], rows.known[at] - 1
             kept = kept[position < rows.known[at]]
@@ -345,11 +349,14 @@ class Scheduler(Generic[Task]):
     def _ending(self, row: int, length: int) -> Ending | None:
         rows, sequence = self._rows, self._rows.sequences[row]
         output = rows.tokens[row, len(sequence.prompt) : length]
-        if output[-1] in sequence.stop_ids:
-            return Ending("stop", int(output[-1]))
+        if (token := int(output[-1])) in sequence.stop_ids:
+            return Ending("stop", token)
         watching = sequence.stop_text if len(output) > sequence.min_tokens else None
-        if watching and (string := watching(output)):
-            return Ending("stop", string)
+        try:
+            if watching and (string := watching(output)):
+                return Ending("stop", string)
+        except Exception as error:  # The tokenizer is the user's code.
+            return Ending("error", error=f"token {token} could not be decoded: {error!r}")
         return _AT_LENGTH if length == rows.limit[row] else None
 
     def _retire(self, row: int) -> None:

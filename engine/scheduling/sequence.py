@@ -31,6 +31,11 @@ class Ending:
     error: str | None = None
 
 
+NO_TOKEN_LEFT = Ending(
+    "error", error="the logits held NaN or +inf, or no token was left to draw from"
+)
+
+
 @dataclass(eq=False)
 class Sequence(Generic[Task]):
     """While it has a row, its newest output is there and `output` lags behind."""
@@ -39,7 +44,7 @@ class Sequence(Generic[Task]):
     prompt: NDArray[np.int32]
     max_tokens: int = 0
     min_tokens: int = 0
-    stop_ids: tuple[int, ...] = ()
+    stop_ids: frozenset[int] = frozenset()
     stop_text: Callable[[NDArray[np.int32]], str | None] | None = None
     given: NDArray[np.int32] | None = None  # A completion to score, instead of drawing one.
     salt: Callable[[], bytes] = bytes  # KV is shared only under equal salts. Fixed while it runs.

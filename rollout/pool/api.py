@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, cast
 
 from torch import nn
 
+from rollout import checks
 from rollout.api import Engine
 from rollout.errors import ModelError
 from rollout.loading import find_model
@@ -62,7 +63,13 @@ class EnginePool(Engine):
         self._control = cast("Control", self._pool)
         self._finalizer = weakref.finalize(self, self._pool.close)
         atexit.register(self._finalizer)  # Again, so that it runs before Ray's own.
-        self._load(found, load, int(seed), self._pool.fleet.max_model_len)
+        self._load(
+            found,
+            load,
+            int(seed),
+            self._pool.fleet.max_model_len,
+            checks.plain(options["vocab_limit"]),
+        )
 
     @property
     def fingerprint(self) -> str:

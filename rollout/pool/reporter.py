@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
+from rollout.chat.template import ChatOptions
 from rollout.engine.core import Core
 from rollout.engine.extras import Extras
 from rollout.engine.scheduling.sequence import Output
@@ -25,11 +26,13 @@ class Reporter:
         orders: dict[tuple[int, int], Order] = {}
         for each in work:
             if isinstance(each, Scoring):
-                (job,) = self._jobs.scorings([each.prompt], [each.given], each.params, self)
+                (job,) = self._jobs.scorings(
+                    [each.prompt], [each.given], each.params, ChatOptions(), self
+                )
                 job.task.blocks = False  # It waits out a broken transfer, which the pool mends.
             else:
                 if (group := (id(each.prompt), id(each.params))) not in orders:
-                    (orders[group],) = self._jobs.orders([each.prompt], each.params)
+                    (orders[group],) = self._jobs.orders([each.prompt], each.params, ChatOptions())
                 order = orders[group]
                 job = self._jobs.sample(order, each.seed, each.sample_index, self, blocks=False)
                 job.max_tokens, job.output = each.max_tokens, each.output

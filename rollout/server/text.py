@@ -3,39 +3,49 @@
 from collections.abc import Sequence
 
 from rollout import Engine, Rollout
+from rollout.chat.template import ChatOptions
 from rollout.prompts import Vocabulary
+from rollout.sampling.detokenizer import Detokenizer
+from rollout.sampling.stop import find_stop
+
+_NO_OPTIONS = ChatOptions()
 
 
 class Text:
     def __init__(self, engine: Engine) -> None:
-        self._vocabulary = Vocabulary(engine.vocab_size, engine.tokenizer)
+        self._vocabulary = Vocabulary(engine.vocab_size, engine.tokenizer, engine.max_model_len)
 
-    def ids(self, prompt: object, name: str) -> list[int]:
+    def ids(self, prompt: object, name: str, chat: ChatOptions = _NO_OPTIONS) -> list[int]:
         """What the engine would make of this prompt."""
-        ids: list[int] = self._vocabulary.prompt_ids(prompt, name).tolist()
+        ids: list[int] = self._vocabulary.prompt_ids(prompt, name, chat).tolist()
         return ids
 
-    def of_token(self, token: int) -> str:
+    def after(self, prompt: list[int], *, special_tokens: bool) -> Detokenizer:
+        """Without a tokenizer, all text is empty."""
         if self._vocabulary.tokenizer is None:
-            return f"token_id:{token}"
-        return self._vocabulary.text_with_special_tokens([token])
+            return Detokenizer(lambda token: b"", ())
+        return self._vocabulary.detokenizer(prompt, special_tokens=special_tokens)
 
-    def of_ids(self, ids: list[int], *, special_tokens: bool) -> str:
-        if special_tokens and self._vocabulary.tokenizer is not None:
-            return self._vocabulary.text_with_special_tokens(ids)
-        return self._vocabulary.text(ids) or ""
+    def tokens_after(self, prompt: list[int]) -> Detokenizer:
+        """For the tokens beside logprobs. Without a tokenizer, each is named by its id."""
+        if self._vocabulary.tokenizer is None:
+            return Detokenizer(lambda token: b"token_id:%d" % token, ())
+        return self.after(prompt, special_tokens=True)
 
     def before_stop(self, rollout: Rollout, *, special_tokens: bool = False) -> str:
         ids, stop = rollout.token_ids, rollout.stop_reason
-        text = self.of_ids(
-            ids[:-1] if isinstance(stop, int) else ids, special_tokens=special_tokens
-        )
+        shown = self.after(rollout.prompt_ids, special_tokens=special_tokens)
         if not isinstance(stop, str):
-            return text
-        # The string ends in the last token. One with a special token in it may not be in the text.
-        earliest = len(text) - len(self.of_token(ids[-1])) - len(stop)
-        start = text.find(stop, max(earliest, 0))
-        return text if start < 0 else text[:start]
+            return shown.add(ids if stop is None else ids[:-1], final=True)
+        # The string was found among special tokens too, which this text may leave out.
+        whole = self.after(rollout.prompt_ids, special_tokens=True)
+        pieces = [whole.add([token]) for token in ids]
+        text = "".join(pieces)
+        left, kept = find_stop(text, stop, len(text) - len(pieces[-1])), []
+        for token, piece in zip(ids, pieces, strict=True):
+            kept.append(shown.add([token])[: max(left, 0)])
+            left -= len(piece)
+        return "".join(kept)
 
 
 class Holdback:
@@ -51,3 +61,15 @@ class Holdback:
         count = max(len(text) - self._reach, 0)
         self._held, self.released = text[count:], self.released + count
         return text[:count]
+
+
+def token_texts(
+    detokenizer: Detokenizer, ids: list[int], others: list[list[int]], *, final: bool
+) -> list[tuple[str, list[str]]]:
+    """What each token adds to the text, and what each of the others would have in its place."""
+    texts = []
+    for index, (token, row) in enumerate(zip(ids, others or [[]] * len(ids), strict=True), 1):
+        is_last = final and index == len(ids)
+        instead = [detokenizer.peek(each, final=is_last) for each in row]
+        texts.append((detokenizer.add([token], final=is_last), instead))
+    return texts

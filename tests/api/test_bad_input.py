@@ -71,7 +71,7 @@ def test_bad_calls_change_nothing(w0, device):
         "flat list": lambda e: e.generate([[[1], [2, 3]]]),
         r"shape \[1, 2\]": lambda e: e.submit(torch.tensor([[1, 2]])),
         "NoneType": lambda e: e.generate(None),
-        "not dict": lambda e: e.generate({"input_ids": [1]}),
+        "not dict": lambda e: e.generate({"prompt": [1]}),
         "text, which needs a tokenizer": lambda e: e.generate("hello"),
         "stop string needs a tokenizer": lambda e: e.generate([[1]], SamplingParams(stop="a")),
         "stop_token_ids has id 999": lambda e: e.submit([1], SamplingParams(stop_token_ids=[999])),

@@ -9,7 +9,16 @@ import pytest
 
 from rollout import RequestError, SamplingParams, train
 from rollout.sampling import grammar
-from tests.tiny import EOS, SMOL, open_engine, random_ids, tiny_model, tiny_tokenizer
+from tests.drafters import Oracle, open_speculating
+from tests.tiny import (
+    EOS,
+    SMOL,
+    open_engine,
+    piece_tokenizer,
+    random_ids,
+    tiny_model,
+    tiny_tokenizer,
+)
 
 SCHEMA = {
     "type": "object",
@@ -136,3 +145,105 @@ def test_on_a_real_model_and_tokenizer(device):
     assert {each.prompt_index for each in rollouts} == {0, 1, 2}
     for each in rollouts:
         assert_parses([*GRAMMARS][each.prompt_index], each.text)
+
+
+def with_tags(special=()):
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_tokens(["<think>", "</think>"])
+    tokenizer.add_tokens(list(special), special_tokens=True)
+    return tokenizer
+
+
+@pytest.mark.parametrize(
+    ("head", "options", "tag"),
+    [(272, {}, 262), (262, {}, None), (256, {}, None), (272, {"vocab_limit": 262}, None)],
+    ids=["padded head", "short head", "head without an end id", "vocab_limit"],
+)
+def test_a_grammar_spells_added_tokens_whatever_the_heads_size(head, options, tag):
+    patterns = ["<think>[a-z]{3}</think>[0-9]", "a<e>b<image>", "(<think>|<s>|x){3}"]
+    params = [
+        SamplingParams(n=6, seed=0, max_tokens=60, regex=each, stop_token_ids=[0])
+        for each in patterns
+    ]
+    tokenizer = with_tags(["<image>"])
+    with open_engine(tiny_model(vocab_size=head), tokenizer=tokenizer, **options) as engine:
+        rollouts = engine.generate([[1], [2], [3]], params)
+    for each in rollouts:
+        assert re.fullmatch(patterns[each.prompt_index] + "!", each.text)  # Id 0 is "!".
+        assert each.finish_reason == "stop"
+    assert rollouts[0].token_ids[0] == (tag or tokenizer.convert_tokens_to_ids("<"))
+
+
+def test_any_character_may_be_in_a_choice(engine):
+    odd = [*map(chr, range(0xA2)), "\\u0041", "\u2028", "\ufeff", "\U0010ffff", "😀", "//", "<e>"]
+    params = [SamplingParams(choices=[f"{each}."], seed=k) for k, each in enumerate(odd)]
+    assert [each.text for each in engine.generate(["x"] * len(odd), params)] == [
+        f"{each}." for each in odd
+    ]
+
+
+def test_a_sentencepiece_text_has_the_spaces_of_its_grammar(w0):
+    with open_engine(w0, tokenizer=piece_tokenizer()) as engine:
+        for choice in (" Paris now.", "Paris"):
+            assert engine.generate("a", SamplingParams(choices=[choice]))[0].text == choice
+
+
+WIDE = {"type": "object", "properties": {f"p{i}": {"type": "integer"} for i in range(700)}}
+SOMETIMES_TOO_WIDE = {
+    "type": "object",
+    "properties": {"answer": {"anyOf": [{"type": "boolean"}, WIDE]}},
+    "required": ["answer"],
+    "additionalProperties": False,
+}
+
+
+def test_an_error_names_the_grammar_and_no_draft_or_preemption_moves_it(w0, device, engine):
+    params = SamplingParams(n=16, seed=0, max_tokens=30, json_schema=SOMETIMES_TOO_WIDE)
+    wanted = engine.generate(["a" * 55], params)
+    assert {each.finish_reason for each in wanted} == {"stop", "error"}
+    assert {each.error.partition(" items")[0][:-5] for each in wanted if each.error} == {
+        "json_schema could not be followed: Parser Error: Current row has"
+    }
+    into_the_wide = engine.tokenizer.encode("{", add_special_tokens=False)
+    drafter, options = Oracle(wanted, 0.3, into_the_wide), {"kv_tokens": 320}
+    with open_speculating(w0, device, drafter, tokenizer=tiny_tokenizer(), **options) as other:
+        assert other.generate(["a" * 55], params) == wanted
+        assert min(other.stats()[name] for name in ("accepted_tokens", "preemptions")) > 0
+
+
+def test_every_matcher_gets_the_calls_that_it_would_get_alone(w0, monkeypatch):
+    """How much work a mask takes depends on the calls before, and llguidance limits that work."""
+
+    class Logged:
+        def __init__(self, matcher, calls):
+            self.matcher, self.calls = matcher, calls
+
+        def __getattr__(self, name):
+            if name in ("compute_bitmask", "consume_token", "rollback", "try_consume_tokens"):
+                self.calls.append(name)
+            return getattr(self.matcher, name)
+
+        def deep_copy(self):
+            return Logged(self.matcher.deep_copy(), list(self.calls))
+
+    def logged_masks(self, matchers):
+        for each in matchers:
+            histories.append(each.calls.copy())
+            each.calls.append("compute_bitmask")
+        return masks(self, [each.matcher for each in matchers])
+
+    histories, start, masks = [], grammar.Grammar.start, grammar.Grammar.masks
+    monkeypatch.setattr(grammar.Grammar, "start", lambda self: Logged(start(self), []))
+    monkeypatch.setattr(grammar.Grammar, "masks", logged_masks)
+    params = SamplingParams(n=8, seed=0, regex="[ab]{40}")
+    with open_speculating(w0, "cpu", tokenizer=tiny_tokenizer(), kv_tokens=320) as engine:
+        engine.generate(["a" * 55], params)
+        assert min(engine.stats()[name] for name in ("accepted_tokens", "preemptions")) > 0
+    for calls in histories:
+        assert calls == ["compute_bitmask", "consume_token"] * (len(calls) // 2)
+
+
+def test_a_stop_id_that_the_grammar_needs_is_named(engine):
+    (stop,) = engine.tokenizer.encode("7", add_special_tokens=False)
+    (rollout,) = engine.generate("x", SamplingParams(regex="17", stop_token_ids=[stop]))
+    assert rollout.error == "regex needs a stop id or the opening thinking token within its text"

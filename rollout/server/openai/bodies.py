@@ -6,8 +6,11 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from rollout import RequestError, SamplingParams
+from rollout.chat.template import ChatOptions
 from rollout.server.sampling import SharedSampling
 from rollout.server.wire import Body, Count, Ids, Json, Texts
+
+_Objects = Annotated[list[Json], Field(fail_fast=True)]
 
 
 class _StreamOptions(Body):
@@ -57,6 +60,9 @@ class Call(_Sampling):
     def alternatives(self) -> int | None:
         """How many likeliest tokens go with each logprob. None asks for no logprobs."""
 
+    def chat_options(self) -> ChatOptions:
+        return ChatOptions()
+
     def params(self) -> SamplingParams:
         return SamplingParams(
             top_logprobs=self.alternatives() or 0,
@@ -83,27 +89,21 @@ class Completion(Call):
         return self.logprobs
 
 
-class _Part(Body):
-    type: Literal["text"]
-    text: str
-
-
 class _Message(Body):
     role: str
-    content: str | Annotated[list[_Part], Field(fail_fast=True)] = ""
+    content: str | _Objects | None = None
     name: str | None = None
+    reasoning_content: str | None = None
     tool_call_id: str | None = None
-    tool_calls: Annotated[list[Json], Field(fail_fast=True)] | None = None
-
-    def for_template(self) -> Json:
-        content = self.content
-        text = content if isinstance(content, str) else "".join(part.text for part in content)
-        return self.model_dump(exclude_none=True) | {"content": text}
+    tool_calls: _Objects | None = None
 
 
 class Chat(Call):
     messages: list[_Message] = Field([], fail_fast=True)
     input_ids: Ids | None = None
+    tools: _Objects | None = None
+    tool_choice: Literal["none"] | None = None
+    chat_template_kwargs: Json | None = None
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: Count = 0
@@ -115,7 +115,15 @@ class Chat(Call):
     def prompts(self) -> list[Any]:
         if bool(self.messages) == (self.input_ids is not None):
             raise RequestError("give either messages or input_ids")
-        return [[each.for_template() for each in self.messages] or self.input_ids]
+        return [[dict(each) for each in self.messages] or self.input_ids]
+
+    def chat_options(self) -> ChatOptions:
+        if self.tools and self.tool_choice is None:
+            raise RequestError(
+                'tools need tool_choice "none": they reach the chat template, but a reply comes as '
+                "text and is not parsed into tool_calls"
+            )
+        return ChatOptions.checked(self.tools, self.chat_template_kwargs)
 
     def alternatives(self) -> int | None:
         if self.top_logprobs and (self.stream or not self.logprobs):

@@ -1,17 +1,23 @@
 """A sample, or its newest tokens, as a choice in an answer."""
 
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 
 from rollout import Delta, Rollout
+from rollout.sampling.detokenizer import Detokenizer
 from rollout.server.openai.bodies import Call, Chat
-from rollout.server.text import Text
+from rollout.server.text import token_texts
 from rollout.server.wire import Json
 
 
 @dataclass(frozen=True)
 class Choices:
+    """Those of one sample, in order."""
+
     call: Call
-    text: Text
+    detokenizer: Detokenizer
 
     def of(self, index: int, tokens: Rollout | Delta, text: str, ended: Rollout | None) -> Json:
         choice: Json = {"index": index, "finish_reason": tokens.finish_reason, "logprobs": None}
@@ -23,37 +29,44 @@ class Choices:
         else:
             choice["message"] = {"role": "assistant", "content": text}
         if self.call.alternatives() is not None:
-            choice["logprobs"] = (self._chat_logprobs if is_chat else self._logprobs)(tokens)
+            choice["logprobs"] = (_chat_logprobs if is_chat else _logprobs)(self._entries(tokens))
         if self.call.return_token_ids:
             choice |= {"token_ids": tokens.token_ids, "token_versions": tokens.versions}
         if ended is not None:
             choice |= {"stop_reason": ended.stop_reason, "seed": ended.seed}
         return choice
 
-    def _logprobs(self, tokens: Rollout | Delta) -> Json:
-        # Tokens may have one text. The likeliest of them is written last, and so is kept.
-        tops = [dict(row) | dict(reversed(row)) for row in self._tops(tokens)]
-        return {
-            "tokens": list(map(self.text.of_token, tokens.token_ids)),
-            "token_logprobs": tokens.logprobs,
-            "top_logprobs": tops,
-        }
-
-    def _chat_logprobs(self, tokens: Rollout | Delta) -> Json:
-        rows = zip(tokens.token_ids, tokens.logprobs, self._tops(tokens), strict=True)
-        content = [
-            _entry(self.text.of_token(token), logprob) | {"top_logprobs": [_entry(*e) for e in top]}
-            for token, logprob, top in rows
+    def _entries(self, tokens: Rollout | Delta) -> list[list[Json]]:
+        """For each position: the token that was drawn, and then the likeliest."""
+        ids, nothing = tokens.token_ids, list[list[Any]]([] for _ in tokens.token_ids)
+        top_ids, top_logprobs = nothing, nothing
+        if isinstance(tokens, Rollout) and tokens.top_ids is not None:
+            top_ids, top_logprobs = (
+                tokens.top_ids.tolist(),
+                np.asarray(tokens.top_logprobs).tolist(),
+            )
+        texts = token_texts(self.detokenizer, ids, top_ids, final=bool(tokens.finish_reason))
+        return [
+            [
+                self._entry(ids[at], own, tokens.logprobs[at]),
+                *map(self._entry, top_ids[at], others, top_logprobs[at]),
+            ]
+            for at, (own, others) in enumerate(texts)
         ]
-        return {"content": content}
 
-    def _tops(self, tokens: Rollout | Delta) -> list[list[tuple[str, float]]]:
-        if isinstance(tokens, Delta) or tokens.top_ids is None or tokens.top_logprobs is None:
-            return [[] for _ in tokens.token_ids]
-        rows = zip(tokens.top_ids.tolist(), tokens.top_logprobs.tolist(), strict=True)
-        return [list(zip(map(self.text.of_token, ids), row, strict=True)) for ids, row in rows]
+    def _entry(self, token: int, text: str, logprob: float) -> Json:
+        return {"token": text, "logprob": logprob, "bytes": [*self.detokenizer.token_bytes(token)]}
 
 
-def _entry(token: str, logprob: float) -> Json:
-    is_whole = "\N{REPLACEMENT CHARACTER}" not in token  # The text cannot tell a part's bytes.
-    return {"token": token, "logprob": logprob, "bytes": list(token.encode()) if is_whole else None}
+def _logprobs(entries: list[list[Json]]) -> Json:
+    tops = [[(each["token"], each["logprob"]) for each in top] for _, *top in entries]
+    return {
+        "tokens": [drawn["token"] for drawn, *_ in entries],
+        "token_logprobs": [drawn["logprob"] for drawn, *_ in entries],
+        # Tokens may have one text. The likeliest of them is written last, and so is kept.
+        "top_logprobs": [dict(row) | dict(reversed(row)) for row in tops],
+    }
+
+
+def _chat_logprobs(entries: list[list[Json]]) -> Json:
+    return {"content": [drawn | {"top_logprobs": top} for drawn, *top in entries]}

@@ -49,10 +49,12 @@ class OpenAI:
     async def _answer(self, http: Http, call: Call, prefix: str, kind: str) -> Response:
         if call.model not in (None, self._model):
             raise HTTPException(404, f"the model here is {self._model!r}, not {call.model!r}")
-        params, name = call.params(), f"{prefix}-{uuid.uuid4().hex}"
+        params, name = await asyncio.to_thread(call.params), f"{prefix}-{uuid.uuid4().hex}"
         if (count := len(given := call.prompts()) * call.n) > _MOST_SAMPLES:
             raise RequestError(f"n and the prompts make {count} samples, over {_MOST_SAMPLES}")
-        prompts = await asyncio.to_thread(lambda: [self._text.ids(p, "the prompt") for p in given])
+        prompts = await asyncio.to_thread(
+            lambda: [self._text.ids(each, "the prompt", call.chat_options()) for each in given]
+        )
         requests = await self._samples.start(http, name, prompts, params)
         head = {
             "id": name,
@@ -76,13 +78,13 @@ class _Reply:
 
     def whole(self, rollouts: list[Rollout]) -> Json:
         choices = [
-            Choices(self.call, self.text).of(index, each, self.text.before_stop(each), each)
+            self._choices(index).of(index, each, self.text.before_stop(each), each)
             for index, each in enumerate(rollouts)
         ]
         return self._with_prompts(choices) | {"usage": self._usage(rollouts)}
 
     async def events(self, requests: list[Request], texts: list[Holdback]) -> AsyncIterator[Json]:
-        choices, begun = Choices(self.call, self.text), set[int]()
+        choices, begun = [self._choices(index) for index in range(len(requests))], set[int]()
         async for deltas in news(requests):
             for index, delta in deltas:
                 if delta.finish_reason is None:
@@ -90,7 +92,7 @@ class _Reply:
                 else:
                     ended = await result(requests[index])
                     piece = self.text.before_stop(ended)[texts[index].released :]
-                choice = choices.of(index, delta, piece, ended)
+                choice = choices[index].of(index, delta, piece, ended)
                 if index in begun:
                     yield self.head | {"choices": [choice]}
                     continue
@@ -101,6 +103,9 @@ class _Reply:
         if self.call.stream_options.include_usage:
             usage = self._usage([await result(each) for each in requests])
             yield self.head | {"choices": [], "usage": usage}
+
+    def _choices(self, index: int) -> Choices:
+        return Choices(self.call, self.text.tokens_after(self.prompts[index // self.call.n]))
 
     def _with_prompts(self, choices: list[Json]) -> Json:
         """A chat has one prompt, whose ids stand beside the choices rather than in each."""

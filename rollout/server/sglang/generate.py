@@ -13,7 +13,7 @@ from fastapi import APIRouter, Response
 from rollout import Engine, Request, RequestError, Rollout, SamplingParams, Score
 from rollout.server.samples import Samples, news, result
 from rollout.server.sglang.bodies import Abort, Generate
-from rollout.server.text import Text
+from rollout.server.text import Text, token_texts
 from rollout.server.wire import Http, Json, answer, event_stream
 
 _MOST_SCORING = 64  # Each holds a thread while it runs.
@@ -34,7 +34,10 @@ class Generation:
         body = await Generate.read(http)
         if (body.input_ids is None) == (body.text is None):
             raise RequestError("give either input_ids or text")
-        params, name = body.params(), "input_ids" if body.text is None else "text"
+        params, name = (
+            await asyncio.to_thread(body.params),
+            "input_ids" if body.text is None else "text",
+        )
         prompt = await asyncio.to_thread(self._text.ids, getattr(body, name), name)
         reply = _Reply(body, self._text, prompt, body.rid or uuid.uuid4().hex, self._engine.version)
         if body.return_logprob and body.logprob_start_len >= 0:
@@ -88,10 +91,11 @@ class _Reply:
 
     def add_score(self, score: Score) -> None:
         """The first token of the range has an entry but no logprob."""
-        ids = self.prompt[self.body.logprob_start_len :]
-        self.idle_version = score.version
-        self.extras["input_token_logprobs"] = self._entries([None, *score.logprobs], ids)
-        self.extras |= {f"input_{name}": [None, *rows] for name, rows in self._tables(score)}
+        start, self.idle_version = self.body.logprob_start_len, score.version
+        before, ids = self.prompt[:start], self.prompt[start:]
+        self.extras["input_token_logprobs"] = self._entries(before, ids, [None, *score.logprobs])
+        tables = self._tables(self.prompt[: start + 1], ids[1:], score)
+        self.extras |= {f"input_{name}": [None, *rows] for name, rows in tables}
 
     async def events(self, request: Request) -> AsyncIterator[Json]:
         async for deltas in news([request]):
@@ -110,7 +114,8 @@ class _Reply:
             rollout.versions,
         )
         self.extras |= {"cached_tokens": rollout.cached_tokens, "sampling_seed": rollout.seed}
-        self.extras |= {f"output_{name}": rows for name, rows in self._tables(rollout)}
+        tables = self._tables(self.prompt, self.ids, rollout)
+        self.extras |= {f"output_{name}": rows for name, rows in tables}
         if rollout.experts is not None and self.ids:
             self.extras["routed_experts"] = base64.b64encode(
                 rollout.experts.astype("<i4").tobytes()
@@ -137,27 +142,43 @@ class _Reply:
         }
         if self.body.return_logprob:
             meta["input_token_logprobs"] = []
-            meta["output_token_logprobs"] = self._entries(self.logprobs, self.ids)
-        text = self.text.of_ids(self.ids, special_tokens=self._special_tokens)
-        if finish_reason is None:
-            text = text.rstrip("\N{REPLACEMENT CHARACTER}")  # Its other bytes are still to come.
+            meta["output_token_logprobs"] = self._entries(
+                self.prompt, self.ids, self.logprobs, final=finish_reason is not None
+            )
+        detokenizer = self.text.after(self.prompt, special_tokens=self._special_tokens)
+        text = detokenizer.add(self.ids, final=finish_reason is not None)
         return {"text": text, "output_ids": self.ids, "meta_info": meta | self.extras}
 
     @property
     def _special_tokens(self) -> bool:
         return not self.body.sampling_params.skip_special_tokens
 
-    def _tables(self, scored: Rollout | Score) -> Iterable[tuple[str, list[Any]]]:
-        if scored.top_ids is not None and scored.top_logprobs is not None:
-            rows = map(self._entries, scored.top_logprobs.tolist(), scored.top_ids.tolist())
-            yield "top_logprobs", list(rows)
-        if scored.chosen_logprobs is not None:
-            chosen, ids = scored.chosen_logprobs.tolist(), self.body.token_ids_logprob
-            yield "token_ids_logprobs", [self._entries(row, ids) for row in chosen]
+    def _tables(
+        self, before: list[int], ids: list[int], scored: Rollout | Score
+    ) -> Iterable[tuple[str, list[Any]]]:
+        """The (logprob, id, text) of other tokens than `ids`, position by position."""
 
-    def _entries(self, logprobs: Iterable[float | None], ids: list[int]) -> list[Any]:
-        spelled = self.body.return_text_in_logprobs
-        texts = [self.text.of_token(token) if spelled else None for token in ids]
+        def table(logprobs: Any, others: list[list[int]]) -> list[Any]:
+            texts: list[Any] = [[None] * len(row) for row in others]
+            if self.body.return_text_in_logprobs:
+                found = token_texts(self.text.tokens_after(before), ids, others, final=True)
+                texts = [row for _, row in found]
+            rows = zip(logprobs.tolist(), others, texts, strict=True)
+            return [list(zip(*row, strict=True)) for row in rows]
+
+        if scored.top_ids is not None:
+            yield "top_logprobs", table(scored.top_logprobs, scored.top_ids.tolist())
+        if scored.chosen_logprobs is not None:
+            chosen = [self.body.token_ids_logprob] * len(ids)
+            yield "token_ids_logprobs", table(scored.chosen_logprobs, chosen)
+
+    def _entries(
+        self, before: list[int], ids: list[int], logprobs: Iterable[Any], *, final: bool = True
+    ) -> list[Any]:
+        texts: list[Any] = [None] * len(ids)
+        if self.body.return_text_in_logprobs:
+            found = token_texts(self.text.tokens_after(before), ids, [], final=final)
+            texts = [text for text, _ in found]
         return list(zip(logprobs, ids, texts, strict=True))
 
 
