@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from rollout.api import Engine
 from rollout.cli import flags, lines
+from rollout.cli.audit import Audit, FirstResult
 from rollout.cli.output import Output, open_output, run_id
 from rollout.cli.rows import Row, read_rows
 from rollout.errors import RequestError
@@ -49,7 +50,9 @@ class FileRun:
 
 
 @contextmanager
-def file_run(arguments: argparse.Namespace, settings: Mapping[str, Any]) -> Iterator[FileRun]:
+def file_run(
+    arguments: argparse.Namespace, settings: Mapping[str, Any], first_result: FirstResult
+) -> Iterator[FileRun]:
     """`settings` are the command's own that its results depend on."""
     options = flags.given(arguments, flags.ENGINE)
     settings = {**settings, **flags.given(arguments, _CHANGE_RESULTS)}
@@ -64,13 +67,15 @@ def file_run(arguments: argparse.Namespace, settings: Mapping[str, Any]) -> Iter
         )
         wants_bar = sys.stderr.isatty() if arguments.progress is None else arguments.progress
         total = _count_rows(source) if wants_bar else None
-        rows = read_rows(source)
-        written = 0
+        rows, written = read_rows(source), 0
         if not arguments.overwrite:
-            rows, written = output.resume(rows, has_gaps=arguments.skip_bad_rows)
+            output.require_same_run()
         engine = stack.enter_context(Engine(folder, **options))
         if arguments.overwrite:  # Only now that the model has loaded.
             output.clear()
+        else:
+            audit = Audit(engine, arguments.prompt_field, first_result)
+            rows, written = output.resume(rows, audit, has_gaps=arguments.skip_bad_rows)
         bar = tqdm(total=total, initial=output.rows_found, unit="row", disable=not wants_bar)
         run = FileRun(engine, rows, written, arguments, output, stack.enter_context(bar))
         yield run

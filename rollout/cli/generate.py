@@ -6,12 +6,14 @@ from collections.abc import Mapping
 from dataclasses import fields, replace
 from typing import Any
 
+from rollout.api import Engine
 from rollout.cli import flags
-from rollout.cli.files import FileRun, file_run
+from rollout.cli.files import file_run
 from rollout.cli.flags import SWITCH, json_value
 from rollout.cli.rows import Row
 from rollout.errors import RequestError
 from rollout.request import Request
+from rollout.results import Rollout
 from rollout.sampling.noise import nth_seed
 from rollout.sampling.params import SamplingParams
 
@@ -56,7 +58,12 @@ def run(arguments: argparse.Namespace) -> int:
     settings = flags.given(arguments, _SAMPLING)
     SamplingParams(**settings)  # Refuses a bad flag before the model is loaded.
     most = _BATCHES_AHEAD * max(256, getattr(arguments, "max_running", 0))
-    with file_run(arguments, settings) as files:
+    field = arguments.prompt_field
+
+    def first_result(engine: Engine, row: Row) -> Rollout:
+        return _submit(engine, row, field, replace(_params(row, settings), n=1)).result()[0]
+
+    with file_run(arguments, settings, first_result) as files:
         waiting: deque[tuple[Row, Request | RequestError, int]] = deque()
         samples, written = 0, files.written
 
@@ -70,9 +77,11 @@ def run(arguments: argparse.Namespace) -> int:
 
         for row in files.rows:
             try:
-                if submitted := _submit(files, row, arguments.prompt_field, settings, written):
-                    waiting.append((row, *submitted))
-                    samples += submitted[1]
+                params = _params(row, settings)
+                if (count := params.n - written) > 0:
+                    params = replace(params, n=count, first_sample=params.first_sample + written)
+                    waiting.append((row, _submit(files.engine, row, field, params), count))
+                    samples += count
             except RequestError as error:
                 waiting.append((row, error, 1))
                 samples += 1
@@ -84,23 +93,19 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _submit(
-    files: FileRun, row: Row, field: str, settings: Mapping[str, Any], written: int
-) -> tuple[Request, int] | None:
-    """Submits the row's samples after the first `written`, if there are any, and counts them."""
-    prompt, own = row.field(field, "--prompt-field"), row.fields.get("sampling_params") or {}
+def _submit(engine: Engine, row: Row, field: str, params: SamplingParams) -> Request:
+    return engine.submit(row.field(field, "--prompt-field"), params, **row.chat_options(field))
+
+
+def _params(row: Row, settings: Mapping[str, Any]) -> SamplingParams:
+    own = row.fields.get("sampling_params") or {}
     if not isinstance(own, dict):
         raise RequestError(f"sampling_params must be an object, not {own!r}")
     if unknown := own.keys() - {each.name for each in fields(SamplingParams)}:
         raise RequestError(f"sampling_params has no setting {min(unknown)!r}")
     # A table that was written as JSON has null wherever a row had no value.
     own = {name: value for name, value in own.items() if value is not None}
-    params = SamplingParams(**{"seed": nth_seed(0, row.index + 1), **settings, **own})
-    if written >= params.n:
-        return None
-    if written:
-        params = replace(params, n=params.n - written, first_sample=params.first_sample + written)
-    return files.engine.submit(prompt, params), params.n
+    return SamplingParams(**{"seed": nth_seed(0, row.index + 1), **settings, **own})
 
 
 def _is_over(request: Request | RequestError) -> bool:

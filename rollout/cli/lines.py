@@ -49,6 +49,11 @@ def is_written_for(line: Mapping[str, Any], row: Mapping[str, Any]) -> bool:
     return json.dumps(theirs) == json.dumps(ours)  # Unlike `==`, this takes NaN for itself.
 
 
+def own_result(line: Mapping[str, Any], row: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of an output line that come after the input row's."""
+    return dict(list(line.items())[len(marker("")) + len(row) :])
+
+
 def encoded(line: Mapping[str, Any]) -> bytes:
     text = json.dumps(line, ensure_ascii=False, separators=(",", ":"))
     text = _LINE_BREAKS.sub(lambda found: f"\\u{ord(found[0]):04x}", text)

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from rollout.cli import lines
+from rollout.cli.audit import Audit
 from rollout.cli.rows import Row
 from rollout.errors import RequestError
 from rollout.weights.checkpoint import shards
@@ -44,7 +45,15 @@ class Output:
         self._file.write(lines.encoded(lines.merged(self._run, row.fields, result)))
         self._file.flush()
 
-    def resume(self, rows: Iterator[Row], *, has_gaps: bool) -> tuple[Iterator[Row], int]:
+    def require_same_run(self) -> None:
+        """Reads only the first line, so it can come before the model is loaded."""
+        if self._can_resume:
+            self._file.seek(0)
+            self._own_line(self._file.readline(), 1)
+
+    def resume(
+        self, rows: Iterator[Row], audit: Audit, *, has_gaps: bool
+    ) -> tuple[Iterator[Row], int]:
         """Checks the lines already there against the rows. Returns the rows from the last one that
         has a line, and how many lines that one has. With `has_gaps`, a row may have none."""
         if not self._can_resume:
@@ -55,15 +64,20 @@ class Output:
             if (line := self._own_line(text, number)) is None:
                 break
             while row is None or row.index < line["prompt_index"]:
-                if row is not None and count == 0 and not has_gaps:
-                    raise self._refusal(f"it has nothing for the input's line {row.line}")
+                if row is not None and count == 0:
+                    if not has_gaps:
+                        raise self._refusal(f"it has nothing for the input's line {row.line}")
+                    audit.skipped(row)
                 if (row := next(rows, None)) is None:
                     raise self._refusal(f"its line {number} is for a row past the input's end")
                 count = 0
             is_same = isinstance(row.value, dict) and lines.is_written_for(line, row.value)
             if not is_same or row.index != line["prompt_index"]:
                 raise self._refusal(f"its line {number} is not for the input's line {row.line}")
+            if count == 0:
+                audit.written(row, line)
             count, size = count + 1, size + len(text)
+        audit.report(self._name)
         self._file.truncate(size)
         self.rows_found = row.index + 1 if row else 0
         return itertools.chain([row] if row else [], rows), count

@@ -5,11 +5,14 @@ import io
 import itertools
 import json
 import re
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import IO, Any
 
+from rollout.chat.template import ChatOptions
 from rollout.errors import RequestError
+from rollout.prompts import Vocabulary, is_chat
 
 _CHUNK = 1 << 16
 _BYTE_ORDER_MARKS = (
@@ -43,6 +46,31 @@ class Row:
             names = ", ".join(map(repr, self.fields)) or "no field"
             raise RequestError(f"the row has {names} but not {name!r}; {flag} names another")
         return self.fields[name]
+
+    def prompt_ids(self, field: str, vocabulary: Vocabulary) -> list[int]:
+        prompt, chat = self.field(field, "--prompt-field"), self.chat_options(field)
+        return list(
+            vocabulary.prompt_ids(prompt, "the prompt", ChatOptions.checked(**chat)).tolist()
+        )
+
+    def chat_options(self, prompt_field: str) -> dict[str, Any]:
+        """The row's `tools` and `chat_template_kwargs`, which data sets often hold as JSON text."""
+        options = {
+            name: self.fields.get(name) or None for name in ("tools", "chat_template_kwargs")
+        }
+        if not is_chat(self.fields.get(prompt_field)):
+            if any(options.values()):
+                message = (
+                    "a row's tools and chat_template_kwargs are unused if its prompt is no chat"
+                )
+                warnings.warn(message, stacklevel=1)
+            return dict.fromkeys(options)
+        for name, value in options.items():
+            try:
+                options[name] = json.loads(value) if isinstance(value, str) else value
+            except (ValueError, RecursionError) as error:
+                raise RequestError(f"{name} is text, but not JSON: {error}") from error
+        return options
 
 
 def read_rows(source: io.BufferedReader) -> Iterator[Row]:

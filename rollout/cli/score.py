@@ -7,10 +7,12 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+from rollout.api import Engine
 from rollout.cli import flags
 from rollout.cli.files import file_run
 from rollout.cli.rows import Row
 from rollout.errors import RequestError
+from rollout.prompts import Vocabulary
 from rollout.results import Score
 from rollout.sampling.params import ScoringParams
 
@@ -34,19 +36,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     settings, field = flags.given(arguments, _SCORING), arguments.completion_field
     ScoringParams(**settings)  # Refuses a bad flag before the model is loaded.
+
+    def logprob(engine: Engine, rows: list[Row]) -> list[Score]:
+        """The engine takes one set of tools for a call, so each prompt is made into ids here."""
+        vocabulary = Vocabulary(engine.vocab_size, engine.tokenizer, engine.max_model_len)
+        prompts = [row.prompt_ids(arguments.prompt_field, vocabulary) for row in rows]
+        completions = [row.field(field, "--completion-field") for row in rows]
+        return engine.logprob(prompts, _each_its_own(completions), **settings)
+
     # The engine closes first, which ends any call that the pool would wait for.
     with (
         ThreadPoolExecutor(2) as pool,
-        file_run(arguments, settings | {"completion_field": field}) as files,
+        file_run(
+            arguments,
+            settings | {"completion_field": field},
+            lambda engine, row: logprob(engine, [row])[0],
+        ) as files,
     ):
 
         def score(rows: list[Row]) -> _Scored:
             """A refused call has run nothing, so halving finds the bad rows at little cost."""
             try:
-                prompts = [row.field(arguments.prompt_field, "--prompt-field") for row in rows]
-                completions = [row.field(field, "--completion-field") for row in rows]
-                pairs = _each_its_own(prompts, "prompt"), _each_its_own(completions, "completion")
-                return list(zip(rows, files.engine.logprob(*pairs, **settings), strict=True))
+                return list(zip(rows, logprob(files.engine, rows), strict=True))
             except RequestError as error:
                 if len(rows) == 1:
                     return [(rows[0], error)]
@@ -70,11 +81,11 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _each_its_own(values: list[Any], name: str) -> list[Any]:
-    """The engine would take a list of numbers, or of messages, for one prompt."""
+def _each_its_own(values: list[Any]) -> list[Any]:
+    """The engine would take a list of numbers for one completion."""
     for value in values:
         if not isinstance(value, str | list):
-            raise RequestError(f"the {name} must be text or a list, not {value!r}")
+            raise RequestError(f"the completion must be text or a list, not {value!r}")
     return values
 
 

@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import shutil
 import subprocess
 import sys
 import time
@@ -17,6 +18,7 @@ from rollout.cli import generate, lines, output
 from rollout.cli.main import main
 from rollout.cli.rows import Row
 from rollout.kernels.cpu import matmul
+from tests.api.test_chat import TOOL, WITH_TOOLS
 from tests.tiny import open_engine, tiny_tokenizer
 
 PROMPTS = ["hello", [{"role": "user", "content": "hi"}], [5, 6, 7], "hello"]
@@ -207,3 +209,45 @@ def test_text_needs_a_tokenizer_and_can_be_given_one(command, w0, tmp_path):
     tiny_tokenizer().save_pretrained(words := tmp_path / "words")
     assert "needs a tokenizer" in command("score", PAIRS, model=bare)[2]
     assert len(command("score", PAIRS, "--tokenizer", words, model=bare)[1]) == 4
+
+
+@pytest.fixture
+def copied(folder, tmp_path):
+    return shutil.copytree(folder, tmp_path / "model")
+
+
+@pytest.mark.parametrize("as_text", [False, True])
+def test_a_rows_tools_and_variables_reach_the_template(command, copied, as_text):
+    (copied / "chat_template.jinja").write_text(WITH_TOOLS)
+    options = {"tools": [TOOL], "chat_template_kwargs": {"mood": "!"}}
+    options = {name: json.dumps(each) if as_text else each for name, each in options.items()}
+    rows = [PAIRS[1] | options, PAIRS[1] | dict.fromkeys(options)]
+    _, made, _ = command("generate", rows, "--max-tokens", 3, model=copied)
+    assert [tiny_tokenizer().decode(line["prompt_ids"]) for line in made] == [
+        "[f]!hi;bot:",
+        "hi;bot:",
+    ]
+    flags = "--completion-field", "token_ids", "--overwrite"
+    _, scored, _ = command("score", made, *flags, model=copied)
+    assert [line["logprobs"] for line in scored] == [line["logprobs"] for line in made]
+
+
+@pytest.mark.parametrize("name", FLAGS)
+def test_a_resumed_run_says_where_it_will_differ_from_a_fresh_one(command, copied, name):
+    def resumed(rows):
+        status, found, errors = command(name, rows, *FLAGS[name], "--skip-bad-rows", model=copied)
+        assert (status, {line["id"] for line in found}) == (0, {1, 2, 3})
+        return errors
+
+    rows = [{"id": 0}, *PAIRS[1:]]
+    resumed(rows)
+    assert resumed(rows) == ""
+    assert "line 1: that row was skipped and is good now" in resumed(PAIRS)
+
+    config = json.loads((path := copied / "config.json").read_text())
+    path.write_text(json.dumps(config | {"rms_norm_eps": 0.1}))
+    assert "that row now has another result" in resumed(rows)
+    path.write_text(json.dumps(config))
+
+    (copied / "chat_template.jinja").write_text("{{ messages[0].content }}!")
+    assert "will differ from a fresh run's, first at the input's line 2" in resumed(rows)
