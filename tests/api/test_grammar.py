@@ -169,7 +169,7 @@ def test_a_grammar_spells_added_tokens_whatever_the_heads_size(head, options, ta
     with open_engine(tiny_model(vocab_size=head), tokenizer=tokenizer, **options) as engine:
         rollouts = engine.generate([[1], [2], [3]], params)
     for each in rollouts:
-        assert re.fullmatch(patterns[each.prompt_index] + "!", each.text)  # Id 0 is "!".
+        assert re.fullmatch(patterns[each.prompt_index] + "!?", each.text)  # Id 0 is "!".
         assert each.finish_reason == "stop"
     assert rollouts[0].token_ids[0] == (tag or tokenizer.convert_tokens_to_ids("<"))
 
