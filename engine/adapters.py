@@ -19,13 +19,14 @@ Joined = Mapping[str, tuple[Tensor, Tensor]]
 
 @dataclass(eq=False)
 class Adapter:
-    """It stays one object when its weights are replaced. Only the engine's thread changes it."""
+    """It stays one object when its weights are replaced. It changes only between steps."""
 
     name: str
     slot: int
     version: int = -1
     load: int = 0  # Counts all the engine's loads, so it tells any two sets of weights apart.
     is_loaded: bool = True
+    factors: Joined | None = None
 
     def salt(self) -> bytes:
         return self.load.to_bytes(8)
@@ -58,10 +59,9 @@ class Adapters:
             )
         return Adapter(name, min(free))
 
-    def loaded(self, adapter: Adapter, version: int | None) -> None:
+    def loaded(self, adapter: Adapter, factors: Joined, version: int) -> None:
         self._loads += 1
-        adapter.load = self._loads
-        adapter.version = adapter.version + 1 if version is None else version
+        adapter.load, adapter.factors, adapter.version = self._loads, factors, version
         self.by_name = {**self.by_name, adapter.name: adapter}
 
     def remove(self, adapter: Adapter) -> None:

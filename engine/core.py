@@ -1,199 +1,218 @@
-"""The state machine. One thread calls it, and nothing else changes the engine's state."""
+"""One step of the engine: plan, launch, and commit the results of the step before."""
 
-from collections.abc import Collection, Iterable
-from concurrent.futures import Future
-from dataclasses import replace
+from collections import deque
+from collections.abc import Iterable
 from typing import Any
 
-from rollout.engine.adapters import Adapter, Adapters, Joined
-from rollout.engine.batcher import Batcher
-from rollout.engine.execution.memory import KV_CACHE, TAGS, WEIGHTS
+import numpy as np
+from numpy.typing import NDArray
+
+from rollout.engine.drafting.drafter import Tokens
+from rollout.engine.drafting.speculator import Speculator
+from rollout.engine.execution.handle import Handle
 from rollout.engine.execution.runner import Runner
 from rollout.engine.execution.stored import StoredModel
 from rollout.engine.options import Options
 from rollout.engine.parallel.team import Team
-from rollout.engine.state import State
-from rollout.engine.task import Job
-from rollout.errors import EngineStateError, RequestError
+from rollout.engine.scheduling.plan import Plan
+from rollout.engine.scheduling.scheduler import Scheduler
+from rollout.engine.scheduling.sequence import Ending
+from rollout.engine.task import Job, Task
+from rollout.errors import EngineStateError
+from rollout.sampling.logprobs import Report
+from rollout.sampling.mask import compact
+
+_STEPS_IN_FLIGHT = 2  # The host plans one step while the device runs the one before.
+
 
 _COUNTERS = (
     "steps", "prompt_tokens", "cached_tokens", "generated_tokens", "scored_tokens", "preemptions",
-    "drafted_tokens", "accepted_tokens", "failed_transfers",
+    "drafted_tokens", "accepted_tokens",
 )  # fmt: skip
 
 
 class Core:
+    """The loop's `Batcher` on this process's device. Only the loop's thread calls it."""
+
     def __init__(
         self, config: Any, options: Options, draft: StoredModel | None, team: Team
     ) -> None:
-        self.runner = Runner(config, options, draft, team)
-        self.batcher = Batcher(self.runner)
-        self.adapters = Adapters(options.max_adapters)
-        self.state = State(missing=frozenset(self.runner.layout.targets))
-        self._held: list[Job] = []  # Submitted during a pause, so a drain leaves them out.
-        self._drained: Future[None] | None = None
+        self.runner = runner = Runner(config, options, draft, team)
+        self._policy = runner.policy
+        self._speculator = Speculator.of(runner)
+        self.scheduler: Scheduler[Task] = Scheduler(runner.limits)
+        self._in_flight: deque[tuple[Handle, int]] = deque()
+        self._untold: deque[Job] = deque()  # They have left the scheduler, and nobody knows yet.
+        self._device_error: RuntimeError | None = None
 
     @property
-    def has_work(self) -> bool:
-        return self._may_launch or self.batcher.is_busy or self._drained is not None
+    def is_empty(self) -> bool:
+        return self.scheduler.is_empty
 
-    def step(self) -> None:
-        if self._may_launch:
-            self.batcher.step(self.state.version)
-        else:
-            self.batcher.collect()
-            self._finish_drain()
-        self.batcher.require_sound()
+    def has_work(self, *, may_launch: bool) -> bool:
+        return bool(self._in_flight) or (may_launch and not self.is_empty)
 
-    def add(self, jobs: Iterable[Job]) -> None:
+    def unfinished(self) -> list[Job]:
+        return [*self.scheduler.running, *self.scheduler.waiting]
+
+    def add(self, jobs: list[Job]) -> None:
         for job in jobs:
-            if (adapter := job.task.adapter) and not adapter.is_loaded:
-                self.batcher.fail([job], RequestError(f"adapter {adapter.name!r} was unloaded"))
-            elif self.state.paused:
-                self._held.append(job)
-            else:
-                self.batcher.scheduler.add(job)
+            self.scheduler.add(job)
 
-    def require_ready(self) -> None:
-        if refusal := self.state.refusal():
-            raise refusal
+    def step(self, version: int, *, may_launch: bool) -> None:
+        """Launches a step on weights of this version, and commits the one before."""
+        try:
+            if (plan := self._plan() if may_launch and not self.is_empty else None) is not None:
+                self._in_flight.append((self._launch(plan), version))
+            self._commit_until(0 if plan is None or plan.has_drafts else _STEPS_IN_FLIGHT - 1)
+        except Exception as error:
+            self.fail_all(_step_failure(error))
+        # An engine outlives a step that fails, but neither its device nor one of its ranks.
+        self.runner.team.check()
+        if self._device_error is not None:
+            raise self._device_error
 
-    def abort_all(self) -> None:
-        self.batcher.collect()
-        self.batcher.abort(self._unfinished())
-        self._held.clear()
+    def collect(self) -> None:
+        """Waits for every step that is out, and commits it."""
+        try:
+            self._commit_until(0)
+        except Exception as error:
+            self.fail_all(_step_failure(error))
+
+    def abort(self, jobs: Iterable[Job]) -> None:
+        for job in jobs:
+            if job.ending is None:
+                self.scheduler.end(job, Ending("abort"))
+                job.task.listener.ended(job)
+
+    def fail(self, jobs: Iterable[Job], error: BaseException) -> None:
+        for job in jobs:
+            self.scheduler.end(job, Ending("error", error=str(error)))
+            job.task.listener.failed(job, error)
 
     def fail_all(self, error: BaseException) -> None:
-        self.batcher.fail_all(error)
-        self.batcher.fail(self._unfinished(), error)
-        self._finish_drain()
-
-    def pause(self, mode: str) -> "Future[None]":
-        """The future is done when the device is idle."""
-        idle: Future[None] = Future()
-        if mode == "wait" and not self.batcher.scheduler.is_empty:
-            if refusal := self.state.refusal(counting_pause=False):
-                raise EngineStateError(f"the running requests cannot finish, as {refusal}")
-            self._drained = idle
-        else:
-            self._finish_drain()
-            self.batcher.collect()
-            if mode == "abort":
-                self.abort_all()
-            idle.set_result(None)
-        self.state = replace(self.state, paused=True)
-        return idle
-
-    def resume(self) -> None:
-        self._finish_drain()
-        self.state = replace(self.state, paused=False)
-        held, self._held = self._held, []
-        self.add(job for job in held if job.ending is None)
-
-    def sleep(self, level: int) -> None:
-        state = self.state
-        if state.updating:
-            raise EngineStateError("the engine cannot sleep from inside a weight update")
-        self.batcher.collect()
-        self.batcher.scheduler.invalidate_kv()
-        if level == 2:
-            self.runner.discard()
-            state = replace(state, missing=frozenset(self.runner.layout.targets))
-        else:
-            has_values = len(state.missing) < len(self.runner.layout.targets)
-            self.runner.offload(has_values and WEIGHTS not in state.asleep)
-        self.state = replace(state, asleep=frozenset(TAGS))
-
-    def wake(self, tags: Collection[str]) -> None:
-        waking = self.state.asleep.intersection(tags)
-        if not self.runner.wake(waking):
-            raise EngineStateError(
-                f"the GPU has too little free memory to wake {' and '.join(sorted(waking))}, so "
-                "the engine sleeps on; free some and call wake() again"
-            )
-        self.state = replace(self.state, asleep=self.state.asleep - waking)
-
-    def hold_weights(self) -> State:
-        """Stops computing, so that another thread can use the weights until `release_weights`."""
-        self.state.require_weights_awake()
-        self.batcher.collect()
-        self.state = replace(self.state, updating=True)
-        return self.state
-
-    def release_weights(self) -> None:
-        self.state = replace(self.state, updating=False)
-
-    def updated(self, version: int, missing: frozenset[str], *, keep_kv: bool) -> None:
-        self.batcher.scheduler.invalidate_kv(keep_drawing=keep_kv)
-        self.state = replace(self.state, version=version, missing=missing, broken_transfer=None)
-
-    def update_failed(self, missing: frozenset[str], broken_transfer: str | None) -> None:
-        """`missing` is empty if nothing was written. `broken_transfer` blames a sender."""
-        if missing:
-            self.updated(self.state.version, missing, keep_kv=False)
-        if broken_transfer is None:
-            return
-        self.batcher.scheduler.counters["failed_transfers"] += 1
-        if self.state.missing:
-            # A caller that is blocked on tokens must not wait for a sender that may be gone.
-            self.state = replace(self.state, broken_transfer=broken_transfer)
-            refusal = self.state.refusal()
-            assert refusal is not None
-            self.batcher.fail([job for job in self._unfinished() if job.task.blocks], refusal)
-
-    def load_adapter(self, name: str, joined: Joined, version: int | None) -> int:
-        """Running requests on an adapter that is replaced are computed again."""
-        adapter = self.adapters.place(name)
-        self.batcher.collect()
-        for job in reversed(self.batcher.scheduler.running):
-            if job.task.adapter is adapter:
-                self.batcher.scheduler.preempt(job)
-        self._store(adapter, joined)
-        self.adapters.loaded(adapter, version)
-        return adapter.version
-
-    def unload_adapter(self, adapter: Adapter) -> None:
-        self.batcher.collect()
-        if count := sum(job.task.adapter is adapter for job in self._unfinished()):
-            raise EngineStateError(
-                f"adapter {adapter.name!r} has {count} unfinished samples: wait, or abort them"
-            )
-        self._store(adapter, None)
-        self.adapters.remove(adapter)
+        """Pages may have been published but never written, so the scheduler starts afresh."""
+        try:
+            self.runner.synchronize()  # Results may still be on their way.
+        except RuntimeError as device_error:
+            self._device_error = device_error
+        broken, self.scheduler = self.scheduler, Scheduler(self.scheduler.limits)
+        self.scheduler.counters = broken.counters
+        jobs = [*self._untold, *broken.running, *broken.waiting]
+        self._in_flight.clear()
+        self._untold.clear()
+        for job in jobs:
+            job.row = None
+        self.fail(jobs, error)
 
     def stats(self) -> dict[str, int]:
-        scheduler, state, limits = self.batcher.scheduler, self.state, self.runner.limits
-        running = len(scheduler.running)
+        scheduler, limits = self.scheduler, self.scheduler.limits
         return {name: scheduler.counters[name] for name in _COUNTERS} | {
-            "running": running,
-            "waiting": len(self._unfinished()) - running,
+            "running": len(scheduler.running),
             "kv_tokens": limits.pages * limits.page_size,
             "kv_tokens_used": scheduler.pages_in_use * limits.page_size,
-            "version": state.version,
-            "paused": state.paused,
-            "asleep": bool(state.asleep),
-            "missing_weights": len(state.missing),
         }
 
     def close(self) -> None:
-        self.abort_all()
-        self._finish_drain()
+        self.collect()
         self.runner.close()
 
-    @property
-    def _may_launch(self) -> bool:
-        running = not self.state.paused or self._drained is not None
-        return running and self.state.can_compute and not self.batcher.scheduler.is_empty
+    def stream(self, jobs: Iterable[Job]) -> None:
+        for job in jobs:
+            if job.ending is None and job.task.streamed is None:
+                job.task.streamed = 0
+                self._stream(job)
 
-    def _store(self, adapter: Adapter, joined: Joined | None) -> None:
-        self.runner.store_adapter(adapter.slot, joined, KV_CACHE not in self.state.asleep)
+    def _plan(self) -> Plan[Task] | None:
+        if (speculator := self._speculator) is None:
+            return self.scheduler.plan()
+        if self._in_flight and speculator.is_worth_a_wait(self.scheduler):
+            self._commit_until(0)
+        plan = self.scheduler.plan()
+        return plan if plan is None or self._in_flight else speculator.extend(plan, self.scheduler)
 
-    def _finish_drain(self) -> None:
-        if self._drained is not None:
-            self._drained.set_result(None)
-            self._drained = None
+    def _launch(self, plan: Plan[Task]) -> Handle:
+        hidden = self._policy.launch(plan)
+        if self._policy.sampler.steering.reads_text(plan.rows[plan.drawing]):
+            self._commit_until(0)  # The device has this step's layers to run meanwhile.
+        handle = self._policy.finish(plan, hidden, self.scheduler.text)
+        if self._speculator is not None:
+            self._speculator.follow(plan, hidden)
+        return handle
 
-    def _unfinished(self) -> list[Job]:
-        scheduler = self.batcher.scheduler
-        held = (job for job in self._held if job.ending is None)
-        return [*scheduler.running, *scheduler.waiting, *held]
+    def _commit_until(self, most: int) -> None:
+        """Commits results, oldest first, until at most so many unfinished steps are out."""
+        flights = self._in_flight
+        while flights and (len(flights) > most or flights[0][0].is_ready()):
+            flights[0][0].wait()
+            handle, version = flights.popleft()
+            self.runner.team.check()  # A step that lost a rank ends with made-up values.
+            if (drawn := handle.drawn()) is not None:
+                self._commit_draws(handle, drawn, version)
+            self._commit_scores(handle, version)
+
+    def _commit_draws(self, handle: Handle, drawn: Report, version: int) -> None:
+        plan, routed = handle.plan, handle.routed()
+        scheduler, tokens, logprobs = self.scheduler, drawn.ids[:, 0], drawn.logprobs[:, 0]
+        has_extras = drawn.logprobs.shape[1] > 1 or drawn.kept is not None or bool(routed)
+        has_extras |= self._policy.adapters is not None
+        jobs = scheduler.sequences_of(plan, plan.drawing) if has_extras else []
+        lines, ended = scheduler.commit_draws(plan, tokens, logprobs, version)
+        self._untold += ended
+        if has_extras:
+            _keep_extras(jobs, lines, drawn, routed)
+        if self._speculator is not None and len(lines):
+            entries = plan.drawing[lines]
+            rows, positions = plan.rows[entries], plan.ends[entries]
+            if (late := plan.depths[entries] > 0).any():
+                self._policy.sampler.accept(rows[late], positions[late], tokens[lines[late]])
+            new = Tokens(rows, positions, scheduler.text)
+            self._speculator.drafter.learn(new, logprobs[lines])
+        while self._untold:
+            self._untold[0].task.listener.ended(self._untold[0])
+            self._untold.popleft()
+        for job in scheduler.running:
+            self._stream(job)
+
+    def _commit_scores(self, handle: Handle, version: int) -> None:
+        for run, report, lines in handle.scored():
+            job, plan = run.sequence, handle.plan
+            if self.scheduler.sequences_of(plan, [run.entry]) == [None]:
+                continue
+            if (extras := job.task.extras) is not None:
+                if run.offset == 0:  # A preempted job is scored again from its start.
+                    extras.clear()
+                extras.append(report, lines)
+                if job.task.adapter is not None:
+                    extras.adapter_versions.append(job.task.adapter.version)
+            if self.scheduler.commit_scores(plan, run, report.logprobs[lines, 0], version):
+                job.task.listener.ended(job)
+
+    def _stream(self, job: Job) -> None:
+        if job.task.streamed is not None:
+            news = self.scheduler.output(job, job.task.streamed)
+            job.task.streamed += len(news.tokens)
+            if len(news.tokens):
+                job.task.listener.progressed(job, news)
+
+
+def _keep_extras(
+    jobs: "list[Job | None]", lines: NDArray[np.int64], drawn: Report, routed: dict[int, Any]
+) -> None:
+    owners = ((line, jobs[line]) for line in lines.tolist())
+    wanting = [(line, job.task.extras, job.task) for line, job in owners if job and job.task.extras]
+    for line, extras, task in wanting:
+        if task.adapter is not None:
+            extras.adapter_versions.append(task.adapter.version)
+        extras.append(drawn, line)
+        if line in routed:
+            extras.append_experts(routed[line])
+    if masked := {line: extras for line, extras, _ in wanting if extras.wants_mask}:
+        for extras, run in zip(masked.values(), compact(drawn.kept[[*masked]]), strict=True):
+            extras.append_mask(run)
+
+
+def _step_failure(cause: Exception) -> EngineStateError:
+    error = EngineStateError(f"a step failed with {type(cause).__name__}: {cause}")
+    error.__cause__ = cause
+    return error

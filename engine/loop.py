@@ -1,121 +1,201 @@
-"""The engine's thread: it applies the queued commands, takes a step, and starts over."""
+"""The engine's thread: it runs the queued commands, takes a step, and starts over."""
 
-import threading
-from collections.abc import Callable
-from concurrent.futures import Future
-from queue import SimpleQueue
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 
-from rollout.engine.core import Core
-from rollout.errors import EngineStateError
+from rollout.engine.state import State
+from rollout.engine.task import Job
+from rollout.errors import EngineStateError, RequestError
 from rollout.kernels.cpu.workers import dismiss_workers
+from rollout.threads import CommandThread, SafeFuture, require_process
 
+
+class Batcher(Protocol):
+    """What runs the sequences: an engine's `Core`, or a pool's `Dispatcher`."""
+
+    @property
+    def is_empty(self) -> bool: ...
+
+    def has_work(self, *, may_launch: bool) -> bool:
+        """Whether to call `step` even if no command comes."""
+
+    def step(self, version: int, *, may_launch: bool) -> None: ...
+
+    def unfinished(self) -> list[Job]: ...
+
+    def add(self, jobs: list[Job]) -> None: ...
+
+    def stream(self, jobs: Iterable[Job]) -> None:
+        """Gives each one's listener its output so far, and from now on every new token."""
+
+    def abort(self, jobs: Iterable[Job]) -> None: ...
+
+    def fail(self, jobs: Iterable[Job], error: BaseException) -> None: ...
+
+    def fail_all(self, error: BaseException) -> None: ...
+
+    def stats(self) -> dict[str, int]: ...
+
+    def close(self) -> None: ...
+
+
+B = TypeVar("B", bound=Batcher)
 T = TypeVar("T")
-_Command = tuple[Callable[[Core], Any], "Future[Any]"]
-_CLOSED = "the engine is closed: create a new Engine"
 
 
-class Loop:
-    """Autocast, grad mode, the default device and the current stream all belong to a thread, so
-    the caller's settings never reach the engine's arithmetic."""
+class Loop(Generic[B]):
+    """Any thread may call it and read its `state`, which only this thread replaces.
 
-    def __init__(self, make_core: Callable[[], Core], *, on_cpu: bool = False) -> None:
-        """With `on_cpu`, the engine and its callers take turns to have OpenMP's workers."""
-        self._on_cpu = on_cpu
-        self._commands: SimpleQueue[_Command | None] = SimpleQueue()  # None asks for the end.
-        self._refusal: EngineStateError | None = None  # Once no more commands are taken.
-        self._closing = threading.RLock()  # The garbage collector may close from anywhere.
-        started: Future[None] = Future()
-        self._thread = threading.Thread(
-            target=self._run, args=(make_core, started), name="rollout-engine", daemon=True
-        )
-        self._thread.start()
+    Autocast, grad mode, the default device and the current stream all belong to a thread, so the
+    caller's settings never reach the engine's arithmetic.
+    """
+
+    batcher: B
+
+    def __init__(self, make_batcher: Callable[[], B], *, on_cpu: bool = False) -> None:
+        self.state, self._on_cpu = State(), on_cpu
+        self._held: list[Job] = []  # Submitted during a pause, so a drain leaves them out.
+        self._drained: SafeFuture[None] | None = None
+        started: SafeFuture[None] = SafeFuture()
+        self.commands = CommandThread("rollout-engine", lambda: self._run(make_batcher, started))
         try:
+            self.commands.thread.start()
             started.result()
         except BaseException:
             self.close()
             raise
 
-    def post(self, command: Callable[[Core], T]) -> "Future[T]":
-        """Queues a command, which runs between two steps. Commands run in order."""
-        done: Future[T] = Future()
-        if self._on_cpu and not self.is_current_thread:
-            dismiss_workers()
-        with self._closing:
-            try:
-                self.require_open()
-                self._commands.put((command, done))
-            except EngineStateError as error:
-                done.set_exception(error)
-        return done
+    def post(self, command: Callable[[B], T]) -> SafeFuture[T]:
+        """Queues a command, which runs between two steps."""
+        self.yield_cores()
+        return self.commands.post(lambda: command(self.batcher))
 
-    def call(self, command: Callable[[Core], T]) -> T:
+    def call(self, command: Callable[[B], T]) -> T:
         self.require_other_thread()
         return self.post(command).result()
 
+    def submit(self, jobs: list[Job]) -> SafeFuture[None]:
+        return self.post(lambda _: self._add(jobs))
+
+    def abort(self, jobs: list[Job] | None = None) -> SafeFuture[None]:
+        """These, or all."""
+        return self.post(lambda batcher: batcher.abort(self.unfinished() if jobs is None else jobs))
+
+    def change(self, **changes: Any) -> None:
+        self.call(lambda _: self._change(changes))
+
+    def drain(self) -> SafeFuture[None]:
+        """Pauses, but lets the running requests go on until they, and so the future, are done."""
+
+        def begin(batcher: B) -> SafeFuture[None]:
+            if not batcher.is_empty and (refusal := self.state.refusal(counting_pause=False)):
+                raise EngineStateError(f"the running requests cannot finish, as {refusal}")
+            self._change({"paused": True, "draining": True})
+            self._drained = SafeFuture()
+            return self._drained
+
+        return self.call(begin)
+
+    def stats(self) -> dict[str, int]:
+        """Call it from a command."""
+        counts, state = self.batcher.stats(), self.state
+        return counts | {
+            "failed_transfers": state.failed_transfers,
+            "waiting": max(0, len(self.unfinished()) - counts["running"]),
+            "version": state.version,
+            "paused": state.paused,
+            "asleep": bool(state.asleep),
+            "missing_weights": len(state.missing),
+        }
+
+    def unfinished(self) -> list[Job]:
+        """Call it from a command."""
+        return [*self.batcher.unfinished(), *(job for job in self._held if job.ending is None)]
+
+    def require_ready(self) -> None:
+        """Raises if a call that waits for tokens would wait for ever."""
+        self.require_other_thread()
+        self.commands.require_open()
+        if refusal := self.state.refusal():
+            raise refusal
+
     def require_other_thread(self) -> None:
-        if self.is_current_thread:
+        """Call it before any wait for the engine."""
+        require_process(self.commands.process)
+        if self.commands.is_current:
             raise EngineStateError(
                 "a request's callback runs on the engine's own thread, so it cannot wait for the "
                 "engine; call submit() there, or hand the work to another thread"
             )
 
-    @property
-    def is_current_thread(self) -> bool:
-        return threading.current_thread() is self._thread
-
-    def require_open(self) -> None:
-        if (refusal := self._refusal) is not None:
-            raise EngineStateError(*refusal.args) from refusal.__cause__
+    def yield_cores(self) -> None:
+        """On a CPU, the engine and its callers take turns to have OpenMP's workers."""
+        if self._on_cpu and not self.commands.is_current and self.commands.is_in_this_process:
+            dismiss_workers()
 
     def close(self) -> None:
-        with self._closing:
-            self._refusal = EngineStateError(_CLOSED)
-            self._commands.put(None)
-        if not self.is_current_thread:
-            self._thread.join()
+        self.commands.close()
+        self.commands.join()
 
-    def _run(self, make_core: Callable[[], Core], started: "Future[None]") -> None:
+    def _run(self, make_batcher: Callable[[], B], started: SafeFuture[None]) -> None:
         with torch.no_grad():
-            try:
-                core = make_core()
-            except BaseException as error:
-                started.set_exception(error)
+            started.settle(lambda: setattr(self, "batcher", make_batcher()))
+            if started.exception():
                 return
-            started.set_result(None)
             try:
-                while self._apply_commands(core):
-                    core.step()
+                while self._run_commands():
+                    self.batcher.step(self.state.version, may_launch=self.state.may_launch)
+                    if self.batcher.is_empty:
+                        self._finish_drain()
             except BaseException as cause:
-                self._break_down(core, cause)
+                self._break_down(cause)
             finally:
-                core.close()
+                self.batcher.abort(self.unfinished())
+                self._finish_drain()
+                self.batcher.close()
 
-    def _break_down(self, core: Core, cause: BaseException) -> None:
+    def _run_commands(self) -> bool:
+        is_idle = not self.batcher.has_work(may_launch=self.state.may_launch)
+        if is_idle and self._on_cpu:
+            dismiss_workers()
+        return self.commands.run_commands(wait=is_idle)
+
+    def _add(self, jobs: Iterable[Job]) -> None:
+        accepted = []
+        for job in jobs:
+            if (adapter := job.task.adapter) and not adapter.is_loaded:
+                self.batcher.fail([job], RequestError(f"adapter {adapter.name!r} was unloaded"))
+            elif job.task.blocks and self.state.broken_transfer:
+                self.batcher.fail([job], self.state.refusal() or EngineStateError())
+            else:
+                accepted.append(job)
+        (self._held.extend if self.state.paused else self.batcher.add)(accepted)
+
+    def _change(self, changes: dict[str, Any]) -> None:
+        self.state = replace(self.state, **changes)
+        if changes.get("broken_transfer") and (refusal := self.state.refusal()):
+            # A caller that is blocked on tokens must not wait for a sender that may be gone.
+            self.batcher.fail([job for job in self.unfinished() if job.task.blocks], refusal)
+        held, self._held = self._held, []
+        self._add(job for job in held if job.ending is None)
+
+    def _finish_drain(self) -> None:
+        if self._drained is not None:
+            self._drained.set_result(None)
+            self._drained = None
+
+    def _break_down(self, cause: BaseException) -> None:
         """Fails all who wait. The memory stays until `close`, as an update may be writing it."""
         what = str(cause) if isinstance(cause, EngineStateError) else repr(cause)
         error = EngineStateError(f"the engine has broken down ({what}): create a new Engine")
         error.__cause__ = cause
-        with self._closing:
-            self._refusal = error
+        self.commands.refuse(error)
         try:
-            core.fail_all(error)
+            self.batcher.fail_all(error)
+            self.batcher.fail(self.unfinished(), error)
+            self._finish_drain()
         finally:
-            while (item := self._commands.get()) is not None:
-                item[1].set_exception(error)
-
-    def _apply_commands(self, core: Core) -> bool:
-        """Applies those queued now, or if idle waits for one. Returns False at the end."""
-        if self._on_cpu and not core.has_work:
-            dismiss_workers()
-        for _ in range(self._commands.qsize() or not core.has_work):
-            if (item := self._commands.get()) is None:
-                return False
-            command, done = item
-            try:
-                done.set_result(command(core))
-            except BaseException as error:
-                done.set_exception(error)
-        return True
+            self.commands.fail_commands()

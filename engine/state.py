@@ -17,13 +17,15 @@ class State:
     paused: bool = False
     asleep: frozenset[str] = frozenset()  # The tags whose memory is released.
     missing: frozenset[str] = frozenset()  # The weights that hold no valid values.
-    updating: bool = False  # Another thread is writing weights.
+    draining: bool = False  # Though paused, it lets the running requests finish.
+    frozen: bool = False  # It stands still while its weights, adapters or memory change.
+    failed_transfers: int = 0
     broken_transfer: str | None = None  # Why weights are missing, if a sender is to blame.
 
     @property
-    def can_compute(self) -> bool:
-        """Leaves out the pause, under which requests may still be draining."""
-        return not (self.asleep or self.missing or self.updating)
+    def may_launch(self) -> bool:
+        is_paused = self.paused and not self.draining
+        return not (is_paused or self.asleep or self.missing or self.frozen)
 
     @property
     def incomplete(self) -> str:

@@ -1,10 +1,9 @@
 """The `Engine`."""
 
-import functools
 import os
 import warnings
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -14,10 +13,8 @@ from torch import nn
 from rollout import checks
 from rollout.blocking import BlockingCall
 from rollout.chat.template import ChatOptions
-from rollout.engine.control import Control
-from rollout.engine.core import Core
-from rollout.engine.fingerprint import fingerprint
-from rollout.engine.loop import Loop
+from rollout.engine.executor import Executor, LocalExecutor
+from rollout.engine.lifecycle import Lifecycle
 from rollout.engine.options import Options, check_vocab_limit, resolve_devices, resolve_dtype
 from rollout.engine.parallel import roles
 from rollout.engine.parallel.team import Team
@@ -30,8 +27,8 @@ from rollout.prompts import Prompt, Vocabulary, as_batch
 from rollout.request import Request
 from rollout.results import Rollout, Score
 from rollout.sampling.params import SamplingParams, ScoringParams
-from rollout.weights.sources import Source, random_entries, read_source
-from rollout.weights.update import UpdateOptions
+from rollout.weights.sources import Entries, Source, random_entries, read_source
+from rollout.weights.update import Update, UpdateOptions
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -123,38 +120,36 @@ class Engine:
             )
         found = find_model(model, tokenizer, needs_weights=load == "checkpoint")
         vocab_limit = check_vocab_limit(vocab_limit, found.config.vocab_size)
-        self._options = options = replace(options, vocab_limit=vocab_limit)
+        options = replace(options, vocab_limit=vocab_limit)
         draft = None
         if speculation not in (None, "suffix"):
             draft = load_draft(speculation, found, options.dtype, is_random=load == "random")
         team = self._team(found.config, devices)
+
+        def executor() -> Executor:
+            agreed = roles.lead(team, found.config, options) if team.size > 1 else options
+            return LocalExecutor(found.config, agreed, draft, team)
+
         try:
-            options = roles.lead(team, found.config, options) if team.size > 1 else options
-            make_core = functools.partial(Core, found.config, options, draft, team)
-            self._loop = Loop(make_core, on_cpu=options.device.type == "cpu")
+            self._start(executor, found, load, seed, vocab_limit, options.max_adapter_rank)
         except BaseException:
             team.close()
             raise
-        self._control = Control(self._loop, options)
-        self._finalizer = weakref.finalize(self, self._control.close)
-        self._load(
-            found, load, seed, self._loop.call(lambda core: core.runner.limits.length), vocab_limit
-        )
 
     @property
     def version(self) -> int:
         """The version of the weights: 0 at the start, and then that of the last update."""
-        return self._control.version
+        return self._loop.state.version
 
     @property
     def fingerprint(self) -> str:
         """Names the device type, dtype and library versions for which results are bit-identical."""
-        return fingerprint(self._options)
+        return self._lifecycle.executor.fingerprint
 
     @property
     def adapters(self) -> dict[str, int]:
         """The version of each adapter that is loaded."""
-        return {name: each.version for name, each in self._control.adapters.by_name.items()}
+        return {name: each.version for name, each in self._lifecycle.adapters.by_name.items()}
 
     @property
     def tokenizer(self) -> Any:
@@ -183,9 +178,10 @@ class Engine:
         prompt. Every input is checked before any runs. `progress` defaults to a bar on a terminal.
         `tools` and `chat_template_kwargs` go to the chat template, for every prompt.
         """
+        self._loop.require_other_thread()
         chat = ChatOptions.checked(tools, chat_template_kwargs)
         orders = self._jobs.orders(as_batch(prompts, "prompts"), params, chat)
-        self._loop.call(lambda core: core.require_ready())  # Before any seed is taken.
+        self._loop.require_ready()  # Before any seed is taken.
         call = BlockingCall(self._loop)
         prompt_of = {
             job: order.index
@@ -210,6 +206,7 @@ class Engine:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Request:
         """Queues one prompt and returns at once, even while the engine is paused or asleep."""
+        self._loop.commands.require_open()
         (order,) = self._jobs.orders(
             [prompt], params, ChatOptions.checked(tools, chat_template_kwargs)
         )
@@ -229,6 +226,7 @@ class Engine:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[Score]:
         """Scores each completion after its prompt, with the bits that `generate` reports."""
+        self._loop.require_other_thread()
         params = ScoringParams(temperature, top_logprobs, entropy, logprob_token_ids, adapter)
         call = BlockingCall(self._loop)
         pairs = as_batch(prompts, "prompts"), as_batch(completions, "completions")
@@ -242,6 +240,7 @@ class Engine:
                 raise EngineStateError("scoring was aborted before it finished: call it again")
             done[job] = self._jobs.score(job, self.version)
 
+        self._loop.require_ready()
         call.run([job for job in jobs if job.given is not None and len(job.given)], keep, False)
         return [done.get(job) or self._jobs.score(job, self.version) for job in jobs]
 
@@ -264,7 +263,8 @@ class Engine:
                 go on from their old KV, which makes their output depend on timing.
         """
         options = UpdateOptions(version, partial, in_flight)
-        return self._control.update(read_source(source), options)
+        self._loop.require_other_thread()
+        return self._update(read_source(source), options)
 
     def load_adapter(
         self, name: str, source: nn.Module | str | os.PathLike[str], *, version: int | None = None
@@ -275,52 +275,53 @@ class Engine:
             source: A PEFT model, of which only the active adapter is read, or an adapter's folder.
             version: By default 0 for a new name, and then one more each time.
         """
-        return self._control.load_adapter(name, source, version)
+        return self._lifecycle.load_adapter(name, source, version)
 
     def unload_adapter(self, name: str) -> None:
         """Frees an adapter's room. It must have no unfinished request."""
-        self._control.unload_adapter(name)
+        self._lifecycle.unload_adapter(name)
 
     def listen(self, address: str = "tcp://127.0.0.1:*", *, secret: str | None = None) -> str:
         """Accepts `WeightSender`s until the engine closes, and returns the address to give them.
 
         Port `*` takes a free one. Any address but a loopback one needs a shared `secret`.
         """
-        return self._control.listen(address, secret)
+        return self._lifecycle.listen(address, secret)
 
     def pause(self, mode: Literal["keep", "wait", "abort"] = "keep") -> None:
         """Freezes, finishes or aborts the requests so far, and returns when the device is idle."""
-        self._control.pause(mode)
+        self._lifecycle.pause(mode)
 
     def resume(self) -> None:
-        self._control.resume()
+        self._lifecycle.resume()
 
     def abort(self) -> None:
         """Ends every request with "abort". Each keeps its output so far."""
-        self._loop.call(lambda core: core.abort_all())
+        self._lifecycle.abort()
 
     def sleep(self, level: Literal[1, 2] = 1) -> None:
         """Frees the KV pool, and moves the weights to the host (1) or discards them (2).
 
         Unfinished requests survive, and go on after `wake`.
         """
-        self._control.sleep(level)
+        self._lifecycle.sleep(level)
 
     def wake(self, *tags: Literal["weights", "kv_cache"]) -> None:
         """Takes back the memory of these parts, or of both."""
-        self._control.wake(*tags)
+        self._lifecycle.wake(*tags)
 
     def stats(self) -> dict[str, int]:
         """Counters since the start, and gauges of the present state."""
-        return self._loop.call(lambda core: core.stats())
+        return self._lifecycle.stats()
 
     def checksums(self) -> dict[str, str]:
         """The SHA-256 of each weight's bytes in the engine's dtype, by checkpoint name."""
-        return self._control.checksums()
+        return self._lifecycle.checksums()
 
     def close(self) -> None:
         """Aborts every request and releases the engine's memory and threads."""
-        self._finalizer()
+        self._lifecycle.close()
+        self._finalizer.detach()
 
     def __enter__(self) -> Self:
         return self
@@ -328,26 +329,41 @@ class Engine:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _load(
-        self, found: FoundModel, load: str, seed: int, max_length: int, vocab_limit: int | None
+    def _start(
+        self,
+        make_executor: Callable[[], Executor],
+        found: FoundModel,
+        load: str,
+        seed: int,
+        vocab_limit: int | None,
+        max_adapter_rank: int,
     ) -> None:
-        """The last part of the start. After an error the engine is closed."""
-        control, first = self._control, UpdateOptions(version=0)
+        """After an error, nothing is left running."""
+        executor, first = make_executor(), UpdateOptions(version=0)
+        close = executor.close
         try:
+            self._loop, self._lifecycle = executor.loop, Lifecycle(executor, max_adapter_rank)
+            self._finalizer = weakref.finalize(self, close := self._lifecycle.close)
+            self._lifecycle.start()
+            length = executor.max_model_len
             self._jobs = Jobs(
-                Vocabulary(found.config.vocab_size, found.tokenizer, max_length), found.end_ids,
-                max_length, seed, control.adapters, has_experts=bool(control.outline[0].mixtures),
+                Vocabulary(found.config.vocab_size, found.tokenizer, length), found.end_ids, length,
+                seed, executor.adapters, has_experts=bool(executor.outline[0].mixtures),
                 vocab_limit=vocab_limit,
             )  # fmt: skip
             if load == "checkpoint":
-                control.update(read_source(found.weights), first)
+                self._update(read_source(found.weights), first)
             elif load == "random":
-                control.update(random_entries(control.layout, seed), first)
+                self._update(random_entries(executor.layout, seed), first)
         except BaseException as error:
-            self.close()
+            close()
             if isinstance(error, WeightError):
                 raise ModelError(f"the model could not be loaded: {error}") from error
             raise
+
+    def _update(self, entries: Entries, options: UpdateOptions) -> int:
+        Update(self._lifecycle.layout, options).check_source(entries)
+        return self._lifecycle.update(options, lambda update: update.write_source(entries))
 
     def _devices(self, device: object, tensor_parallel: object) -> list[torch.device]:
         size = checks.integer("tensor_parallel", tensor_parallel, 1, ModelError)

@@ -3,10 +3,10 @@
 import sys
 from collections.abc import Callable
 from queue import SimpleQueue
+from typing import Any
 
 from tqdm import tqdm
 
-from rollout.engine.core import Core
 from rollout.engine.loop import Loop
 from rollout.engine.scheduling.sequence import Output
 from rollout.engine.task import Job
@@ -15,7 +15,7 @@ from rollout.engine.task import Job
 class BlockingCall:
     """Listens to its jobs. Their results are read on the caller's thread, not the engine's."""
 
-    def __init__(self, loop: Loop) -> None:
+    def __init__(self, loop: Loop[Any]) -> None:
         self._loop = loop
         self._events: SimpleQueue[Job | BaseException] = SimpleQueue()
 
@@ -30,19 +30,14 @@ class BlockingCall:
 
     def run(self, jobs: list[Job], on_end: Callable[[Job], None], progress: bool | None) -> None:
         """If the wait ends in any exception, Ctrl-C included, the jobs are aborted."""
-
-        def start(core: Core) -> None:
-            core.require_ready()
-            core.add(jobs)
-
         if progress is None:
             progress = sys.stderr is not None and sys.stderr.isatty()
         try:
-            self._loop.call(start)
+            self._loop.submit(jobs).result()
             for _ in tqdm(jobs, unit="rollout", leave=False) if progress else jobs:
                 if isinstance(event := self._events.get(), BaseException):
                     raise event
                 on_end(event)
         except BaseException:
-            self._loop.post(lambda core: core.batcher.abort(jobs))
+            self._loop.abort(jobs)
             raise

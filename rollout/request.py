@@ -1,8 +1,10 @@
 """The handle of a submitted prompt."""
 
 import asyncio
+import logging
 from collections.abc import Callable, Generator
-from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -13,26 +15,26 @@ from rollout.jobs import Jobs, Order
 from rollout.results import Rollout
 from rollout.sampling.draw import Draw
 from rollout.stream import Feed, Stream
+from rollout.threads import SafeFuture
+
+_log = logging.getLogger("rollout")
 
 
-class Request(Future[list[Rollout]]):
+class Request(SafeFuture[list[Rollout]]):
     """A future of one prompt's rollouts, in order of sample index. It can be awaited.
 
     Callbacks run on the engine's thread, so keep them short.
     """
 
-    def __init__(self, order: Order, jobs: Jobs, loop: Loop, engine: object) -> None:
+    def __init__(self, order: Order, jobs: Jobs, loop: Loop[Any], engine: object) -> None:
         super().__init__()
         self._loop, self._prompt = loop, order.prompt
-        self._collector = collector = _Collector(self, order, jobs, engine)
-        added = loop.post(lambda core: core.add(collector.samples))
-        if added.done():
-            added.result()  # Raises if the engine is closed.
+        self._collector = _Collector(self, order, jobs, engine)
+        loop.submit(self._collector.samples).add_done_callback(self._collector.submitted)
 
     def abort(self) -> None:
         """Ends the unfinished samples with "abort". The result keeps their output so far."""
-        collector = self._collector
-        self._loop.post(lambda core: core.batcher.abort(collector.samples))
+        self._loop.abort(self._collector.samples)
 
     def cancel(self) -> bool:
         """Like `abort`, but discards the output. Cancelling an awaiting task calls this."""
@@ -42,14 +44,47 @@ class Request(Future[list[Rollout]]):
     def stream(self) -> Stream:
         """Iterates, with `for` or `async for`, over each sample's tokens from its first on."""
         collector = self._collector
-        self._loop.post(lambda core: core.batcher.follow(collector.samples))
+        self._loop.post(lambda batcher: batcher.stream(collector.samples))
         vocabulary, detokenizer = collector.jobs.vocabulary, None
         if vocabulary.tokenizer is not None:
             detokenizer = partial(vocabulary.detokenizer, self._prompt)
         return Stream(collector.feed, detokenizer, self._loop.require_other_thread)
 
+    def add_done_callback(self, fn: Callable[["Request"], object]) -> None:
+        # `asyncio.wait` takes this for one of its own futures, which call back on the event loop.
+        is_asyncios = getattr(fn, "__module__", None) == "asyncio.tasks"
+        event_loop = asyncio.get_running_loop() if is_asyncios else None
+        super().add_done_callback(_Callback(fn, event_loop, self._loop))
+
+    def remove_done_callback(self, fn: Callable[["Request"], object]) -> int:
+        """As on a future of asyncio's. Returns how many were removed."""
+        with self._condition:
+            before: list[Any] = vars(self)["_done_callbacks"]
+            self._done_callbacks = [each for each in before if each.call != fn]
+            return len(before) - len(self._done_callbacks)
+
     def __await__(self) -> Generator[Any, None, list[Rollout]]:
+        self.wait(0)  # Raises in a forked process.
         return asyncio.wrap_future(self).__await__()
+
+
+@dataclass(frozen=True)
+class _Callback:
+    call: Callable[[Any], object]
+    event_loop: asyncio.AbstractEventLoop | None
+    engine_loop: Loop[Any] = field(repr=False)
+
+    def __call__(self, request: object) -> None:
+        if self.event_loop is not None:
+            with suppress(RuntimeError):  # That loop has closed.
+                self.event_loop.call_soon_threadsafe(self.call, request)
+            return
+        try:
+            self.call(request)
+        except BaseException:  # Even `sys.exit()` must not reach the engine's thread.
+            if not self.engine_loop.commands.is_current:
+                raise
+            _log.exception("a request's callback failed")
 
 
 class _Collector:
@@ -61,6 +96,11 @@ class _Collector:
         self.feed = Feed()
         self.samples = jobs.samples(order, self, blocks=False)
         self._left = len(self.samples)
+
+    def submitted(self, outcome: Any) -> None:
+        """The engine may have closed or broken down before it took the samples."""
+        if error := outcome.exception():
+            self._settle(error, [])
 
     def progressed(self, job: Job, news: Output) -> None:
         assert isinstance(job.task.settings, Draw)
@@ -74,16 +114,17 @@ class _Collector:
             try:
                 rollouts = [self.jobs.rollout(sample, 0) for sample in self.samples]
             except Exception as error:
-                self.failed(job, error)
+                self._settle(error, [])
             else:
-                self._settle(None, lambda request: request.set_result(rollouts))
+                self._settle(None, rollouts)
 
     def failed(self, job: Job, error: BaseException) -> None:
-        self._settle(error, lambda request: request.set_exception(error))
+        self._settle(error, [])
 
-    def _settle(self, error: BaseException | None, resolve: Callable[[Request], None]) -> None:
+    def _settle(self, error: BaseException | None, rollouts: list[Rollout]) -> None:
         if self._pending is not None:
             (request, _), self._pending, self.samples = self._pending, None, []
             self.feed.end(error)
-            if request.set_running_or_notify_cancel():
-                resolve(request)
+            is_the_callers = request.done() and not request.cancelled()
+            if not is_the_callers and request.set_running_or_notify_cancel():
+                request.set_exception(error) if error else request.set_result(rollouts)

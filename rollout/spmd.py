@@ -115,9 +115,9 @@ class GroupEngine(Engine):
 
         def act() -> int:
             if isinstance(entries, list) and not any(each.collective for each in entries):
-                return self._control.update(entries, settings)
-            Update(self._control.layout, settings).check_source(entries, may_gather=False)
-            return self._control.update(self._in_turn(unread), settings)
+                return self._update(entries, settings)
+            Update(self._lifecycle.layout, settings).check_source(entries, may_gather=False)
+            return self._update(self._in_turn(unread), settings)
 
         with torch.no_grad():
             return self._call("update_weights", settings, act, gather)
@@ -125,11 +125,15 @@ class GroupEngine(Engine):
     def load_adapter(self, name: str, source: Any, *, version: int | None = None) -> Any:
         lora = read_lora(source)
         return self._call(
-            "load_adapter", (name, version), lambda: self._control.load_adapter(name, lora, version)
+            "load_adapter",
+            (name, version),
+            lambda: self._lifecycle.load_adapter(name, lora, version),
         )
 
     def close(self) -> None:
         self._calls.close()
+        if hasattr(self, "_lifecycle"):
+            self._lifecycle.close()
         getattr(self, "_finalizer", self._ranks.close)()
 
     def _devices(self, device: object, tensor_parallel: object) -> list[torch.device]:
@@ -178,7 +182,7 @@ class GroupEngine(Engine):
     def _in_turn(self, entries: Iterator[Entry]) -> Iterator[Entry]:
         """No rank starts the trainer's next gather while one of ours is unfinished."""
         while True:
-            self._control.layout.wait_for_copies()
+            self._lifecycle.layout.wait_for_copies()
             self._calls.send()
             if (entry := next(entries, None)) is None:
                 return

@@ -4,11 +4,11 @@ import asyncio
 import threading
 from collections import defaultdict
 from collections.abc import Callable
-from concurrent.futures import Future
 
 from rollout.engine.scheduling.sequence import FinishReason, Output
 from rollout.results import Delta
 from rollout.sampling.detokenizer import Detokenizer
+from rollout.threads import SafeFuture
 
 
 class Feed:
@@ -19,7 +19,7 @@ class Feed:
         self.error: BaseException | None = None
         self._is_over = False
         self._lock = threading.Lock()
-        self._waiters: list[Future[None]] = []
+        self._waiters: list[SafeFuture[None]] = []
 
     def append(self, sample_index: int, news: Output, finish_reason: FinishReason | None) -> None:
         self.items.append((sample_index, news, finish_reason))
@@ -29,9 +29,9 @@ class Feed:
         self.error, self._is_over = error, True
         self._wake()
 
-    def grown_past(self, count: int) -> "Future[None]":
+    def grown_past(self, count: int) -> SafeFuture[None]:
         """Done when the log has more than `count` items, or is over."""
-        waiter: Future[None] = Future()
+        waiter: SafeFuture[None] = SafeFuture()
         with self._lock:
             if len(self.items) > count or self._is_over:
                 waiter.set_result(None)
@@ -75,6 +75,7 @@ class Stream:
 
     async def __anext__(self) -> Delta:
         while not (grown := self._feed.grown_past(self._read)).done():
+            self._before_wait()
             await asyncio.wrap_future(grown)
         return self._take(StopAsyncIteration)
 

@@ -48,7 +48,7 @@ def open_speculating(model, device, drafter="suffix", **options):
     engine = open_engine(model, device, speculation=drafter if is_ours else "suffix", **options)
 
     def install(core):
-        speculator = core.batcher._speculator
+        speculator = core._speculator
         speculator._cost = StepCost(fixed=1, per_line=1e-3)
         speculator.drafter = speculator.drafter if is_ours else drafter
 

@@ -7,7 +7,7 @@ import importlib
 import io
 import json
 from contextlib import redirect_stderr
-from dataclasses import replace
+from unittest.mock import patch
 
 import torch
 from transformers import AutoModelForCausalLM
@@ -45,9 +45,12 @@ def refusals(engine):
                 return str(error)
         return printed.getvalue()
 
-    as_on_a_gpu = {"device": torch.device("cuda"), "dtype": torch.bfloat16}
+    def with_flashinfer():
+        with patch("rollout.api.resolve_devices", return_value=[torch.device("cuda")]):
+            Engine("w0", attention="flashinfer")
+
     return {
-        "flashinfer": said(lambda: replace(engine._options, attention="flashinfer", **as_on_a_gpu)),
+        "flashinfer": said(with_flashinfer),
         "grammar": said(lambda: engine.generate(PROMPTS, SamplingParams(regex="a+"))),
         "ray": said(lambda: EnginePool("w0", **OPTIONS)),
         "server": said(lambda: main(["serve", "w0"])),

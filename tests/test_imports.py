@@ -7,7 +7,7 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 LEAVES = (
-    "rollout.background",
+    "rollout.threads",
     "rollout.errors",
     "rollout.checks",
     "rollout.limits",

@@ -11,11 +11,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from rollout.background import in_background
 from rollout.engine.parallel.collectives import Collectives, joiner
 from rollout.engine.parallel.line import Line
 from rollout.engine.parallel.wire import Wire
 from rollout.errors import EngineStateError
+from rollout.threads import in_background
 
 T = TypeVar("T")
 

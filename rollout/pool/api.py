@@ -2,10 +2,10 @@
 
 import atexit
 import os
-import weakref
 from collections.abc import Iterable
+from contextlib import suppress
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any, Literal, cast
+from typing import Any, Literal
 
 from torch import nn
 
@@ -14,9 +14,8 @@ from rollout.api import Engine
 from rollout.errors import ModelError
 from rollout.loading import find_model
 from rollout.pool.options import PoolOptions, engine_options
-
-if TYPE_CHECKING:
-    from rollout.engine.control import Control
+from rollout.weights.sources import Entries, join_gathers
+from rollout.weights.update import Update, UpdateOptions
 
 
 class EnginePool(Engine):
@@ -59,27 +58,17 @@ class EnginePool(Engine):
 
         from rollout.pool.assembly import assemble  # Loads Ray and ZeroMQ.
 
-        self._loop, self._pool = assemble(found, checked)
-        self._control = cast("Control", self._pool)
-        self._finalizer = weakref.finalize(self, self._pool.close)
+        limit, rank = checks.plain(options["vocab_limit"]), options["max_adapter_rank"]
+        self._start(lambda: assemble(found, checked), found, load, int(seed), limit, rank)
         atexit.register(self._finalizer)  # Again, so that it runs before Ray's own.
-        self._load(
-            found,
-            load,
-            int(seed),
-            self._pool.fleet.max_model_len,
-            checks.plain(options["vocab_limit"]),
-        )
 
-    @property
-    def fingerprint(self) -> str:
-        """That of every replica."""
-        return self._pool.fleet.fingerprint
-
-    def abort(self) -> None:
-        """Ends every request with "abort". Each keeps its output so far."""
-        self._pool.abort()
-
-    def stats(self) -> dict[str, int]:
-        """An engine's, summed over the replicas; also `replicas` and `lost_replicas`."""
-        return self._pool.stats()
+    def _update(self, entries: Entries, options: UpdateOptions) -> int:
+        """Gathers each sharded tensor once, whatever happens, as the other ranks' senders do."""
+        unread = iter(entries)
+        try:
+            Update(self._lifecycle.layout, options).check_source(entries, may_gather=False)
+            return self._lifecycle.update(options, lambda update: update.write_source(unread))
+        except Exception:
+            with suppress(Exception):
+                join_gathers(unread)
+            raise

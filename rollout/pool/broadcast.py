@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rollout.background import in_background
 from rollout.errors import TransferError
 from rollout.pool.handle import Handle
 from rollout.pool.messages import Profile
+from rollout.threads import in_background
 from rollout.weights.remote.sender import WeightSender
 from rollout.weights.transports.place import Place
 

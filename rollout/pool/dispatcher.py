@@ -17,6 +17,7 @@ from rollout.pool.ticket import Ticket
 
 # From its second death on, a job runs in ever smaller company. It is to blame if it dies alone.
 _SUSPECT_AFTER, _BLAME_AFTER, _COMPANY_SHRINKS = 2, 3, 8
+_GAUGES = ("running", "kv_tokens", "kv_tokens_used")
 
 
 class Dispatcher:
@@ -32,12 +33,31 @@ class Dispatcher:
         self._counts: Counter[Handle] = Counter()
         self._suspects: set[Ticket] = set()
         self._keys = itertools.count()
+        self._counters = Counter(lost_replicas=0)  # With those of the replicas that are lost.
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.tickets
+
+    def has_work(self, *, may_launch: bool) -> bool:
+        return False  # Whatever a replica does comes as a command.
+
+    def unfinished(self) -> list[Job]:
+        return list(self.tickets)
+
+    def stats(self) -> dict[str, int]:
+        totals = Counter(dict.fromkeys(_GAUGES, 0))
+        for each in (self._counters, *(replica.stats for replica in self.replicas)):
+            totals.update(each)
+        return {**totals, "replicas": len(self.replicas)}
 
     def join(self, replica: Handle) -> None:
         self.replicas += (replica,)
         self.router.add(replica, replica.profile.kv_tokens if self._prefix_cache else 0)
 
     def lose(self, replica: Handle, *, was_running: bool) -> None:
+        counters = {name: n for name, n in replica.stats.items() if name not in _GAUGES}
+        self._counters.update(counters, lost_replicas=1)
         orphans = [each for each in self._out.values() if each.replica is replica]
         for ticket in orphans:
             self._recall(ticket)
@@ -58,9 +78,9 @@ class Dispatcher:
         self.tickets |= tickets
         self._queue.extend(self._groups(tickets.values()))
 
-    def dispatch(self) -> None:
+    def step(self, version: int, *, may_launch: bool) -> None:
         sent: defaultdict[Handle, list[Ticket]] = defaultdict(list)
-        while self._queue:
+        while may_launch and self._queue:
             if group := [each for each in self._queue[0] if each.job.ending is None]:
                 if not (among := [each for each in self.replicas if self._has_room(each, group)]):
                     break
@@ -95,14 +115,21 @@ class Dispatcher:
         for replica, some in keys.items():
             replica.tell("abort", some)
 
-    def fail(self, jobs: Iterable[Job], error: Exception) -> None:
+    def fail(self, jobs: Iterable[Job], error: BaseException) -> None:
         for job in jobs:
             if (ticket := self.tickets.get(job)) and ticket.replica:
                 ticket.replica.tell("abort", [ticket.key])
             self._retire(job, Ending("error", error=str(error)))
             job.task.listener.failed(job, error)
 
-    def follow(self, jobs: Iterable[Job]) -> None:
+    def fail_all(self, error: BaseException) -> None:
+        self.fail(self.unfinished(), error)
+
+    def close(self) -> None:
+        for replica in self.replicas:
+            self.lose(replica, was_running=False)
+
+    def stream(self, jobs: Iterable[Job]) -> None:
         for job in jobs:
             if job.ending is None and job.task.streamed is None:
                 job.task.streamed = 0

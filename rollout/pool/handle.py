@@ -4,11 +4,11 @@ import pickle
 import threading
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, wait
 from typing import Any, Protocol
 
 from rollout.errors import EngineStateError
 from rollout.pool.messages import Breakdown, News, Piece, Profile, Reply, Stats
+from rollout.threads import SafeFuture
 
 
 class ReplicaLostError(EngineStateError):
@@ -45,15 +45,15 @@ class Handle:
         self.stats: dict[str, int] = {}
         self.loss: str | None = None  # Its cause.
         self._lock = threading.Lock()
-        self._awaited: deque[Future[Any]] | None = deque()  # None once the reader has ended.
-        self._reader = threading.Thread(target=self._read, name="rollout-replica", daemon=True)
-        self._reader.start()
+        self._awaited: deque[SafeFuture[Any]] | None = deque()  # None once the reader has ended.
+        self.reader = threading.Thread(target=self._read, name="rollout-replica", daemon=True)
+        self.reader.start()
 
     def tell(self, name: str, *arguments: object) -> None:
         self._send(name, arguments, False)
 
-    def ask(self, name: str, *arguments: object) -> "Future[Any]":
-        answer: Future[Any] = Future()
+    def ask(self, name: str, *arguments: object) -> SafeFuture[Any]:
+        answer: SafeFuture[Any] = SafeFuture()
         with self._lock:
             if self._awaited is None:
                 answer.set_exception(ReplicaLostError(self.loss))
@@ -62,8 +62,8 @@ class Handle:
                 self._send(name, arguments, True)
         return answer
 
-    def result(self, answer: "Future[Any]") -> Any:
-        if not wait([answer], self._timeout).done:
+    def result(self, answer: SafeFuture[Any]) -> Any:
+        if not answer.wait(self._timeout):
             self.kill(silence(self._timeout))
         return answer.result()
 
@@ -76,7 +76,7 @@ class Handle:
 
     def join(self) -> None:
         """Returns once the replica is lost."""
-        self._reader.join()
+        self.reader.join()
 
     def _send(self, *call: object) -> None:
         try:

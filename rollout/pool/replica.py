@@ -78,7 +78,7 @@ class Replica:
         self._is_open = True
         return Profile(
             address=engine.listen(f"tcp://{self._host}:*", secret=blueprint.secret),
-            gpu=Place.of(engine._options.device).gpu,
+            gpu=Place.of(engine._lifecycle.layout.device).gpu,
             fingerprint=engine.fingerprint,
             max_model_len=engine.max_model_len,
             kv_tokens=engine.stats()["kv_tokens"],
@@ -86,11 +86,13 @@ class Replica:
 
     def report(self) -> None:
         if self._is_open:
-            self._engine._loop.call(lambda core: self._outbox.put(Stats(core.stats())))
+            loop = self._engine._loop
+            loop.call(lambda _: self._outbox.put(Stats(loop.stats())))
 
     def add(self, work: list[Sampling | Scoring]) -> None:
         jobs = self._reporter.jobs_for(work)
-        self._engine._loop.post(lambda core: self._reporter.add(core, jobs))
+        self._engine._loop.post(lambda _: self._reporter.add(jobs))
+        self._engine._loop.submit(list(jobs.values()))
 
     def abort(self, keys: list[int]) -> None:
         self._engine._loop.post(lambda core: self._reporter.abort(core, keys))
@@ -104,7 +106,7 @@ class Replica:
         self._engine._loop.call(self._reporter.flush)
 
     def load_adapter(self, name: str, joined: Joined, version: int) -> None:
-        self._engine._loop.call(lambda core: core.load_adapter(name, joined, version))
+        self._engine._lifecycle.store_adapter(name, joined, version)
 
     def call(self, method: str, *arguments: object) -> Any:
         return getattr(self._engine, method)(*arguments)

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterable
 from rollout.chat.template import ChatOptions
 from rollout.engine.core import Core
 from rollout.engine.extras import Extras
-from rollout.engine.scheduling.sequence import Output
+from rollout.engine.scheduling.sequence import NO_OUTPUT, Ending, Output
 from rollout.engine.task import Job
+from rollout.errors import RequestError
 from rollout.jobs import Jobs, Order
 from rollout.pool.messages import Breakdown, News, Piece, Sampling, Scoring
 from rollout.sampling.draw import Draw
@@ -25,28 +26,34 @@ class Reporter:
         jobs: dict[int, Job] = {}
         orders: dict[tuple[int, int], Order] = {}
         for each in work:
-            if isinstance(each, Scoring):
-                (job,) = self._jobs.scorings(
-                    [each.prompt], [each.given], each.params, ChatOptions(), self
+            try:
+                jobs[each.key] = self._job_for(each, orders)
+            except RequestError as error:  # Its settings have changed since they were checked.
+                self._post(
+                    Piece(each.key, NO_OUTPUT, None, None, Ending("error", error=str(error)))
                 )
-                job.task.blocks = False  # It waits out a broken transfer, which the pool mends.
-            else:
-                if (group := (id(each.prompt), id(each.params))) not in orders:
-                    (orders[group],) = self._jobs.orders([each.prompt], each.params, ChatOptions())
-                order = orders[group]
-                job = self._jobs.sample(order, each.seed, each.sample_index, self, blocks=False)
-                job.max_tokens, job.output = each.max_tokens, each.output
-                job.task.streamed = len(each.output.tokens) if each.is_followed else None
-            jobs[each.key] = job
         return jobs
 
-    def add(self, core: Core, jobs: dict[int, Job]) -> None:
+    def _job_for(self, work: Sampling | Scoring, orders: dict[tuple[int, int], Order]) -> Job:
+        if isinstance(work, Scoring):
+            (job,) = self._jobs.scorings(
+                [work.prompt], [work.given], work.params, ChatOptions(), self
+            )
+            job.task.blocks = False  # It waits out a broken transfer, which the pool mends.
+            return job
+        if (group := (id(work.prompt), id(work.params))) not in orders:
+            (orders[group],) = self._jobs.orders([work.prompt], work.params, ChatOptions())
+        job = self._jobs.sample(orders[group], work.seed, work.sample_index, self, blocks=False)
+        job.max_tokens, job.output = work.max_tokens, work.output
+        job.task.streamed = len(work.output.tokens) if work.is_followed else None
+        return job
+
+    def add(self, jobs: dict[int, Job]) -> None:
         for key, job in jobs.items():
             self._by_key[key], self._keys[job], self._sent[job] = job, key, len(job.output.tokens)
-        core.add(jobs.values())
 
     def abort(self, core: Core, keys: list[int]) -> None:
-        core.batcher.abort(self._unfinished(keys))
+        core.abort(self._unfinished(keys))
 
     def follow(self, core: Core, keys: list[int]) -> None:
         for job in self._unfinished(keys):
@@ -74,7 +81,7 @@ class Reporter:
         self._post(Breakdown(str(error)))
 
     def _catch_up(self, core: Core, job: Job) -> None:
-        if len((news := core.batcher.scheduler.output(job, self._sent[job])).tokens):
+        if len((news := core.scheduler.output(job, self._sent[job])).tokens):
             self.progressed(job, news)
 
     def _unfinished(self, keys: Iterable[int]) -> list[Job]:

@@ -1,11 +1,11 @@
 """Makes one update of the buckets that come in many calls.
 
-They are the lazy source of one `Engine.update_weights`, which runs on a thread of its own. So it is
+They are written within one of the engine's update transactions, on a thread of its own. So it is
 the engine that stands still meanwhile, compares tied tensors and finds what is missing.
 """
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -15,6 +15,8 @@ from typing import Any, Literal
 from torch import Tensor
 
 from rollout import Engine, RolloutError, TransferError
+from rollout.weights.sources import read_source
+from rollout.weights.update import Update, UpdateOptions
 
 Pairs = Iterable[tuple[str, Tensor]]
 _log = logging.getLogger("rollout")
@@ -25,14 +27,17 @@ class _Series:
     version: int | None
     buckets: "SimpleQueue[tuple[Pairs, Future[None]] | None]" = field(default_factory=SimpleQueue)
 
-    def pairs(self, timeout: float) -> Iterator[tuple[str, Tensor]]:
+    def write(self, update: Update, timeout: float) -> None:
+        """Any bucket may be the first to name the version."""
         try:
             while (item := self.buckets.get(timeout=timeout)) is not None:
-                yield from item[0]
+                update.write_source(read_source(iter(item[0])))
                 item[1].set_result(None)
                 del item  # Its memory is needed for the next.
         except Empty:
             _log.warning("a weight update ends here, as no bucket came for %g s", timeout)
+        if self.version is not None:
+            update.version = self.version
 
 
 class Updates:
@@ -47,8 +52,13 @@ class Updates:
 
     def apply(self, source: Pairs | str, version: int | None) -> None:
         """An update with every tensor."""
+        self._attempt(
+            lambda: self._engine.update_weights(source, version=version, in_flight=self.in_flight)
+        )
+
+    def _attempt(self, update: Callable[[], object]) -> None:
         try:
-            self._engine.update_weights(source, version=version, in_flight=self.in_flight)
+            update()
         except Exception as error:
             _log.warning("a weight update failed: %s", error)
             if self._engine.stats()["missing_weights"]:
@@ -94,13 +104,7 @@ class Updates:
         self._writer.shutdown()
 
     def _write(self, series: _Series) -> None:
-        """Any bucket may be the first to name the version, so no token is drawn before the last."""
-        was_paused = self._engine.stats()["paused"]
-        self._engine.pause()
-        try:
-            self.apply(series.pairs(self._timeout), series.version)
-            if series.version is not None:
-                self.relabel(series.version)
-        finally:
-            if not was_paused:
-                self._engine.resume()
+        options, write = UpdateOptions(in_flight=self.in_flight), series.write
+        self._attempt(
+            lambda: self._engine._lifecycle.update(options, lambda u: write(u, self._timeout))
+        )

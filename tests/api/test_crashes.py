@@ -1,5 +1,6 @@
 """Whatever goes wrong on the engine's thread, everyone who waits is told the cause."""
 
+import asyncio
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +9,7 @@ import pytest
 import torch
 
 from rollout import EngineStateError, RolloutError, SamplingParams
-from rollout.engine.batcher import Batcher
+from rollout.engine.core import Core
 from rollout.engine.execution.handle import Handle
 from rollout.engine.execution.runner import Runner
 from rollout.engine.execution.stepper import Stepper
@@ -32,7 +33,7 @@ def test_a_failed_step_fails_its_requests_and_the_engine_goes_on(engine, expecte
 
 
 @pytest.mark.parametrize(
-    "places", [[(Batcher, "step")], [(Handle, "wait"), (Runner, "synchronize")]], ids=str
+    "places", [[(Core, "step")], [(Handle, "wait"), (Runner, "synchronize")]], ids=str
 )
 def test_a_crash_or_a_dead_device_fails_every_kind_of_waiter(engine, w0, monkeypatch, places):
     params = SamplingParams(n=999)
@@ -52,23 +53,32 @@ def test_a_crash_or_a_dead_device_fails_every_kind_of_waiter(engine, w0, monkeyp
                 monkeypatch.setattr(*place, raising(RuntimeError("planted")))
 
         engine._loop.call(plant)
-        calls = [running.result, held.result, lambda: list(stream), blocked[0].result]
+        calls = [
+            running.result,
+            held.result,
+            lambda: list(stream),
+            *(each.result for each in blocked),
+        ]
         calls += [engine.stats, engine.resume, engine.wake, lambda: engine.update_weights(w0)]
         for call in (*calls, lambda: engine.submit([1]), lambda: probe(engine)):
             with pytest.raises(EngineStateError, match="planted"):
                 call()
-        blocked[1].result()
     engine.close()
-    assert not engine._loop._thread.is_alive()
+    assert not engine._loop.commands.thread.is_alive()
 
 
-def test_a_callback_that_exits_fails_the_requests_that_end_with_it(engine):
+@pytest.mark.parametrize("error", [SystemExit, KeyboardInterrupt, asyncio.CancelledError, KeyError])
+def test_what_a_callback_raises_touches_no_request(engine, error, caplog):
     engine.pause()
     first, second = (engine.submit([token], SamplingParams(max_tokens=2)) for token in (1, 2))
-    first.add_done_callback(lambda _: sys.exit())
+    later = []
+    first.add_done_callback(raising(error))
+    first.add_done_callback(later.append)
+    engine.submit([3], SamplingParams(max_tokens=1)).set_result([])  # Not the caller's to do.
     engine.resume()
-    with pytest.raises(EngineStateError, match="SystemExit"):
-        second.result()
+    assert len(second.result()[0].token_ids) == 2
+    assert later == [first]
+    assert "a request's callback failed" in caplog.text
 
 
 @pytest.mark.parametrize("ending", ["engine.close()", ""])
@@ -85,7 +95,7 @@ def test_the_program_exits_cleanly_afterwards(tmp_path, device, ending):
             ids = torch.tensor([9], device="cuda")
             engine._loop.post(lambda core: ids[ids])
         else:
-            engine._loop.post(lambda core: setattr(core.batcher, "step", None))
+            engine._loop.post(lambda core: setattr(core, "step", None))
         print(request.exception())
         try:
             engine.generate([[1]])

@@ -97,8 +97,8 @@ def test_preempted_for_want_of_pages(model, device):
 @pytest.mark.parametrize("prefix_cache", [False, True])
 def test_preempted_at_each_step_in_turn(w0, device, prefix_cache):
     def preempt_all(core):
-        for job in core.batcher.scheduler.running:
-            core.batcher.scheduler.preempt(job)
+        for job in core.scheduler.running:
+            core.scheduler.preempt(job)
 
     params = SamplingParams(n=2, seed=3, max_tokens=8, top_logprobs=2)
     with open_engine(w0, device) as engine:

@@ -102,14 +102,19 @@ def test_a_pause_freezes_and_a_resume_goes_on(engine):
 
 
 def test_a_pause_lets_no_more_than_two_steps_out(engine):
+    def freeze(core):
+        assert len(core._in_flight) <= 2
+        engine._loop._change({"paused": True})
+        return core.scheduler.counters["steps"]
+
     engine.submit(PROMPT, SamplingParams(n=500))
     for _ in range(10):
         engine.resume()
         time.sleep(0.01)
-        launched = engine._loop.post(lambda core: core.batcher.scheduler.counters["steps"])
-        engine._loop.post(lambda core: core.pause("keep")).result()
-        assert engine.stats()["steps"] - launched.result() <= 1
-        assert not engine._loop.call(lambda core: core.batcher.is_busy)
+        launched = engine._loop.post(freeze)
+        engine.pause()
+        assert engine.stats()["steps"] == launched.result()
+        assert not engine._loop.call(lambda core: core._in_flight)
 
 
 def test_a_waiting_pause_drains_only_earlier_requests(engine):
@@ -158,7 +163,7 @@ def test_a_callback_may_submit_but_not_wait(engine):
 
 
 @pytest.mark.parametrize("in_flight", ["recompute", "keep_kv"])
-def test_an_update_in_flight(engine, w1, expected, in_flight):
+def test_an_update_in_flight(engine, w1, device, expected, in_flight):
     old = engine.generate([PROMPT], PARAMS)
     probe(engine)  # Cached under the old weights.
     request, cached = started(engine), engine.submit(random_ids(130), PARAMS)
@@ -181,7 +186,7 @@ def test_an_update_in_flight(engine, w1, expected, in_flight):
 
     # Pages that a kept sequence filled after the update are still of no use to anyone.
     longer = cached.result()[0].prompt_ids + cached.result()[0].token_ids
-    with open_engine(w1, engine._options.device) as fresh:
+    with open_engine(w1, device) as fresh:
         assert trace(engine.generate([longer], PARAMS)) == trace(fresh.generate([longer], PARAMS))
 
 

@@ -106,8 +106,8 @@ def test_steering_is_the_same_when_steps_overlap(w0, device, plain, monkeypatch)
 @pytest.mark.parametrize("name", ["often wrong", "similar model"])
 def test_preempted_after_every_few_steps(w0, device, plain, name):
     def preempt_all(core):
-        for job in core.batcher.scheduler.running:
-            core.batcher.scheduler.preempt(job)
+        for job in core.scheduler.running:
+            core.scheduler.preempt(job)
 
     drafter = DRAFTERS[name][0](w0, plain)
     with open_speculating(w0, device, drafter, tokenizer=tiny_tokenizer()) as engine:

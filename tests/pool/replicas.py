@@ -57,7 +57,7 @@ def open_pool(model, replicas, device="cpu", **options):
 
 def processes(pool):
     """Those of the replicas that serve, oldest first."""
-    return [each._process for each in pool._pool._core.batcher.replicas]
+    return [each._process for each in pool._loop.batcher.replicas]
 
 
 def wait_for(pool, **wanted):

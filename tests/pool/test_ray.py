@@ -95,7 +95,7 @@ def check_a_kill(pool, device, how=signal.SIGKILL):
 
 def steps(pool):
     pool.stats()
-    return [each.stats["steps"] for each in pool._pool._core.batcher.replicas]
+    return [each.stats["steps"] for each in pool._loop.batcher.replicas]
 
 
 @pytest.mark.usefixtures("cluster")

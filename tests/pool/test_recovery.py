@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from rollout import EngineStateError, SamplingParams, TransferError
-from rollout.engine.batcher import Batcher
+from rollout.engine.core import Core
 from rollout.pool.replica import Replica
 from rollout.weights.transports import gloo
 from tests.api.test_adapters import adapted
@@ -141,13 +141,13 @@ def test_a_request_that_kills_every_replica_is_the_only_one_to_fail(w0, monkeypa
     with open_engine(w0) as engine:
         wanted = engine.generate(prompts, params)
 
-    def plan(self, real=Batcher._plan):
+    def plan(self, real=Core._plan):
         planned = real(self)
         if any(job.prompt.tolist() == prompts[4] for job in self.scheduler.running):
             raise RuntimeError("an illegal memory access")
         return planned
 
-    monkeypatch.setattr(Batcher, "_plan", plan)
+    monkeypatch.setattr(Core, "_plan", plan)
     with open_pool(w0, 2) as pool:
         rollouts = pool.generate(prompts, params)
         assert rollouts[:8] + rollouts[10:] == wanted[:8] + wanted[10:]
@@ -163,7 +163,7 @@ def test_requests_fail_while_no_replica_can_start(w0, monkeypatch):
     def unlike(self, blueprint, real=Replica.open):
         return replace(real(self, blueprint), fingerprint="another GPU")
 
-    monkeypatch.setattr("rollout.pool.fleet._LONGEST_BACKOFF_SECONDS", 0.01)
+    monkeypatch.setattr("rollout.pool.supervisor._LONGEST_BACKOFF_SECONDS", 0.01)
     with open_pool(w0, 1) as pool:
         wanted = probe(pool)
         with monkeypatch.context() as patch:

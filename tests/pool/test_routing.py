@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from rollout.pool.broadcast import routes
-from rollout.pool.fleet import split_memory
 from rollout.pool.messages import Profile
 from rollout.pool.options import PoolOptions, engine_options
 from rollout.pool.router import Router
+from rollout.pool.supervisor import split_memory
 
 PAGE = 4
 

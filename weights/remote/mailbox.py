@@ -1,7 +1,6 @@
 """The engine's control socket: requests from any number of senders, and who has hung up."""
 
 import socket
-import threading
 import time
 from collections import deque
 from dataclasses import dataclass
@@ -33,11 +32,11 @@ class Letter:
 
 
 class Mailbox:
-    """Only `stopping` may be used from another thread than the one that reads."""
+    """Only `is_stopping` may be used from another thread than the one that reads."""
 
     def __init__(self, address: str, secret: str | None) -> None:
         host = host_of(address, secret)
-        self.stopping = threading.Event()
+        self.is_stopping = False
         self._callers: dict[bytes, Caller] = {}
         self._letters: deque[Letter] = deque()
         self._context: zmq.Context[Any] = zmq.Context()
@@ -72,7 +71,7 @@ class Mailbox:
         self._fetch(0)
         if caller.is_gone:
             raise TransferError("the sender closed the connection")
-        if self.stopping.is_set():
+        if self.is_stopping:
             raise TransferError("the engine is closing")
 
     def answer(self, letter: Letter, answer: Message) -> None:

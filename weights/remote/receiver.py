@@ -2,7 +2,8 @@
 
 import logging
 import threading
-from contextlib import AbstractContextManager, closing
+from collections.abc import Callable
+from contextlib import closing
 from functools import partial
 from typing import Protocol
 
@@ -29,9 +30,10 @@ class Host(Protocol):
 
     layout: Layout
 
-    def updating(
-        self, options: UpdateOptions, *, by_sender: bool
-    ) -> AbstractContextManager[Update]: ...
+    def update(
+        self, options: UpdateOptions, write: Callable[[Update], None], *, by_sender: bool
+    ) -> int: ...
+
     def pause(self, mode: str) -> None: ...
     def resume(self) -> None: ...
     def sleep(self, level: int) -> None: ...
@@ -44,23 +46,19 @@ class Receiver:
         self._mailbox = Mailbox(address, secret)
         self.address = self._mailbox.address
         self._sessions: dict[Caller, Session] = {}
-        self._thread = threading.Thread(target=self._run, name="rollout-receiver", daemon=True)
-        self._thread.start()
+        self.thread = threading.Thread(target=self._run, name="rollout-receiver", daemon=True)
+        self.thread.start()
 
-    @property
-    def is_current_thread(self) -> bool:
-        return threading.current_thread() is self._thread
-
-    def close(self) -> None:
-        self._mailbox.stopping.set()
-        self._thread.join()
+    def stop(self) -> None:
+        """Its thread ends soon after."""
+        self._mailbox.is_stopping = True
 
     def _run(self) -> None:
         if (device := self._host.layout.device).type == "cuda":
             torch.cuda.set_device(device)
             torch.cuda.set_stream(torch.cuda.Stream())
         with closing(self._mailbox) as mailbox:
-            while not mailbox.stopping.is_set():
+            while not mailbox.is_stopping:
                 if (letter := mailbox.next_letter()) is not None:
                     try:
                         self._serve(letter)
@@ -124,22 +122,27 @@ class Receiver:
         if manifest is not None:
             entries = [(name, tuple(shape)) for name, shape in manifest]
             Update(self._host.layout, options).check(entries, whole=True)
-        transfer = None
+        transfers: list[Transfer] = []
+
+        def write(update: Update) -> None:
+            transfers.append(Transfer(self._mailbox, session, update, self._host.layout, begin))
+            transfers[0].run()
+
         try:
-            with self._host.updating(options, by_sender=True) as update:
-                transfer = Transfer(self._mailbox, session, update, self._host.layout, begin)
-                transfer.run()
+            self._host.update(options, write, by_sender=True)
         except Exception as error:
-            if transfer is None:
+            if not transfers:
                 raise
             failure = channel.error_message(error)
             _log.warning("a weight transfer failed: %s", failure["cause"])
             begin.caller.last_failure = failure
-            if transfer.has_moved_data:  # A collective may be left waiting, and hold up the GPU.
+            if transfers[
+                0
+            ].has_moved_data:  # A collective may be left waiting, and hold up the GPU.
                 self._end_session(begin.caller)
-            transfer.answer(failure)
+            transfers[0].answer(failure)
         else:
-            transfer.answer({})
+            transfers[0].answer({})
 
     def _session(self, caller: Caller) -> Session:
         if caller not in self._sessions:

@@ -15,10 +15,10 @@ from torch import Tensor
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 from rollout import RequestError, TransferError
-from rollout.background import in_background
 from rollout.engine.options import resolve_device
 from rollout.server.settings import Settings
 from rollout.server.sglang.bodies import Bucket, Join
+from rollout.threads import in_background
 from rollout.weights.transports.base import Setup
 from rollout.weights.transports.communicator import Communicator
 

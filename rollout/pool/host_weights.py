@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rollout.engine.adapters import Adapters, Joined
 from rollout.engine.execution.regions import Carver, HostRegion
 from rollout.engine.execution.stored import declare
 from rollout.engine.models.registry import build_model
@@ -15,8 +14,8 @@ from rollout.kernels import driver
 from rollout.weights.layout import Layout
 
 
-class Master:
-    def __init__(self, config: Any, dtype: torch.dtype, max_adapters: int) -> None:
+class HostWeights:
+    def __init__(self, config: Any, dtype: torch.dtype) -> None:
         sizer = Carver()
         self.outline = declare(config, sizer, dtype)
         with torch.inference_mode(False):  # The tensors outlive the caller's mode.
@@ -24,8 +23,6 @@ class Master:
             carver = Carver(self._region)
             self.layout: Layout = _Contiguous(lambda shape: carver.take(shape, dtype))
             build_model(config, self.layout)
-        self.adapters = Adapters(max_adapters)
-        self.factors: dict[str, Joined] = {}  # By the adapter's name.
         self._pinned_for: torch.device | None = None
 
     def pin(self, device: torch.device) -> None:

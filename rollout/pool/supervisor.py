@@ -5,24 +5,31 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import wait
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
+from rollout.engine.adapters import Adapter, Adapters, Joined
+from rollout.engine.execution.memory import TAGS
 from rollout.engine.loop import Loop
 from rollout.errors import EngineStateError, ModelError, RolloutError, TransferError
 from rollout.pool.broadcast import Broadcaster
-from rollout.pool.core import PoolCore
+from rollout.pool.dispatcher import Dispatcher
 from rollout.pool.handle import Handle, Process, ReplicaLostError
-from rollout.pool.master import Master
+from rollout.pool.host_weights import HostWeights
 from rollout.pool.messages import Blueprint, Piece, Profile
+from rollout.weights.checksums import checksums
+from rollout.weights.update import Update
 
 _log = logging.getLogger("rollout")
 _FAREWELL_SECONDS = 10
 _LONGEST_BACKOFF_SECONDS = 30
 
 
-class Fleet:
+class Supervisor:
+    """The pool's `Executor`."""
+
+    serves_from_layout = False
     fingerprint: str
     max_model_len: int
 
@@ -30,13 +37,15 @@ class Fleet:
         self,
         spawn: Callable[[int], Process],
         timeout: float,
-        loop: Loop,
-        core: PoolCore,
-        master: Master,
+        loop: Loop[Dispatcher],
+        weights: HostWeights,
+        adapters: Adapters,
         broadcaster: Broadcaster,
+        resources: ExitStack,
     ) -> None:
-        self._spawn, self._timeout = spawn, timeout
-        self._loop, self._core, self._master, self._broadcaster = loop, core, master, broadcaster
+        self._spawn, self._timeout, self._resources = spawn, timeout, resources
+        self.loop, self._weights, self._broadcaster = loop, weights, broadcaster
+        self.adapters, self.layout, self.outline = adapters, weights.layout, weights.outline
         self._slots: dict[int, Handle] = {}
         self._keepers: list[threading.Thread] = []
         self._closing = threading.Event()
@@ -67,18 +76,63 @@ class Fleet:
             keeper.start()
 
     @contextmanager
-    def steady(self, *, none_building: bool = False) -> Iterator[None]:
+    def exclusively(self) -> Iterator[None]:
         """No replacement catches up while the body changes what it would catch up on."""
         with self._steady:
-            self._steady.wait_for(lambda: not (none_building and self._building))
             try:
                 yield
             finally:
                 self._steady.notify_all()
 
-    def ask(self, name: str, *arguments: object) -> list[Any]:
+    def follow_state(self) -> None:
+        self._ask(*(("call", "resume") if self.loop.state.may_launch else ("freeze",)))
+
+    def sync(self) -> None:
+        self._ask("report")  # The answers come after all that the replicas said before.
+
+    def sleep(self, level: int) -> None:
+        self._steady.wait_for(lambda: not self._building)
+        self._ask("call", "sleep", level)
+        self.loop.call(lambda dispatcher: dispatcher.router.forget())
+
+    def wake(self, tags: Collection[str]) -> None:
+        try:
+            self._ask("call", "wake", *tags)
+        except EngineStateError:  # One has no room, so the others give theirs back.
+            self._ask("call", "sleep", 1)
+            for tag in set(TAGS) - self.loop.state.asleep:
+                self._ask("call", "wake", tag)
+            raise
+
+    def publish(self, update: Update, in_flight: str) -> None:
+        """Replicas are only ever sent a whole set of weights, or a change to the one they have."""
+        self.loop.call(lambda dispatcher: dispatcher.router.forget())
+        if not (missing := self.loop.state.missing):
+            self._broadcast(update.complete_targets, update.version, in_flight)
+        elif missing <= update.complete_targets:
+            self._broadcast(None, update.version, "recompute")
+
+    def store_adapter(self, adapter: Adapter, factors: Joined | None, version: int) -> None:
+        if factors is None:
+            self._ask("call", "unload_adapter", adapter.name)
+        else:
+            self._ask("load_adapter", adapter.name, factors, version)
+
+    def checksums(self) -> dict[str, str]:
+        found = self._ask("call", "checksums")
+        if any(each != found[0] for each in found):
+            raise EngineStateError("the replicas' weights differ: call update_weights()")
+        return found[0] if found else checksums(self._weights.tensors(), self.layout.dtype)
+
+    def owns(self, thread: threading.Thread) -> bool:
+        readers = [each.reader for each in list(self._slots.values())]
+        return thread in (self.loop.commands.thread, *self._keepers, *readers)
+
+    def _ask(self, name: str, *arguments: object) -> list[Any]:
         """The answers of the replicas that live. A refusal is raised once all have answered."""
-        asked = [(each, each.ask(name, *arguments)) for each in self._core.batcher.replicas]
+        asked = self.loop.call(
+            lambda batcher: [(r, r.ask(name, *arguments)) for r in batcher.replicas]
+        )
         answers, refusal = [], None
         for replica, answer in asked:
             try:
@@ -90,24 +144,24 @@ class Fleet:
             raise refusal
         return answers
 
-    def broadcast(self, names: Collection[str] | None, version: int, in_flight: str) -> None:
+    def _broadcast(self, names: Collection[str] | None, version: int, in_flight: str) -> None:
         """A death leaves the others half written, so they get everything again."""
         while True:
-            replicas = self._core.batcher.replicas
+            replicas = self.loop.batcher.replicas
             try:
-                self._broadcaster.send(replicas, self._master.tensors(names), version, in_flight)
+                self._broadcaster.send(replicas, self._weights.tensors(names), version, in_flight)
                 return
             except TransferError:
-                if len(self.ask("report")) == len(replicas):
+                if len(self._ask("report")) == len(replicas):
                     raise
                 names = None
 
     def close(self) -> None:
         self._closing.set()
-        serving = self._core.batcher.replicas
+        serving = self.loop.batcher.replicas
         for replica in set(self._slots.values()) - set(serving):
             replica.kill("the pool is closing")
-        with self.steady():
+        with self.exclusively():
             self._broadcaster.close()
             replicas = list(self._slots.values())
         wait([each.ask("close") for each in serving], _FAREWELL_SECONDS)
@@ -117,6 +171,7 @@ class Fleet:
             replica.join()
         for keeper in self._keepers:
             keeper.join()
+        self._resources.close()
 
     def _launch(self, slot: int) -> Handle:
         with self._steady:
@@ -126,11 +181,17 @@ class Fleet:
             return self._slots[slot]
 
     def _take(self, pieces: list[Piece]) -> None:
-        self._loop.call(lambda _: self._core.batcher.take(pieces))
+        self.loop.call(lambda dispatcher: dispatcher.take(pieces))
 
     def _lose(self, replica: Handle) -> None:
+        def lose(dispatcher: Dispatcher) -> None:
+            if replica in dispatcher.replicas:
+                if is_unexpected := not self._closing.is_set():
+                    _log.warning("a replica is lost, and will be replaced: %s", replica.loss)
+                dispatcher.lose(replica, was_running=is_unexpected and self.loop.state.may_launch)
+
         with suppress(EngineStateError):  # The loop has ended.
-            self._loop.call(lambda _: self._core.lose(replica, is_expected=self._closing.is_set()))
+            self.loop.call(lose)
 
     def _accept(self, replica: Handle, profile: Profile) -> None:
         if profile.fingerprint != self.fingerprint:
@@ -142,7 +203,7 @@ class Fleet:
         replica.call("report")
 
     def _enlist(self, replica: Handle) -> None:
-        self._loop.call(lambda _: self._core.join(replica))
+        self.loop.call(lambda dispatcher: None if replica.loss else dispatcher.join(replica))
 
     def _keep(self, slot: int, blueprint: Blueprint) -> None:
         failures = 0
@@ -159,29 +220,32 @@ class Fleet:
 
     def _replace(self, slot: int, blueprint: Blueprint) -> None:
         """It takes no memory on a GPU while the pool sleeps, as the trainer is using that."""
-        replica, core, master = self._launch(slot), self._core, self._master
+        replica, loop = self._launch(slot), self.loop
         replica.call("report")
         with self._steady:
-            self._steady.wait_for(lambda: not core.state.asleep or self._closing.is_set())
+            self._steady.wait_for(lambda: not loop.state.asleep or self._closing.is_set())
             self._building += 1
         try:
             self._accept(replica, replica.call("open", blueprint))
             with self._steady:
-                if not core.state.missing:  # Otherwise the update that ends that sends them all.
-                    self._broadcaster.send([replica], master.tensors(), core.state.version)
-                for name, adapter in master.adapters.by_name.items():
-                    replica.call("load_adapter", name, master.factors[name], adapter.version)
+                if not loop.state.missing:  # Otherwise the update that ends that sends them all.
+                    self._broadcaster.send([replica], self._weights.tensors(), loop.state.version)
+                for name, adapter in self.adapters.by_name.items():
+                    replica.call("load_adapter", name, adapter.factors, adapter.version)
                 self._enlist(replica)
         finally:
-            with self.steady():
+            with self.exclusively():
                 self._building -= 1
 
     def _give_up_on(self, replica: Handle, cause: str, *, is_again: bool) -> None:
         replica.kill(cause)
         if not self._closing.is_set():
             _log.warning("a new replica failed to start, and another will be tried: %s", cause)
-            if is_again:
-                self._loop.post(lambda _: self._core.strand(cause))
+            error = EngineStateError(f"no replica is left, and a new one failed to start: {cause}")
+            if is_again:  # With no replica left, nobody should wait for the next try.
+                self.loop.post(
+                    lambda batcher: None if batcher.replicas else batcher.fail_all(error)
+                )
 
 
 def split_memory(share: float, gpus: Sequence[tuple[str, int]]) -> list[float]:
