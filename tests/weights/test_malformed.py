@@ -14,6 +14,7 @@ from tests.tiny import fresh_probe, open_engine, probe
 
 NORM = "model.norm.weight"
 PLACE = {"gpu": None, "process": "", "nccl_host": None}
+HELLO = {"op": "hello", "protocol": 1, "transport": "gloo", "place": PLACE}
 BEGIN = {"op": "begin", "manifest": None, "options": {"version": 3, "partial": True}}
 # None of these is in order as it stands, and none names a host to connect to.
 REFUSED = [
@@ -42,6 +43,7 @@ def listening(w0, w1):
 def client(listening):
     with zmq.Context() as context, context.socket(zmq.DEALER) as client:
         client.connect(listening[1])
+        assert not refuses(client, [json.dumps(HELLO).encode()])
         yield client
 
 

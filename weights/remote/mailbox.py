@@ -22,6 +22,7 @@ class Caller:
     descriptor: int
     host: str
     is_gone: bool = False
+    has_greeted: bool = False  # A message that is read after its sender left makes a new caller.
     last_failure: Message | None = None  # Answers its next message, if none was open then.
 
 
@@ -41,6 +42,7 @@ class Mailbox:
         self._letters: deque[Letter] = deque()
         self._context: zmq.Context[Any] = zmq.Context()
         self._endpoint = Endpoint(self._context, host, secret, server=True)
+        self._endpoint.socket.router_mandatory = True  # An answer to a sender that has left fails.
         try:
             # ZeroMQ binds to addresses and interfaces, not to names.
             self._endpoint.socket.bind(address.replace("//localhost", "//127.0.0.1"))
@@ -77,20 +79,27 @@ class Mailbox:
     def answer(self, letter: Letter, answer: Message) -> None:
         serial = letter.message.get("serial")
         frame = channel.encode(answer | {"serial": serial if isinstance(serial, int) else None})
-        self._endpoint.socket.send_multipart([letter.caller.identity, frame])
+        try:
+            self._endpoint.socket.send_multipart([letter.caller.identity, frame], zmq.NOBLOCK)
+        except zmq.ZMQError as error:
+            if error.errno == zmq.EHOSTUNREACH:  # Or else it reads no answers, and loses this one.
+                self._forget(letter.caller)
 
     def close(self) -> None:
         self._endpoint.close()
         self._context.term()
 
+    def _forget(self, caller: Caller) -> None:
+        caller.is_gone = True
+        self._callers.pop(caller.identity, None)
+        self._letters = deque(each for each in self._letters if each.caller is not caller)
+
     def _fetch(self, seconds: float) -> None:
         has_message = self._endpoint.wait(seconds)
         # Before any message, as a new connection may reuse the descriptor of a lost one.
-        if lost := set(self._endpoint.disconnections()):
-            for caller in [each for each in self._callers.values() if each.descriptor in lost]:
-                caller.is_gone = True
-                del self._callers[caller.identity]
-            self._letters = deque(each for each in self._letters if not each.caller.is_gone)
+        lost = set(self._endpoint.disconnections())
+        for caller in [each for each in self._callers.values() if each.descriptor in lost]:
+            self._forget(caller)
         if has_message:
             identity, *frames = self._endpoint.socket.recv_multipart(copy=False)
             body: Any = frames[-1]

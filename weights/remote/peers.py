@@ -1,7 +1,7 @@
 """The sender's control connections: one message to every engine, and every answer by a deadline."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from typing import Any
 
@@ -11,17 +11,21 @@ from rollout.errors import RequestError, RolloutError, TransferError
 from rollout.weights.remote import channel
 from rollout.weights.remote.address import host_of
 from rollout.weights.remote.channel import Endpoint, Message
+from rollout.weights.remote.options import LinkOptions
+
+_POLL_SECONDS = 0.05
 
 
 class Peers:
-    def __init__(self, addresses: Sequence[str], secret: str | None, timeout: float) -> None:
-        self._timeout = timeout
+    def __init__(self, options: LinkOptions, require_open: Callable[[], None]) -> None:
+        """`require_open` raises once the sender is closing, which ends a wait for an answer."""
+        self._timeout, self._require_open, secret = options.timeout, require_open, options.secret
         self._endpoints: dict[str, Endpoint] = {}
         self._lost: set[str] = set()
         self._serial = 0
         with ExitStack() as stack:
             context: zmq.Context[Any] = stack.enter_context(zmq.Context())
-            for address in addresses:
+            for address in options.addresses:
                 endpoint = Endpoint(context, host_of(address, secret), secret, server=False)
                 self._endpoints[address] = stack.enter_context(closing(endpoint))
                 try:
@@ -35,23 +39,46 @@ class Peers:
         self._tell(message)
         meanwhile()
         deadline = time.monotonic() + self._timeout
-        return [self._answer(address, message["op"], deadline) for address in self._endpoints]
-
-    def notify(self, message: Message, seconds: float) -> None:
-        """Like `ask`, for engines that may be dead: waits briefly and ignores every failure."""
-        self._tell(message)
-        deadline = time.monotonic() + min(seconds, self._timeout)
+        answers = []
         for address in self._endpoints:
-            with suppress(RolloutError):
-                self._answer(address, message["op"], deadline)
+            while (answer := self._answer(address)) is None:
+                self._require_open()
+                if time.monotonic() > deadline:
+                    raise TransferError(
+                        f"the engine at {address} did not answer {message['op']!r} within "
+                        f"{self._timeout:g} s; check that it is listening, or raise timeout"
+                    )
+            if "error" in answer:
+                raise channel.error_from(answer, address)
+            answers.append(answer)
+        return answers
+
+    def cancel(self, cause: BaseException, seconds: float) -> None:
+        self._notify({"op": "cancel", **channel.error_message(cause)}, min(seconds, self._timeout))
+
+    def leave(self, seconds: float) -> None:
+        """Waits this long for each engine to close its end of the transport, or to hang up."""
+        # An engine that is still in an update would refuse to be left.
+        self._tell({"op": "cancel", "cause": "it was closed"})
+        self._notify({"op": "leave"}, seconds)
 
     def check(self) -> None:
-        """Raises if an engine has gone."""
+        """Raises if an engine has gone, or the sender is closing."""
+        self._require_open()
         for address in self._endpoints:
             self._require_connected(address)
 
     def close(self) -> None:
         self._resources.close()
+
+    def _notify(self, message: Message, seconds: float) -> None:
+        """Like `ask`, for engines that may be dead: it ignores every failure."""
+        self._tell(message)
+        deadline = time.monotonic() + seconds
+        for address in self._endpoints:
+            with suppress(RolloutError):
+                while self._answer(address) is None and time.monotonic() < deadline:
+                    pass
 
     def _tell(self, message: Message) -> None:
         self._serial += 1
@@ -61,22 +88,16 @@ class Peers:
                     frame = channel.encode(message | {"serial": self._serial, "rank": rank})
                     endpoint.socket.send(frame, zmq.NOBLOCK)
 
-    def _answer(self, address: str, operation: str, deadline: float) -> Message:
+    def _answer(self, address: str) -> Message | None:
+        """Waits briefly for the answer to the last message."""
         endpoint = self._endpoints[address]
-        while True:
-            while endpoint.wait(0):
-                answer = channel.decode(endpoint.socket.recv())
-                if answer.get("serial") == self._serial:
-                    if "error" in answer:
-                        raise channel.error_from(answer, address)
-                    return answer
-            self._require_connected(address)
-            if (left := deadline - time.monotonic()) <= 0:
-                raise TransferError(
-                    f"the engine at {address} did not answer {operation!r} within "
-                    f"{self._timeout:g} s; check that it is listening, or raise timeout"
-                )
-            endpoint.wait(left)
+        endpoint.wait(0 if address in self._lost else _POLL_SECONDS)
+        while endpoint.wait(0):
+            answer = channel.decode(endpoint.socket.recv())
+            if answer.get("serial") == self._serial:
+                return answer
+        self._require_connected(address)
+        return None
 
     def _require_connected(self, address: str) -> None:
         if list(self._endpoints[address].disconnections()):

@@ -74,6 +74,9 @@ class Receiver:
         match message.get("op"):
             case "hello":
                 answer = self._hello(message)
+                letter.caller.has_greeted = True
+            case _ if not letter.caller.has_greeted:
+                raise TransferError('a connection must begin with "hello"')
             case "join":
                 self._join(letter)
             case "begin":

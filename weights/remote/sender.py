@@ -1,26 +1,28 @@
 """The `WeightSender`."""
 
+import os
 import threading
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Literal, Self
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Literal, Self, TypeVar
 
 import torch
 
 from rollout import checks
 from rollout.errors import TransferError
+from rollout.weights.remote.link import Link
 from rollout.weights.remote.options import link_options
-from rollout.weights.sources import Source, join_gathers, read_source
+from rollout.weights.sources import Entries, Source, join_gathers, read_source
 from rollout.weights.update import UpdateOptions
 
-if TYPE_CHECKING:
-    from rollout.weights.remote.link import Link
+T = TypeVar("T")
 
 
 class WeightSender:
     """Sends weights to engines in other processes, and pauses, resumes, sleeps and wakes them.
 
-    After a `TransferError`, the next call connects afresh.
+    After a `TransferError`, the next call connects afresh. A call that was interrupted can be
+    repeated. Only the process that made a sender can use it.
 
     Args:
         addresses: What each engine's `listen()` returned. When a model is sharded, every rank
@@ -47,8 +49,9 @@ class WeightSender:
         self._turn = threading.RLock()
         self._version = 0
         self._closed = False
+        self._process = os.getpid()
         self._link: Link | None = None
-        self._connect()
+        self._on_the_link(lambda link: None)
 
     def send(
         self,
@@ -59,27 +62,13 @@ class WeightSender:
         in_flight: Literal["recompute", "keep_kv"] = "recompute",
     ) -> int:
         """Like `Engine.update_weights`. Returns once every engine serves the same new version."""
-        options = UpdateOptions(version, partial, in_flight)
-        entries = read_source(source)
-        unread = iter(entries)
+        self._require_own_process()
+        options, had_gradients = UpdateOptions(version, partial, in_flight), torch.is_grad_enabled()
         try:
-            with torch.no_grad(), self._connected() as link:
-                if link is None:
-                    self._version = self._version + 1 if version is None else version
-                else:
-                    try:
-                        new_version = link.begin(entries, options)
-                        link.transfer(unread, new_version)
-                    except BaseException as error:
-                        link.cancel(error)
-                        raise
-                    self._version = new_version
-        except Exception:
-            with suppress(Exception):
-                join_gathers(unread)  # The other ranks do not know of the failure.
+            return self._send(read_source(source), options)
+        except BaseException:
+            torch.set_grad_enabled(had_gradients)  # An interrupt can get between `no_grad`'s steps.
             raise
-        join_gathers(unread)
-        return self._version
 
     def pause(self, mode: Literal["keep", "wait", "abort"] = "keep") -> None:
         self._call("pause", checks.choice("mode", mode, ("keep", "wait", "abort")))
@@ -94,9 +83,11 @@ class WeightSender:
         self._call("wake", *(checks.choice("a tag", tag, ("weights", "kv_cache")) for tag in tags))
 
     def close(self) -> None:
-        with self._turn:
-            self._closed = True
-            self._disconnect()
+        """In a forked child it does nothing, as the connections are the parent's."""
+        if os.getpid() == self._process:
+            with self._turn:
+                self._closed = True
+                self._disconnect()
 
     def __enter__(self) -> Self:
         return self
@@ -104,32 +95,51 @@ class WeightSender:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _call(self, method: str, *arguments: object) -> None:
-        with self._connected() as link:
-            if link is not None:
-                link.peers.ask({"op": "call", "method": method, "arguments": arguments})
+    def _send(self, entries: Entries, options: UpdateOptions) -> int:
+        unread = iter(entries)
+        try:
+            with torch.no_grad():
+                version = self._on_the_link(lambda link: link.update(entries, unread, options))
+        except Exception:
+            with suppress(Exception):
+                join_gathers(unread)  # The other ranks do not know of the failure.
+            raise
+        if version is None:
+            join_gathers(unread)
+            version = self._version + 1 if options.version is None else options.version
+        self._version = version
+        return version
 
-    @contextmanager
-    def _connected(self) -> Iterator["Link | None"]:
-        """Gives None if there are no addresses. Drops a link that may be out of step."""
+    def _call(self, method: str, *arguments: object) -> None:
+        self._on_the_link(lambda link: link.call(method, arguments))
+
+    def _on_the_link(self, act: Callable[[Link], T]) -> T | None:
+        """Connects afresh if need be. Gives None if there are no addresses."""
+        self._require_own_process()  # Before the lock, which a fork may have copied while held.
         with self._turn:
             if self._closed:
                 raise TransferError("the sender is closed: create a new WeightSender")
-            self._connect()
+            if not self._options.addresses:
+                return None
             try:
-                yield self._link
-            except BaseException as error:
-                if self._link and (isinstance(error, TransferError) or self._link.in_transfer):
+                if self._link is None or not self._link.is_usable():
                     self._disconnect()
+                    self._link = Link(self._options)
+                    self._link.connect()
+                return act(self._link)
+            except BaseException as error:
+                if self._link is not None:
+                    self._link.give_up(error)
                 raise
 
-    def _connect(self) -> None:
-        from rollout.weights.remote.link import Link  # So that `import rollout` loads no ZeroMQ.
-
-        if self._link is None and self._options.addresses:
-            self._link = Link(self._options)
-
     def _disconnect(self) -> None:
-        link, self._link = self._link, None
-        if link is not None:
-            link.close()
+        if self._link is not None:
+            self._link.close()
+            self._link = None
+
+    def _require_own_process(self) -> None:
+        if os.getpid() != self._process:
+            raise TransferError(
+                f"this WeightSender belongs to process {self._process}, and a forked child cannot "
+                "use it: call it from that process"
+            )

@@ -8,6 +8,7 @@ import torch.distributed
 from torch import Tensor
 from torch._C._distributed_c10d import TCPStore
 
+from rollout.background import in_background
 from rollout.weights.transports.base import SLOTS, Setup
 
 
@@ -49,9 +50,15 @@ class Outlet:
 class Inlet:
     def __init__(self, setup: Setup, invitation: dict[str, Any]) -> None:
         self._bucket = setup.new_buckets(1, "cpu")[0]
-        timeout = timedelta(seconds=setup.timeout)
-        store = TCPStore(invitation["host"], invitation["port"], timeout=timeout)
-        self._group = _group(store, setup)
+        host, port, timeout = (
+            invitation["host"],
+            invitation["port"],
+            timedelta(seconds=setup.timeout),
+        )
+        # gloo would wait out the timeout for a sender that has left.
+        joined = in_background(lambda: _group(TCPStore(host, port, timeout=timeout), setup))
+        setup.wait_until(joined.done, "joining the gloo group")
+        self._group = joined.result()
 
     def receive(self, slot: int, size: int) -> Tensor:
         self._group.broadcast(self._bucket[:size], 0).wait()
