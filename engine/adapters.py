@@ -12,6 +12,7 @@ from rollout.weights.entry import name_list
 from rollout.weights.layout import Layout
 from rollout.weights.lora import Lora
 from rollout.weights.low_rank import joined_factors, rows_of
+from rollout.weights.peft_settings import HOW_TO_MERGE
 
 Joined = Mapping[str, tuple[Tensor, Tensor]]
 """(down, up) on the host, by the name of each `Linear` that an adapter changes."""
@@ -82,10 +83,12 @@ def linear_parts(model: Decoder, layout: Layout) -> dict[str, list[str]]:
 def join(lora: Lora, model: Decoder, layout: Layout, most_rank: int) -> Joined:
     """Checks an adapter against a model on the meta device, and copies it to the host."""
     parts = linear_parts(model, layout)
+    if unknown := [name for name in lora if layout.shape(name) is None]:
+        raise WeightError(f"the adapter is for another model: this one has no {name_list(unknown)}")
     if others := lora.keys() - {target for some in parts.values() for target in some}:
         raise WeightError(
             "an adapter may change the projections of attention and of dense MLPs, but not "
-            f"{name_list(others)}; to have it merged, pass the PEFT model to update_weights"
+            f"{name_list(others)}; {HOW_TO_MERGE}"
         )
     for name, factors in lora.items():
         (outputs, inputs), rank = layout.shape(name) or (), sum(len(each.down) for each in factors)

@@ -6,6 +6,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from rollout.errors import WeightError
 from rollout.weights.names import plain_name
@@ -27,8 +28,8 @@ def tensor_entry(name: object, tensor: object, read: Reader | None = None) -> En
         raise WeightError(f"weights are (name, tensor) pairs, but {name!r} came as {kinds}")
     if not tensor.is_floating_point() or tensor.layout != torch.strided:
         raise WeightError(f"{name} is {tensor.dtype}, {tensor.layout}; weights are dense floats")
-    if tensor.is_meta:
-        raise WeightError(f"{name} is on the meta device, so it has no values to copy")
+    if tensor.is_meta or is_lazy(tensor):
+        raise WeightError(f"{name} is lazy or on the meta device, so it has no values to copy")
     return Entry(
         plain_name(name), tuple(tensor.shape), partial(read or whole, tensor), is_sharded(tensor)
     )

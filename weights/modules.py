@@ -4,8 +4,9 @@ PEFT's layers are recognised by their attributes, so PEFT need not be installed.
 adapter that is not recognised keep their own names, which the update then refuses.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,27 +14,56 @@ from torch import Tensor, nn
 
 from rollout.errors import WeightError
 from rollout.weights.entry import Entry, Reader, tensor_entry, whole
+from rollout.weights.names import plain_name
+from rollout.weights.peft_settings import applied_adapters, is_peft_layer
 
 
 def module_entries(module: nn.Module, read: Reader = whole, *, merge: bool = True) -> list[Entry]:
-    """A parameter that two layers share is listed once, under its first name.
+    """A parameter that two layers share is listed once, unless PEFT has wrapped one of them.
 
-    Without `merge`, LoRA adapters are left out.
+    Without `merge`, adapters are left out.
     """
     return list(_walk(module, "", set(), read, merge))
 
 
+def are_tied(embedding: nn.Module, head: nn.Module) -> bool:
+    """Whether `module_entries` lists one weight for the two."""
+    ends = embedding, head
+    if any(is_peft_layer(module) for each in ends for module in each.modules()):
+        return False
+    first, second = ({id(parameter) for parameter in each.parameters()} for each in ends)
+    return first == second
+
+
+def lora_adapters(layer: Any, prefix: str) -> list[str]:
+    """The adapters that a PEFT layer applies, all of which must be plain LoRA."""
+    adapters = _checked_adapters(layer, prefix)
+    for name in adapters:
+        # MiCA is a variant only in that it freezes one factor.
+        variant = getattr(layer, "lora_variant", {}).get(name)
+        is_variant = variant is not None and not type(variant).__name__.startswith("MiCA")
+        is_lora = "lora_A" in layer._modules and "lora_E" not in layer._modules
+        if not is_lora or is_variant or layer.lora_bias.get(name):
+            raise WeightError(f"the adapter on {prefix[:-1] or 'this layer'} is not plain LoRA")
+    return adapters
+
+
+def adapted_name(layer: Any, prefix: str) -> str:
+    return plain_name(prefix + getattr(layer, "parameter_name", "weight"))
+
+
 def _walk(module: Any, prefix: str, seen: set[int], read: Reader, merge: bool) -> Iterator[Entry]:
     children = dict(module.named_children())  # Wrappers forward attributes, but not children.
-    if is_lora_layer(module):
-        if merge and (adapters := unmerged_adapters(module, prefix)):
-            yield from _merged_entries(module, prefix, adapters, read)
-        else:
-            yield from _walk(module.base_layer, prefix, seen, read, merge)
+    if is_peft_layer(module):
+        yield from _peft_entries(module, prefix, read, merge)
+    elif "token_adapter" in children:
+        yield from _walk(module.token_adapter, prefix, seen, read, merge)
     elif {"modules_to_save", "original_module"} <= children.keys():
         active = [] if module.disable_adapters else module.active_adapters
         copies = [module.modules_to_save[name] for name in active if name in module.modules_to_save]
-        yield from _walk(copies[0] if copies else module.original_module, prefix, seen, read, merge)
+        yield from _walk(
+            copies[0] if copies else module.original_module, prefix, set(), read, merge
+        )
     else:
         for name, parameter in module.named_parameters(recurse=False):
             if id(parameter) not in seen:
@@ -43,45 +73,56 @@ def _walk(module: Any, prefix: str, seen: set[int], read: Reader, merge: bool) -
             yield from _walk(child, f"{prefix}{name}.", seen, read, merge)
 
 
-def is_lora_layer(module: nn.Module) -> bool:
-    return {"lora_A", "base_layer"} <= module._modules.keys()
+def _peft_entries(layer: Any, prefix: str, read: Reader, merge: bool) -> Iterator[Entry]:
+    """The base layer may be another PEFT layer: each adapts one parameter of the experts."""
+    if "trainable_tokens_delta" in layer._modules:
+        adapters, apply = _checked_adapters(layer, prefix), _with_trained_tokens
+    else:
+        adapters, apply = lora_adapters(layer, prefix), _with_lora
+    for entry in _walk(layer.base_layer, prefix, set(), read, merge):
+        if merge and adapters and entry.name == adapted_name(layer, prefix):
+            entry = replace(entry, load=partial(apply, entry.load, layer, adapters, read))
+        yield entry
 
 
-def unmerged_adapters(layer: Any, prefix: str) -> list[str]:
+def _checked_adapters(layer: Any, prefix: str) -> list[str]:
     if layer.merged and layer.disable_adapters:
         raise WeightError(
             f"{prefix[:-1]} has a merged but disabled adapter; call unmerge_adapter()"
         )
-    if layer.merged or layer.disable_adapters:
-        return []
-    adapters = [name for name in layer.active_adapters if name in layer.scaling]
-    if any(name in layer.lora_variant for name in adapters) or hasattr(layer, "parameter_name"):
-        raise WeightError(
-            f"{prefix[:-1]} has a LoRA variant such as DoRA, and only plain LoRA is merged on the "
-            "way; call merge_adapter() before the update and unmerge_adapter() after it"
-        )
+    adapters = applied_adapters(layer)
+    if adapters and any(each.is_meta for each in layer.parameters()):
+        raise WeightError(f"{prefix[:-1]} is on the meta device, so it has no values to copy")
     return adapters
 
 
-def _merged_entries(layer: Any, prefix: str, adapters: list[str], read: Reader) -> Iterator[Entry]:
-    def wide(tensor: Tensor) -> Tensor:
-        return read(tensor).float()
+def _with_trained_tokens(
+    load: Callable[[], Tensor], layer: Any, adapters: list[str], read: Reader
+) -> Tensor:
+    weight = load()
+    for name in adapters:
+        ids = torch.tensor(layer.token_indices[name], device=weight.device)
+        weight = weight.index_copy(0, ids, read(layer.trainable_tokens_delta[name]).to(weight))
+    return weight
 
-    def weight_change(name: str) -> Tensor:
-        if name in layer.lora_embedding_A:
-            return (wide(layer.lora_embedding_B[name]) @ wide(layer.lora_embedding_A[name])).T
-        return wide(layer.lora_B[name].weight) @ wide(layer.lora_A[name].weight)
 
-    def merged_weight() -> Tensor:
-        total = wide(base.weight)
-        with torch.autocast(total.device.type, enabled=False):
-            for name in adapters:
-                total = total + weight_change(name) * layer.scaling[name]
-        return total
+def _with_lora(load: Callable[[], Tensor], layer: Any, adapters: list[str], read: Reader) -> Tensor:
+    total = load().float()
+    with torch.autocast(total.device.type, enabled=False):
+        for name in adapters:
+            total = total + _product(layer, name, read, total.shape) * layer.scaling[name]
+    return total
 
-    base = layer.get_base_layer()
-    if any(layer.lora_bias.get(name) for name in adapters):
-        raise WeightError(f"{prefix[:-1]} has lora_bias; call merge_adapter() before the update")
-    for name, parameter in base.named_parameters():
-        entry = tensor_entry(prefix + name, parameter, read)
-        yield replace(entry, load=merged_weight) if name == "weight" else entry
+
+def _product(layer: Any, name: str, read: Reader, shape: torch.Size) -> Tensor:
+    """`B @ A` in float32, in the shape of the weight."""
+    if name in layer.lora_embedding_A:
+        up, down = layer.lora_embedding_B[name], layer.lora_embedding_A[name]
+        return (read(up).float() @ read(down).float()).T
+    up, down = read(layer.lora_B[name].weight).float(), read(layer.lora_A[name].weight).float()
+    if len(shape) == 2:
+        return up @ down
+    # For experts, A is [experts * rank, inputs] and B is [outputs, rank * experts].
+    ups = up.unflatten(1, (-1, shape[0])).permute(2, 0, 1).contiguous()
+    product: Tensor = ups @ down.unflatten(0, (shape[0], -1))
+    return product if getattr(layer, "_did_swap_in_out_features", False) else product.mT

@@ -13,8 +13,12 @@ from torch import Tensor, nn
 from rollout.errors import WeightError
 from rollout.weights.checkpoint import checkpoint_entries
 from rollout.weights.entry import Entry, tensor_entry
+from rollout.weights.files import has_adapter
+from rollout.weights.hub import base_folder
 from rollout.weights.layout import Layout
 from rollout.weights.modules import module_entries
+from rollout.weights.peft_folder import load_peft_model
+from rollout.weights.peft_settings import check_live_settings
 
 Source: TypeAlias = (
     nn.Module | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]] | str | os.PathLike[str]
@@ -26,9 +30,13 @@ Entries: TypeAlias = list[Entry] | Iterator[Entry]
 def read_source(source: Source) -> Entries:
     entries: Iterable[Entry]
     if isinstance(source, nn.Module):
+        check_live_settings(source, "merged")
         entries = module_entries(source)
     elif isinstance(source, str | os.PathLike):
-        entries = checkpoint_entries(Path(source).expanduser())
+        folder = Path(source).expanduser()
+        if has_adapter(folder):
+            return read_source(load_peft_model(folder, base_folder(folder)))
+        entries = checkpoint_entries(folder)
     elif isinstance(source, Iterable) and not isinstance(source, Tensor):
         entries = map(_pair_entry, source.items() if isinstance(source, Mapping) else source)
         if not isinstance(source, Collection):

@@ -99,7 +99,7 @@ class Update:
                 self._writer.setdefault(target, name)
         if (writer := self._writer.get(self._layout.ties.get(name, name), name)) == name:
             self._layout.write(name, first, rows)
-        elif not _same(self._layout.read(name)[first : first + len(rows)], rows):
+        elif not same_values(self._layout.read(name)[first : first + len(rows)], rows):
             self._rows_written.clear()  # Neither copy can be trusted, nor can what came with them.
             raise _tie_error(writer, name)
         self._rows_written[name] = first + len(rows)
@@ -127,20 +127,26 @@ def check_ties(
     by_name = {entry.name: entry for entry in entries if may_gather or not entry.collective}
     for name, leader in ties.items():
         both_given = name in by_name and leader in by_name
-        if both_given and not _same(by_name[leader].load().to(dtype), by_name[name].load()):
+        if both_given and not same_values(by_name[leader].load().to(dtype), by_name[name].load()):
             raise _tie_error(leader, name)
 
 
-_MISSING = "missing names (pass partial=True to update only some tensors)"
+_MISSING = "missing names (an update of only some tensors needs partial=True)"
 
 
-def _same(stored: Tensor, other: Tensor) -> bool:
+def same_values(stored: Tensor, other: Tensor) -> bool:
+    """Whether `other` rounds to `stored`."""
+    if stored.shape != other.shape:
+        return False
     other = other.to(stored)
     return torch.equal(stored, other) or torch.allclose(stored, other, 0, 0, equal_nan=True)
 
 
 def _tie_error(first: str, second: str) -> WeightError:
-    return WeightError(f"{first} and {second} are tied in this model, but their values differ")
+    return WeightError(
+        f"{first} and {second} are tied in this engine, but their values differ; to keep both, "
+        "set tie_word_embeddings=False in the config of these weights and build the Engine on them"
+    )
 
 
 def _refuse(problems: dict[str, list[str]]) -> None:

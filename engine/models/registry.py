@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any
 
+from rollout import checks
 from rollout.engine.models import (
     gemma3,
     granitemoe,
@@ -36,6 +37,10 @@ FAMILIES: Mapping[str, Callable[[Any, Layout], Decoder]] = MappingProxyType(
 
 # Settings that change the mathematics of any family, and that none implements.
 _MUST_BE_UNSET = ("quantization_config", "per_layer_config", "rope_interleaved")
+_SIZES = (
+    "hidden_size", "intermediate_size", "max_position_embeddings", "num_attention_heads",
+    "num_hidden_layers", "num_key_value_heads", "vocab_size",
+)  # fmt: skip
 
 
 def check_model_type(model_type: object) -> None:
@@ -51,4 +56,6 @@ def build_model(config: Any, layout: Layout) -> Decoder:
     require_unset(settings, _MUST_BE_UNSET)
     if settings.get("is_causal") is False:
         raise ModelError("is_causal=False is not supported")
+    for name in _SIZES:
+        checks.integer(name, getattr(config, name), 1, ModelError)
     return FAMILIES[config.model_type](config, layout)

@@ -246,7 +246,7 @@ def test_adapter_tensors_are_never_dropped(w0, w1):
         for cause, source in {
             "PEFT model itself": lora.state_dict(),
             "DoRA": dora,
-            "ia3_l": ia3,
+            "IA3": ia3,
         }.items():
             with pytest.raises(WeightError, match=cause):
                 engine.update_weights(source, partial=True)
