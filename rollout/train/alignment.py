@@ -9,14 +9,13 @@ import torch
 from torch import nn
 
 from rollout import checks
-from rollout.engine.execution.regions import Carver
-from rollout.engine.execution.stored import declare
+from rollout.engine.execution.stored import outline_of
 from rollout.engine.options import is_fp8, resolve_dtype
 from rollout.errors import ModelError
 from rollout.train import forwards
 from rollout.train.arithmetic import Arithmetic
 from rollout.train.forwards import MARK, Aligned
-from rollout.train.fusion import Outline
+from rollout.train.fusion import Outline, check_adapters
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -44,7 +43,10 @@ def align(
     resolve_dtype(dtype, torch.device("cpu"))
     checks.choice("lora", lora, ("merged", "adapter"), ModelError)
     root = causal_lm_in(model)
-    decoder, layout = declare(root.config, Carver(), torch.float32)
+    decoder, layout = outline_of(root.config)
+    check_adapters(model)
+    if not all(hasattr(root.model, name) for name in ("embed_tokens", "layers", "norm")):
+        raise ModelError(f"a {type(root.model).__name__} is not the decoder that its config names")
     if len(root.model.layers) != len(decoder.blocks):
         layers = len(root.model.layers)
         raise ModelError(f"the model has {layers} layers, but its config {len(decoder.blocks)}")
@@ -86,7 +88,8 @@ def unalign(model: Model) -> Model:
 
 def causal_lm_in(model: object) -> Any:
     for module in model.modules() if isinstance(model, nn.Module) else ():
-        if {"model", "lm_head"} <= module._modules.keys() and hasattr(module, "config"):
+        has_config = hasattr(getattr(module, "config", None), "model_type")
+        if {"model", "lm_head"} <= module._modules.keys() and has_config:
             return module
     raise ModelError(f"a {type(model).__name__} is not a transformers causal language model")
 

@@ -49,4 +49,4 @@ def checked_experts(given: Iterable[Any], lengths: list[int], model: Decoder) ->
             )
         if array.min() < 0 or array.max() >= every:
             raise RequestError(f"experts {index} names an expert outside 0 to {every - 1}")
-    return np.ascontiguousarray(np.concatenate(arrays).swapaxes(0, 1), np.int32)
+    return np.ascontiguousarray(np.concatenate(arrays).swapaxes(0, 1), dtype=np.int32)

@@ -3,6 +3,7 @@
 Each module is still called as a module, so the hooks of DDP, FSDP and checkpointing all run.
 """
 
+import inspect
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,9 +18,10 @@ from torch import Tensor
 from rollout.engine.models.layers import scaled
 from rollout.errors import ModelError, RequestError
 from rollout.kernels.transfer import upload
+from rollout.train.arguments import check_arguments, check_boundaries
 from rollout.train.arithmetic import Arithmetic
-from rollout.train.fusion import Outline
-from rollout.train.head import Head, Scored
+from rollout.train.fusion import Outline, embedding_table
+from rollout.train.head import Scored, logprobs_and_entropy
 from rollout.train.packing import find_sequences
 from rollout.train.step import TrainingStep, as_on_the_engine
 
@@ -56,6 +58,8 @@ def causal_lm(
     if labels is not None and getattr(self.config, "output_router_logits", False):
         options.setdefault("output_router_logits", True)  # The loss would have a term from them.
     inputs = (input_ids, attention_mask, position_ids, past_key_values, inputs_embeds)
+    named_by_loss = () if labels is None else inspect.signature(self.loss_function).parameters
+    for_loss = {name: options.pop(name) for name in named_by_loss if name in options}
     hidden = self.model(*inputs, experts=experts, **options).last_hidden_state
     hidden = scaled(hidden, getattr(self, MARK).arithmetic.model.logit_scale)
     if scored is not None:
@@ -63,7 +67,7 @@ def causal_lm(
     kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
     logits, loss = head(hidden[:, kept], None), None
     if labels is not None:
-        loss = self.loss_function(logits, labels, self.config.vocab_size, **options)
+        loss = self.loss_function(logits, labels, self.config.vocab_size, **for_loss)
     output = CausalLMOutputWithPast(loss=loss, logits=logits)
     return output.to_tuple() if as_tuple else output
 
@@ -82,26 +86,20 @@ def decoder(
     """The hidden state of a padding token is zero."""
     from transformers.modeling_outputs import BaseModelOutputWithPast
 
-    if past_key_values is not None or options.get("cache") is not None or options.get("use_cache"):
-        raise RequestError(
-            "an aligned model keeps no KV cache: generate with the Engine, or call train.unalign"
-        )
-    for name in ("output_attentions", "output_hidden_states", "output_router_logits"):
-        if options.get(name):
-            raise RequestError(f"an aligned model has no {name}; call train.unalign first")
+    as_tuple = options.pop("return_dict", True) is False
+    check_arguments(self, options | {"past_key_values": past_key_values})
     if (input_ids is None) == (inputs_embeds is None):
         raise RequestError("pass exactly one of input_ids and inputs_embeds")
-    if hasattr(self.embed_tokens, "lora_embedding_A"):
-        raise ModelError("an aligned model cannot have a LoRA adapter on embed_tokens")
 
-    # Gemma's embedding module has the factor inside, where it would apply before the rounding.
-    has_factor, aligned = hasattr(self.embed_tokens, "embed_scale"), getattr(self, MARK)
-    embed = (
-        partial(_call_as, self.embed_tokens, _embed, aligned) if has_factor else self.embed_tokens
-    )
-    embedded = embed(input_ids) if inputs_embeds is None else inputs_embeds
+    # Gemma's embedding module has a factor inside, which we apply after the rounding instead.
+    # Embeddings that a caller made with that module have it already.
+    has_factor = any(hasattr(each, "embed_scale") for each in self.embed_tokens.modules())
+    aligned, embedded = getattr(self, MARK), inputs_embeds
+    if embedded is None:
+        embedded = _call_as(self.embed_tokens, _embed, aligned, input_ids)
     (rows, length, width), device = embedded.shape, embedded.device
     places, lengths = find_sequences((rows, length), attention_mask, position_ids)
+    check_boundaries(options, lengths)
     real = upload(places, device) if len(places) < rows * length else None
     hidden = embedded.flatten(0, 1) if real is None else embedded.flatten(0, 1)[real]
     arithmetic, routing = aligned.arithmetic, None if experts is None else upload(experts, device)
@@ -115,7 +113,8 @@ def decoder(
     hidden = _call_as(self.norm, _norm, aligned, hidden)
     if real is not None:
         hidden = hidden.new_zeros(rows * length, width).index_copy(0, real, hidden)
-    return BaseModelOutputWithPast(last_hidden_state=hidden.view(rows, length, width))
+    output = BaseModelOutputWithPast(last_hidden_state=hidden.view(rows, length, width))
+    return output.to_tuple() if as_tuple else output
 
 
 def block(self: Any, hidden: Tensor, *, step: TrainingStep, stored: set[str]) -> Tensor:
@@ -159,7 +158,9 @@ def _call_as(module: Any, forward: Callable[..., Any], aligned: Aligned, *inputs
 
 
 def _embed(module: Any, aligned: Aligned, ids: Tensor) -> Tensor:
-    return torch.nn.functional.embedding(ids, module.weight, module.padding_idx)
+    table = embedding_table(module, merge=aligned.arithmetic.merges)
+    inner = next(each for each in module.modules() if isinstance(each, torch.nn.Embedding))
+    return torch.nn.functional.embedding(ids.to(table.device), table, inner.padding_idx)
 
 
 def _norm(module: Any, aligned: Aligned, hidden: Tensor) -> Tensor:
@@ -174,7 +175,7 @@ def _head(module: Any, aligned: Aligned, hidden: Tensor, scored: Scored | None) 
         weight, rows = _inputs(module, aligned, hidden)
         limit = aligned.arithmetic.vocab_limit
         if scored is not None:
-            return Head.apply(backend, scored, limit, rows, weight.fusion, *weight.parts)
+            return logprobs_and_entropy(backend, scored, limit, rows, weight)
         logits = TrainingStep(backend).logits(rows, weight)
         if limit is not None:
             is_padding = torch.arange(logits.shape[1], device=logits.device) >= limit

@@ -1,20 +1,40 @@
 """Builds the engine's fused tensors from a trainer's parameters, and splits their gradients."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from rollout.engine.models.layers import replaced
-from rollout.errors import ModelError
+from rollout.errors import ModelError, WeightError
 from rollout.weights.entry import is_sharded, name_list
 from rollout.weights.layout import Layout
 from rollout.weights.lora import Lora, module_lora
 from rollout.weights.low_rank import joined_factors, rows_of
 from rollout.weights.modules import module_entries
+from rollout.weights.peft_settings import applied_adapters, check_live_settings, is_peft_layer
+
+
+def check_adapters(model: nn.Module) -> None:
+    """A trainer may have only such adapters as the engine can be given."""
+    with _as_model_error():
+        check_live_settings(model, "merged")
+
+
+def embedding_table(module: nn.Module, *, merge: bool) -> Tensor:
+    """An embedding's weight as the engine gets it, with any adapter merged in."""
+    read = partial(_gathered, "model.embed_tokens")
+    with _as_model_error():
+        if not merge and any(is_peft_layer(m) and applied_adapters(m) for m in module.modules()):
+            raise ModelError("only a merged adapter can change model.embed_tokens")
+        entries = module_entries(module, read)
+    if (names := [each.name for each in entries]) != ["weight"]:
+        raise ModelError(f"model.embed_tokens must hold one weight, not {names}")
+    return entries[0].load()
 
 
 class Place(NamedTuple):
@@ -111,16 +131,18 @@ class Outline:
     def check(self, module: nn.Module) -> None:
         """A module that is not yet materialised is checked when it first runs."""
         if not any(each.is_meta for each in module.parameters()):
-            self._require_shapes({each.name: each.shape for each in module_entries(module)})
+            with _as_model_error():
+                self._require_shapes({each.name: each.shape for each in module_entries(module)})
 
     def bind(self, module: nn.Module, like: Tensor, *, merge: bool) -> Any:
         """The layer with a `Weight` for each tensor, from the module's parameters as they are now.
 
         A LoRA adapter is merged in as `Engine.update_weights` merges it, or else kept apart.
         """
-        entries, device = module_entries(module, self._gathered, merge=merge), like.device
-        tensors = {each.name: each.load() for each in entries}
-        lora = Lora() if merge else module_lora(module, self._gathered)
+        read, device = partial(_gathered, self.prefix[:-1]), like.device
+        with _as_model_error():
+            tensors = {each.name: each.load() for each in module_entries(module, read, merge=merge)}
+            lora = Lora() if merge else module_lora(module, read)
         if others := lora.keys() - self.adaptable:
             raise ModelError(
                 f"only a merged adapter can change {name_list(self.prefix + n for n in others)}"
@@ -138,17 +160,26 @@ class Outline:
 
         return replaced(self.layer, Fusion, weight)
 
-    def _gathered(self, parameter: Tensor) -> Tensor:
-        if is_sharded(parameter):
-            raise ModelError(
-                f"{self.prefix[:-1]} holds sharded parameters while it runs; an aligned model "
-                "takes fully_shard on whole decoder layers, and no tensor parallelism"
-            )
-        return parameter
-
     def _require_shapes(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
         if odd := {self.prefix + name for name, _ in shapes.items() ^ self.shapes.items()}:
             raise ModelError(
                 f"an aligned model needs the parameters that its config describes, but these are "
                 f"missing, unknown or of another shape: {name_list(odd)}"
             )
+
+
+def _gathered(owner: str, parameter: Tensor) -> Tensor:
+    if is_sharded(parameter):
+        raise ModelError(
+            f"{owner} holds sharded parameters while it runs; an aligned model "
+            "takes fully_shard on whole decoder layers, and no tensor parallelism"
+        )
+    return parameter
+
+
+@contextmanager
+def _as_model_error() -> Iterator[None]:
+    try:
+        yield
+    except WeightError as error:
+        raise ModelError(f"the model cannot be aligned: {error}") from error

@@ -1,6 +1,6 @@
 """Logprobs and entropy from hidden states, a block of rows at a time in both directions."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from rollout.kernels.transfer import upload
 from rollout.sampling.logprobs import head_logits, logit_scale, report
 from rollout.sampling.mask import Mask, apply_mask
 from rollout.sampling.params import ScoringParams
-from rollout.train.fusion import Fusion
+from rollout.train.fusion import Fusion, Weight
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class Scored:
     targets: NDArray[np.int32]
     params: ScoringParams
     mask: Mask | None
+    masks_entropy: bool  # Or else the mask limits the logprobs alone.
 
 
 def _logits(context: Any, hidden: Tensor, rows: slice, weight: Tensor) -> Tensor:
@@ -38,6 +39,19 @@ def _logits(context: Any, hidden: Tensor, rows: slice, weight: Tensor) -> Tensor
 def _blocks(hidden: Tensor) -> list[slice]:
     rows = 2048 if hidden.is_cuda else 256
     return [slice(start, start + rows) for start in range(0, len(hidden), rows)]
+
+
+def logprobs_and_entropy(
+    backend: Backend, scored: Scored, vocab_limit: int | None, hidden: Tensor, weight: Weight
+) -> tuple[Tensor, Tensor]:
+    def run(wanted: Scored) -> Any:
+        apply: Any = Head.apply
+        return apply(backend, wanted, vocab_limit, hidden, weight.fusion, *weight.parts)
+
+    logprobs, entropy = run(scored)
+    if scored.params.entropy and scored.mask is not None and not scored.masks_entropy:
+        entropy = run(replace(scored, mask=None))[1]
+    return logprobs, entropy
 
 
 class Head(Function):

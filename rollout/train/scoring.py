@@ -14,6 +14,7 @@ from rollout.sampling.params import ScoringParams
 from rollout.train.alignment import causal_lm_in
 from rollout.train.experts import checked_experts
 from rollout.train.forwards import MARK
+from rollout.train.fusion import check_adapters
 from rollout.train.head import Scored
 from rollout.train.masks import Masks, checked_masks
 
@@ -70,22 +71,40 @@ def logprob(
             now prefers, with the shares that it now gives them.
         entropy: Returns (logprobs, entropies) instead. Both have gradients.
     """
-    params, root = ScoringParams(temperature, entropy=entropy), causal_lm_in(model)
+    params = ScoringParams(temperature, entropy=entropy)
+    logprobs, entropies = score(model, prompts, completions, params, masks, experts)
+    return (logprobs, entropies) if entropy else logprobs
+
+
+def score(
+    model: nn.Module,
+    prompts: Ids,
+    completions: Ids,
+    params: ScoringParams,
+    masks: Masks | None,
+    experts: Iterable[Any] | None = None,
+    *,
+    masks_entropy: bool = True,
+) -> tuple[list[Tensor], list[Tensor]]:
+    """Logprobs and entropies. Without `masks_entropy` those are over the whole vocabulary."""
+    root = causal_lm_in(model)
     if MARK not in vars(root):
         raise ModelError("the model is not aligned: call train.align(model) first")
+    check_adapters(model)  # One may have been added since.
     outline = getattr(root, MARK).arithmetic.model
     vocabulary = Vocabulary(outline.vocab_size, None)
     pairs = _checked_pairs(prompts, completions, vocabulary)
     mask = None if masks is None else checked_masks(masks, [each for _, each in pairs], vocabulary)
     if not pairs:
-        return ([], []) if entropy else []
+        return [], []
 
     # No logit is wanted after a completion's last token, so that token is left out.
     inputs = [np.concatenate((prompt, completion[:-1])) for prompt, completion in pairs]
     lengths, counts = np.array([len(each) for each in inputs]), [len(each) for _, each in pairs]
     sequence, nth = unroll(np.array(counts))
     targets = np.concatenate([completion for _, completion in pairs])
-    scored = Scored((np.cumsum(lengths) - counts)[sequence] + nth, targets, params, mask)
+    places = (np.cumsum(lengths) - counts)[sequence] + nth
+    scored = Scored(places, targets, params, mask, masks_entropy)
     device = next(root.parameters()).device
     logprobs, entropies = model(
         input_ids=torch.from_numpy(np.concatenate(inputs)[None]).to(device, torch.int64),
@@ -93,8 +112,7 @@ def logprob(
         scored=scored,
         experts=None if experts is None else checked_experts(experts, lengths.tolist(), outline),
     )
-    logprobs = list(logprobs.split(counts))
-    return (logprobs, list(entropies.split(counts))) if entropy else logprobs
+    return list(logprobs.split(counts)), list(entropies.split(counts))
 
 
 def _checked_pairs(prompts: Ids, completions: Ids, vocabulary: Vocabulary) -> list[tuple[Any, Any]]:

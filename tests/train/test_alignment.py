@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, DataCollatorWithFlattening
 
 from rollout import ModelError, RequestError, train
 from tests.tiny import VOCAB, random_ids, tiny_config, tiny_model
@@ -80,6 +80,17 @@ def test_it_survives_a_library_that_resets_the_forward_of_a_norm_or_replaces_the
     assert torch.equal(score(model), expected)
 
 
+def test_the_keywords_of_collators_and_losses_are_honoured():
+    model, rows = tiny_model(), [{"input_ids": random_ids(length)} for length in (5, 9)]
+    batch = DataCollatorWithFlattening(return_flash_attn_kwargs=True, return_seq_idx=True)(rows)
+    apart = [torch.tensor([row["input_ids"]]) for row in rows]
+    exact = sum(model(ids, labels=ids, num_items_in_batch=3).loss for ids in apart)
+    unset = {"use_cache": False, "fused_lm_head": False, "pixel_values": None, "is_causal": True}
+    loss, _ = train.align(model)(**batch, **unset, num_items_in_batch=3, return_dict=False)
+    assert loss.item() == pytest.approx(exact.item(), rel=1e-5)
+    assert type(model.model(IDS, return_dict=False)) is tuple
+
+
 @pytest.mark.parametrize(
     ("call", "named"),
     [
@@ -93,6 +104,12 @@ def test_it_survives_a_library_that_resets_the_forward_of_a_norm_or_replaces_the
         (lambda model: model(IDS, torch.ones(1, 1, 20, 20)), "attention_mask"),
         (lambda model: model(IDS, torch.zeros(1, 20)), "no token"),
         (lambda model: model(IDS, output_hidden_states=True), "output_hidden_states"),
+        (lambda model: model(IDS, labels=IDS, fused_lm_head=True), "fused_lm_head"),
+        (lambda model: model.model(IDS, pixel_values=torch.ones(3)), "pixel_values"),
+        (lambda model: model(IDS, cache_position=torch.arange(20) + 3), "cache_position"),
+        (lambda model: model(IDS, is_causal=False), "is_causal=False"),
+        (lambda model: model(IDS, cu_seq_lens_q=torch.tensor([0, 9, 20])), "cu_seq_lens_q"),
+        (lambda model: model(IDS, seq_idx=torch.arange(20)[None] // 9), "seq_idx"),
         (lambda model: model.generate(IDS, max_new_tokens=2), "generate with the Engine"),
     ],
 )
