@@ -13,6 +13,8 @@ from rollout import train
 from rollout.api import Engine
 from rollout.errors import ModelError
 from rollout.integrations.trl_generation import Generation, sampling_params
+from rollout.sampling.params import ScoringParams
+from rollout.train.scoring import score
 
 try:
     import trl
@@ -49,6 +51,9 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
             raise ModelError(
                 "an aligned model has no load-balancing loss: set router_aux_loss_coef=0"
             )
+        if self.loss_type == "vespo" and "token" not in self.vllm_importance_sampling_mode:
+            self.vllm_importance_sampling_correction = False  # It takes no weight per sequence.
+        _warn_of_a_gap(self)
         params = sampling_params(self)
         options = _engine_options(self) | dict(engine_options or {})
         self.engine = Engine(self.model, load="empty", **options)
@@ -62,8 +67,6 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         self.use_vllm, self.vllm_mode, self._last_loaded_step = True, "colocate", -1
         sleeps = self.args.vllm_enable_sleep_mode
         self.vllm_generation = Generation(self.engine, params, sleeps=sleeps)
-        if self.loss_type == "vespo" and "token" not in self.vllm_importance_sampling_mode:
-            self.vllm_importance_sampling_correction = False  # It takes no weight per sequence.
 
     def train(self, *arguments: Any, **named: Any) -> Any:
         with self._aligned():
@@ -107,16 +110,25 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         logits_to_keep: int,
         batch_size: int | None = None,
         compute_entropy: bool = False,
-        **_: Any,
+        *,
+        sampling_mask: Tensor | None = None,
+        **unused: Any,
     ) -> tuple[Tensor, Tensor | None, None]:
         cut, size = input_ids.shape[1] - logits_to_keep, batch_size or len(input_ids)
         rows = list(zip(input_ids.cpu().numpy(), attention_mask.bool().cpu().numpy(), strict=True))
         prompts = [ids[:cut][real[:cut]] for ids, real in rows]
         completions = [ids[cut:][real[cut:]] for ids, real in rows]
+        masks = None
+        if sampling_mask is not None:
+            pairs = zip(sampling_mask.cpu().numpy(), rows, strict=True)
+            masks = [
+                self.vllm_generation.masks.from_trl(ids[real[cut:]]) for ids, (_, real) in pairs
+            ]
+        params = ScoringParams(self.temperature, entropy=compute_entropy)
         logprobs, entropies = [], []
-        for start in range(0, len(rows), size):
-            some = (prompts[start : start + size], completions[start : start + size])
-            scored = train.logprob(model, *some, temperature=self.temperature, entropy=True)
+        for some in (slice(start, start + size) for start in range(0, len(rows), size)):
+            inputs = prompts[some], completions[some], params, masks and masks[some]
+            scored = score(model, *inputs, masks_entropy=False)  # As TRL defines its entropy.
             logprobs += scored[0]
             entropies += scored[1]
 
@@ -138,6 +150,17 @@ def _check_version() -> None:
         f"is logged as 0. {advice}",
         stacklevel=3,
     )
+
+
+def _warn_of_a_gap(trainer: Any) -> None:
+    causes = {
+        "neftune_noise_alpha adds noise to the trainer's embeddings, and none to the sampler's": (
+            trainer.args.neftune_noise_alpha
+        ),
+        "rollout_func brings logprobs of its own, and no masks": trainer.rollout_func,
+    }
+    for cause in filter(causes.get, causes):
+        warnings.warn(f"{cause}, so the logprob gap may not be 0", stacklevel=3)
 
 
 @contextmanager

@@ -1,6 +1,8 @@
 """The engine behind the interface that TRL's trainers expect of vLLM."""
 
 import hashlib
+import math
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import fields, replace
@@ -11,7 +13,8 @@ from torch import nn
 
 from rollout.api import Engine
 from rollout.errors import EngineStateError, RequestError
-from rollout.sampling.params import SamplingParams
+from rollout.integrations.trl_masks import MaskCarrier
+from rollout.sampling.params import GRAMMAR_FIELDS, SamplingParams
 
 _OURS_TO_SET = {"n", "seed", "first_sample", "logprob_mode"}
 
@@ -38,13 +41,40 @@ def sampling_params(trainer: Any) -> SamplingParams:
         "stop_token_ids": trainer.eos_token_ids,
         "ignore_eos": True,  # TRL takes any other ending for a truncation.
     }
-    return SamplingParams(**{**settings, **extra})
+    params = SamplingParams(**{**settings, **extra})
+    return _with_masks(params) if trainer.vllm_importance_sampling_correction else params
+
+
+def _with_masks(params: SamplingParams) -> SamplingParams:
+    """With vLLM, TRL takes each softmax over the ids that the filters and the grammar kept."""
+    penalties = {
+        "repetition_penalty": params.repetition_penalty != 1,
+        "presence_penalty": params.presence_penalty,
+        "frequency_penalty": params.frequency_penalty,
+        "logit_bias": any(
+            each not in (0, -math.inf) for each in (params.logit_bias or {}).values()
+        ),
+    }
+    if names := [name for name, is_set in penalties.items() if is_set]:
+        warnings.warn(
+            f"no mask records {', '.join(names)}, so the loss takes the policy's softmax over the "
+            "whole vocabulary, with no importance weight. TRL with vLLM would correct for the "
+            "penalty and the filters, and so compute another loss",
+            stacklevel=4,
+        )
+        return params
+    is_filtered = params.top_k or params.top_p < 1 or params.min_p
+    has_grammar = any(getattr(params, name) is not None for name in GRAMMAR_FIELDS)
+    if params.temperature and (is_filtered or has_grammar):
+        return replace(params, logprob_mode="filtered", return_mask=True)
+    return params
 
 
 class Generation:
     def __init__(self, engine: Engine, params: SamplingParams, *, sleeps: bool) -> None:
         self._engine, self._params, self._sleeps = engine, params, sleeps
         self._first_sample = 0
+        self.masks = MaskCarrier(params.top_k or 0, engine.vocab_size)
         limits = SimpleNamespace(max_model_len=engine.max_model_len)
         self.llm = SimpleNamespace(llm_engine=SimpleNamespace(model_config=limits))
         if sleeps:
@@ -56,6 +86,7 @@ class Generation:
         digest = hashlib.blake2b(repr(key).encode(), digest_size=7).digest()
         self._params = replace(self._params, seed=int.from_bytes(digest))
         self._first_sample = first_sample
+        self.masks.start_batch(is_training=model.training)
         self._engine.wake("weights")
         try:
             self._engine.update_weights(model)
@@ -85,4 +116,7 @@ class Generation:
                 raise EngineStateError(f"a rollout failed: {each.error or 'it was aborted'}")
         completions = [each.token_ids for each in rollouts]
         logprobs = [[[logprob] for logprob in each.logprobs] for each in rollouts]
-        return prompts, completions, logprobs, None, None
+        masks = None
+        if self._params.logprob_mode == "filtered":
+            masks = [self.masks.for_trl(each.mask) for each in rollouts if each.mask is not None]
+        return prompts, completions, logprobs, None, masks

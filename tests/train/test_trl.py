@@ -58,16 +58,56 @@ def test_with_a_penalty_and_a_regex(runs, folder):
     assert all(text[:4].isdigit() and text[4:] == "<e>" for text in texts)
 
 
+@pytest.mark.parametrize(
+    ("settings", "width"),
+    [({"top_k": 2}, 2), ({"top_k": 2, "vllm_importance_sampling_correction": False}, None)],
+)
+def test_the_loss_has_the_logprobs_and_the_entropy_that_trl_would_take(
+    runs, folder, settings, width
+):
+    ours, theirs, found = runs.call("beside_trl", folder, settings)
+    assert found == width
+    assert ours == pytest.approx(theirs, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"top_p": 0.3},
+        {"min_p": 0.3},
+        {"vllm_structured_outputs_regex": "[0-9]{3}"},
+        {"generation_kwargs": {"top_k": 200}},
+    ],
+    ids=str,
+)
+def test_a_mask_of_any_width_takes_one_number_a_token_and_leaves_no_gap(runs, folder, settings):
+    # An evaluation comes between the two steps that train on one batch.
+    more = {"max_steps": 2, "num_iterations": 2, "eval_strategy": "steps", "eval_steps": 1}
+    logs, _, _ = runs.call("train", folder, settings | more | {"beta": 0.1})
+    assert [each[GAP] for each in logs] == [0, 0]
+    assert logs[0]["kl"] == 0 < logs[0]["grad_norm"]
+    assert runs.call("mask_width") == 1
+
+
+def test_a_setting_that_breaks_the_match_gets_a_warning(runs, folder):
+    for name, value in (("neftune_noise_alpha", 5.0), ("repetition_penalty", 1.2)):
+        assert name in runs.call("warnings_of", folder, {name: value})
+    assert "gap" not in runs.call("warnings_of", folder, {})
+
+
 def test_with_a_mixture_of_experts(runs, tmp_path):
     folder = saved(tmp_path, variant_model("qwen3-moe"), tiny_tokenizer())
     with pytest.raises(ModelError, match="router_aux_loss_coef=0"):
         runs.call("build", folder, {})
     logs, _, _ = runs.call("train", folder, {"router_aux_loss_coef": 0.0})
     assert [each[GAP] for each in logs] == [0] * 3
+    logs, _, _ = runs.call("train_with_lora", folder, {"router_aux_loss_coef": 0.0, "bf16": True})
+    assert [each[GAP] for each in logs] == [0] * 3
+    assert logs[0]["kl"] == 0 < logs[-1]["kl"]
 
 
 def test_with_lora(runs, folder):
-    logs, _, _ = runs.call("train_with_lora", folder)
+    logs, _, _ = runs.call("train_with_lora", folder, {})
     assert [each[GAP] for each in logs] == [0] * 3
     assert logs[0]["kl"] == 0 < logs[-1]["kl"]
 
@@ -101,7 +141,8 @@ def test_every_end_id_stops_and_stays(runs, tmp_path):
     assert logs[0]["completions/clipped_ratio"] == 0
 
 
-def test_tool_turns_keep_the_bits_and_reuse_their_kv(runs, tmp_path):
+@pytest.mark.parametrize("settings", [{}, {"top_p": 0.9}], ids=str)
+def test_tool_turns_keep_the_bits_and_reuse_their_kv(runs, tmp_path, settings):
     from trl.chat_template_utils import qwen3_chat_template
 
     tokenizer = tiny_tokenizer()
@@ -111,7 +152,9 @@ def test_tool_turns_keep_the_bits_and_reuse_their_kv(runs, tmp_path):
     tokenizer.chat_template = qwen3_chat_template
     script = tokenizer.encode("".join(["\n", *call, "<|im_end|>"]), add_special_tokens=False)
     model = scripted_model(dict(pairwise(script)))
-    logs, batches, stats = runs.call("train_with_a_tool", saved(tmp_path, model, tokenizer))
+    logs, batches, stats = runs.call(
+        "train_with_a_tool", saved(tmp_path, model, tokenizer), settings
+    )
     assert [(each[GAP], each["tools/call_frequency"]) for each in logs] == [(0, 2)] * 2
     assert logs[0]["tools/failure_frequency"] == 0
     assert tokenizer.decode(batches[0][0]).count("<tool_response>\n2\n") == 2

@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import warnings
 
 import torch
 
@@ -53,16 +54,45 @@ class Runs:
         logs = [each for each in self.trainer.state.log_history if GAP in each]
         return logs, self.batches, self.trainer.engine.stats()
 
-    def train_with_lora(self, model):
+    def train_with_lora(self, model, settings):
         from peft import LoraConfig
 
         config = LoraConfig(r=4, target_modules="all-linear")
-        return self.train(model, {"beta": 0.1}, {"peft_config": config})
+        return self.train(model, {"beta": 0.1} | settings, {"peft_config": config})
 
-    def train_with_a_tool(self, model):
+    def train_with_a_tool(self, model, more):
         settings = {"max_completion_length": 200, "max_tool_calling_iterations": 2, "max_steps": 2}
+        settings |= more
         prompts = [[{"role": "user", "content": text}] for text in ("one", "two")]
         return self.train(model, settings, {"prompts": prompts, "tools": [add]})
+
+    def beside_trl(self, model, settings):
+        """Logprobs and entropies of one batch by our method, and by TRL's own on the same ids."""
+        import trl
+
+        self.build(model, settings)
+        trainer = self.trainer
+        with trainer._aligned():
+            batch = trainer._generate_and_score_completions([{"prompt": "one"}] * 4)
+            ids, real = (
+                torch.cat((batch[f"prompt_{name}"], batch[f"completion_{name}"]), 1)
+                for name in ("ids", "mask")
+            )
+            inputs = trainer.model, ids, real, batch["completion_ids"].shape[1]
+            options = {"compute_entropy": True, "sampling_mask": batch.get("sampling_mask")}
+            ours = trainer._get_per_token_logps_and_entropies(*inputs, **options)
+        theirs = trl.GRPOTrainer._get_per_token_logps_and_entropies(trainer, *inputs, **options)
+        width = batch["sampling_mask"].shape[2] if "sampling_mask" in batch else None
+        return *(torch.stack(each[:2]).detach().numpy() for each in (ours, theirs)), width
+
+    def mask_width(self):
+        return self.trainer._buffered_inputs[0]["sampling_mask"].shape[2]
+
+    def warnings_of(self, model, settings):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            self.build(model, settings)
+        return " ".join(str(each.message) for each in caught)
 
     def resume(self, step):
         self.batches.clear()
@@ -74,13 +104,12 @@ class Runs:
         return gap, len(self.trainer.model.generate(torch.tensor([[1]]), max_new_tokens=2)[0])
 
     def warnings_under(self, model, version, without=None):
-        import warnings
         from unittest.mock import patch
 
         import trl
 
-        with warnings.catch_warnings(record=True) as caught, patch("trl.__version__", version):
-            warnings.simplefilter("always")
-            with patch.object(trl, "GRPOTrainer", object if without else trl.GRPOTrainer):
-                self.build(model, {})
-        return " ".join(str(each.message) for each in caught)
+        with (
+            patch("trl.__version__", version),
+            patch.object(trl, "GRPOTrainer", object if without else trl.GRPOTrainer),
+        ):
+            return self.warnings_of(model, {})
