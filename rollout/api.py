@@ -44,6 +44,7 @@ class Engine:
         model: A hub id, a folder, or a live transformers model, whose weights are copied.
         tokenizer: A tokenizer, hub id or folder. By default, the one in the model's folder.
             Without one the engine takes and gives ids only.
+        revision: A branch, tag or commit of a hub id.
         dtype: "auto" is bfloat16 on a GPU and float32 on a CPU. Logprobs are always float32.
         load: "random" makes weights up, for benchmarks. "empty" waits for `update_weights`.
         seed: Starts the stream that unseeded requests take their seeds from.
@@ -74,6 +75,7 @@ class Engine:
         model: str | os.PathLike[str] | nn.Module,
         *,
         tokenizer: Any = None,
+        revision: str | None = None,
         device: Device | Sequence[Device] = "auto",
         dtype: str | torch.dtype = "auto",
         load: Literal["checkpoint", "random", "empty"] = "checkpoint",
@@ -118,7 +120,7 @@ class Engine:
                 "trainer no longer give the sampler's bits",
                 stacklevel=2,
             )
-        found = find_model(model, tokenizer, needs_weights=load == "checkpoint")
+        found = find_model(model, tokenizer, needs_weights=load == "checkpoint", revision=revision)
         vocab_limit = check_vocab_limit(vocab_limit, found.config.vocab_size)
         options = replace(options, vocab_limit=vocab_limit)
         draft = None

@@ -71,9 +71,7 @@ class GroupEngine(Engine):
         try:
             with self._calls.guarded():
                 if rank:
-                    self._start_serving(
-                        model, options.get("tokenizer"), options.get("device", "auto")
-                    )
+                    self._start_serving(model, **options)
             self._call("Engine", None, functools.partial(super().__init__, model, **options))
             if is_live:
                 self.update_weights(model, version=0)
@@ -142,8 +140,17 @@ class GroupEngine(Engine):
     def _team(self, config: Any, devices: list[torch.device]) -> Team:
         return self._ranks
 
-    def _start_serving(self, model: Any, tokenizer: Any, device: object) -> None:
-        self._tokenizer = find_model(model, tokenizer, needs_weights=False).tokenizer
+    def _start_serving(
+        self,
+        model: Any,
+        tokenizer: Any = None,
+        revision: Any = None,
+        device: object = "auto",
+        **_: Any,
+    ) -> None:
+        self._tokenizer = find_model(
+            model, tokenizer, needs_weights=False, revision=revision
+        ).tokenizer
         own = resolve_device(device)
         thread = threading.Thread(target=roles.follow, args=(self._ranks, own), daemon=True)
         thread.start()

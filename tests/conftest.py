@@ -56,3 +56,14 @@ def expected(w0, w1, device):
 def engine(w0, device):
     with open_engine(w0, device) as engine:
         yield engine
+
+
+@pytest.fixture
+def threads(monkeypatch):
+    """Pools run their replicas as threads, without Ray."""
+    pytest.importorskip("ray")
+    from tests.pool.replicas import ThreadCluster
+
+    monkeypatch.setattr("rollout.pool.assembly.Cluster", ThreadCluster)
+    monkeypatch.setattr("rollout.pool.replica._BEAT_SECONDS", 0.02)
+    monkeypatch.setattr("rollout.weights.remote.link._FAREWELL_SECONDS", 0.2)

@@ -40,7 +40,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    folder, options = checkpoint_folder(arguments.model), flags.given(arguments, flags.ENGINE)
+    options = flags.given(arguments, flags.ENGINE)
+    folder = checkpoint_folder(arguments.model, options.pop("revision", None))
     failures = 0
     for name, found, wanted in _outcomes(folder, options, arguments.trainer):
         differing = sum(ours != theirs for ours, theirs in zip(found, wanted, strict=True))

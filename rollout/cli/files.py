@@ -61,7 +61,7 @@ def file_run(
         source: Any = sys.stdin.buffer
         if arguments.input != "-":
             source = stack.enter_context(open(arguments.input, "rb"))
-        folder = checkpoint_folder(arguments.model)
+        folder = checkpoint_folder(arguments.model, options.pop("revision", None))
         output = stack.enter_context(
             open_output(arguments.output, source, run_id(settings, folder))
         )

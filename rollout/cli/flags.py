@@ -24,6 +24,7 @@ def _memory(text: str) -> float | int:
 
 ENGINE: Flags = {
     "tokenizer": {"help": "a hub id or a folder; by default the model's"},
+    "revision": {"help": "a branch, tag or commit of the model's hub id"},
     "device": {"help": "cpu, cuda or cuda:N; by default a GPU if there is one"},
     "dtype": {"choices": ["auto", "bfloat16", "float16", "float32"]},
     "kv_dtype": {"choices": ["auto", "fp8"]},

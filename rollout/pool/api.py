@@ -49,12 +49,13 @@ class EnginePool(Engine):
         **options: Any,
     ) -> None:
         options = engine_options(options)
-        tokenizer, load, seed = options.pop("tokenizer"), options["load"], options["seed"]
+        tokenizer, revision = options.pop("tokenizer"), options.pop("revision")
+        load, seed = options["load"], options["seed"]
         placement = gpus_per_replica, cpus_per_replica, placement_group, bundles
         checked = PoolOptions(replicas, *placement, transport, timeout, options)
         if not find_spec("ray"):
             raise ModelError('EnginePool needs Ray: pip install "rollout-engine[ray]"')
-        found = find_model(model, tokenizer, needs_weights=load == "checkpoint")
+        found = find_model(model, tokenizer, needs_weights=load == "checkpoint", revision=revision)
 
         from rollout.pool.assembly import assemble  # Loads Ray and ZeroMQ.
 

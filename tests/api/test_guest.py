@@ -80,16 +80,17 @@ def test_two_engines_run_at_once(w1, device, engine, expected):
             assert trace(rollout for request in some for rollout in request.result()) == wanted
 
 
-def test_a_dropped_engine_finishes_its_requests_and_ends_its_thread(w0):
+def test_a_dropped_engine_finishes_its_requests_and_ends_its_threads(w0):
     before = set(threading.enumerate())
     engine = open_engine(w0)
-    (thread,) = set(threading.enumerate()) - before
+    threads = set(threading.enumerate()) - before
     request = engine.submit([1], SamplingParams(max_tokens=50))
     del engine
     gc.collect()
     assert request.result()[0].finish_reason == "length"
-    thread.join(30)
-    assert not thread.is_alive()
+    for thread in threads:
+        thread.join(30)
+    assert [thread.is_alive() for thread in threads] == [False, False]
 
 
 def test_a_program_exits_without_close(tmp_path, device):

@@ -69,6 +69,24 @@ def test_awaiting_streaming_and_cancelling_in_asyncio(engine):
     assert rollouts == again == engine.generate([PROMPT], PARAMS)
 
 
+def test_a_request_goes_wherever_asyncio_takes_an_awaitable(engine):
+    async def program():
+        quick, endless = engine.submit(PROMPT, PARAMS), engine.submit([1], SamplingParams(n=999))
+        both = [quick, endless, asyncio.create_task(asyncio.sleep(99))]
+        done, _ = await asyncio.wait(both, return_when=asyncio.FIRST_COMPLETED)
+        assert done == {quick}
+        assert await asyncio.wait([endless], timeout=0.01) == (set(), {endless})
+        assert not endless._done_callbacks
+        endless.abort()
+        assert await asyncio.wait([quick, endless]) == ({quick, endless}, set())
+        again = [engine.submit(PROMPT, PARAMS) for _ in range(4)]
+        others = asyncio.shield(again[0]), asyncio.ensure_future(again[1])
+        results = [await each for each in (*others, *asyncio.as_completed(again[2:]))]
+        assert results == [quick.result()] * 4
+
+    asyncio.run(program(), debug=True)  # Which refuses calls from the wrong thread.
+
+
 @pytest.mark.parametrize("how", ["request", "engine", "pause"])
 def test_an_abort_keeps_the_output_so_far(engine, how):
     whole = engine.generate([PROMPT], PARAMS)

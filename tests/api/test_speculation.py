@@ -51,6 +51,14 @@ def perturbed(model, size):
     return model
 
 
+def resized(model, vocab_size):
+    model = copy.deepcopy(model)
+    model.resize_token_embeddings(vocab_size, mean_resizing=False)
+    for each in (model.lm_head, model.model.embed_tokens):
+        each.weight.data[VOCAB:] = 1
+    return model
+
+
 @pytest.fixture(scope="module")
 def plain(w0, device):
     options = {"max_running": 1, "prefix_cache": False, "cuda_graphs": False}
@@ -61,12 +69,13 @@ def plain(w0, device):
 DRAFTERS = {  # Each with the least and the most of its drafts that should be accepted.
     "right": (lambda w0, plain: Oracle(plain), 0.8, 1),
     "often wrong": (lambda w0, plain: Oracle(plain, 0.3), 0.1, 0.7),
-    "random": (lambda w0, plain: Oracle(), 0, 0.02),
+    "random": (lambda w0, plain: Oracle(), 0.0005, 0.02),
     "stops and thoughts": (lambda w0, plain: Oracle(plain, 0.3, [EOS, 0, 7, 8, 259]), 0.1, 0.7),
+    "another model": (lambda w0, plain: tiny_model(1, "llama", head_dim=32), 0.01, 0.3),
     "suffix": (lambda w0, plain: "suffix", 0.01, 1),
     "similar model": (lambda w0, plain: perturbed(w0, 0.03), 0.1, 0.9),
-    "smaller vocabulary": (lambda w0, plain: tiny_model(1, "llama", vocab_size=200), 0, 0.3),
-    "larger vocabulary": (lambda w0, plain: tiny_model(1, vocab_size=400, head_dim=32), 0, 0.3),
+    "smaller vocabulary": (lambda w0, plain: resized(w0, 200), 0.2, 0.9),
+    "larger vocabulary": (lambda w0, plain: resized(w0, 400), 0.2, 1),
 }
 
 
@@ -170,6 +179,16 @@ def test_a_broken_draft_or_policy_harms_no_other_token(device):
     for drafter in (Oracle(expected), Oracle(expected, 0.5, [4]), model):
         with open_speculating(model, device, drafter, tokenizer=tiny_tokenizer()) as engine:
             assert engine.generate([[1], [6]], params) == expected
+
+
+def test_the_shipped_cost_model_drafts_for_a_few_sure_rows_and_not_for_a_full_batch(device):
+    cycle = scripted_model({token: (token + 1) % 20 for token in range(20)})
+    prompt, params = [*range(20)] * 2, SamplingParams(temperature=0, max_tokens=80)
+    with open_engine(cycle, device, speculation="suffix", max_running=64) as engine:
+        full = engine.generate([prompt], replace(params, n=64))
+        assert engine.stats()["drafted_tokens"] == 0
+        assert steps_of(engine, [prompt], params) < 25
+        assert trace(engine.generate([prompt], params)) == trace(full[:1])
 
 
 def steps_of(engine, prompts, params):

@@ -8,7 +8,7 @@ import torch.distributed
 from torch import Tensor
 from torch._C._distributed_c10d import TCPStore
 
-from rollout.background import in_background
+from rollout.threads import in_background
 from rollout.weights.transports.base import SLOTS, Setup
 
 

@@ -1,0 +1,138 @@
+"""The one random test that combines features. A new feature joins `settings` or `play`.
+
+Each rollout must equal the same request run alone, on an engine with no cache, graph or drafter.
+Speculation runs with the cost model that ships, on a model wide enough for drafts to pay.
+"""
+
+import copy
+import random
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+
+from rollout import SamplingParams
+from rollout.engine.execution.handle import Handle
+from tests.api.test_adapters import adapted
+from tests.api.test_grammar import CHOICES, REGEX, SCHEMA, SOMETIMES_TOO_WIDE
+from tests.tiny import EOS, advance, open_engine, random_ids, tiny_tokenizer
+from tests.variants import variant_model
+
+PROMPTS = [
+    *(random_ids(190)[:length] for length in (2, 60, 64, 125, 190)),
+    "aaaaaaaaaaaaaaaa",
+    [{"role": "user", "content": [{"type": "text", "text": "héllo"}]}],
+]
+CHOICES_BY_FEATURE = [
+    [{"temperature": 0}, {"temperature": 0.3}, {"top_k": 3}, {"top_p": 0.7, "min_p": 0.05}],
+    [{"repetition_penalty": 1.3}, {"frequency_penalty": -0.4, "presence_penalty": 0.2}],
+    [{"logit_bias": {7: 4.0, 64: 5.0, EOS: -3.0}}],
+    [{"stop": ["a", "an", "s>!", "é"]}, {"stop_token_ids": range(100, 272, 9)}],
+    [
+        *({"json_schema": each} for each in (SCHEMA, SOMETIMES_TOO_WIDE)),
+        *({"regex": each} for each in (REGEX, "(ab|a){30}")),
+        {"choices": CHOICES},
+        {"min_tokens": 9, "ignore_eos": True},
+    ],
+    [{"thinking_budget": 4, "thinking_tokens": tokens} for tokens in ((7, 8), (None, 8))],
+    [{"adapter": "a"}, {"adapter": "b"}],
+    [{"top_logprobs": 3, "logprob_token_ids": [4, 9]}, {"logprob_mode": "filtered"}],
+    [{"return_mask": True}],
+]
+
+
+def settings(rng, has_experts):
+    chosen = {"n": rng.randint(1, 3), "seed": rng.randrange(3), "max_tokens": rng.choice([9, 40])}
+    for choices in CHOICES_BY_FEATURE:
+        chosen |= rng.choice(choices) if rng.random() < 0.35 else {}
+    return SamplingParams(**chosen, return_experts=has_experts and rng.random() < 0.3)
+
+
+def play(engine, rng, policies, adapters, has_experts):
+    """Returns each request's prompt, settings, stream and handle."""
+    requests = []
+    engine.pause()
+    for _ in range(30):
+        if not requests or rng.random() < 0.6:  # Or one comes again, which gives drafts that hold.
+            prompt, params = rng.choice(PROMPTS), settings(rng, has_experts)
+        request = engine.submit(prompt, params)
+        requests.append((prompt, params, request.stream() if rng.random() < 0.4 else None, request))
+        advance(engine, rng.choice([1, 5, 40]))
+        match rng.randrange(12):
+            case 0:  # The same weights again, in flight: everything is computed again.
+                engine.update_weights(policies[engine.version % 2], version=engine.version + 2)
+            case 1:
+                engine.pause("wait")
+                engine.update_weights(policies[(engine.version + 1) % 2])
+            case 2:
+                engine.load_adapter("a", adapters["a"], version=0)
+            case 3:
+                engine.sleep(), engine.wake()
+            case 4:
+                rng.choice(requests)[-1].abort()
+    engine.resume()
+    return requests
+
+
+@pytest.mark.filterwarnings("ignore:penalties and logit_bias")
+@pytest.mark.parametrize(
+    ("seed", "variant", "drafter", "arithmetic"),
+    [
+        (0, "qwen3", "suffix", {}),
+        (1, "gemma3", "suffix", {"kv_dtype": "fp8"}),
+        (2, "qwen3-moe-some-layers", "model", {"vocab_limit": 270}),
+    ],
+)
+def test_each_rollout_equals_the_same_request_alone(
+    device, seed, variant, drafter, arithmetic, monkeypatch
+):
+    pytest.importorskip("llguidance")
+    monkeypatch.setattr(Handle, "is_ready", lambda self: False)  # Keeps a step in flight on a CPU.
+    policies = [variant_model(variant, each) for each in (0, 1)]
+    targets = {"target_modules": ["q_proj", "o_proj"]}
+    adapters = {name: adapted(policies[0], at, r=4, **targets) for at, name in enumerate("ab")}
+    common = {"tokenizer": tiny_tokenizer(), "max_adapters": 2, **arithmetic}
+
+    def start(model, **options):
+        engine = open_engine(model, device, **common, **options)
+        for name, adapter in adapters.items():
+            engine.load_adapter(name, adapter)
+        return engine
+
+    if drafter == "model":
+        drafter = copy.deepcopy(policies[0])
+        del drafter.model.layers[1:]
+        drafter.config.num_hidden_layers = 1
+    tight = {"kv_tokens": 384, "max_running": 6, "max_step_tokens": 50, "speculation": drafter}
+    with start(policies[0], **tight) as engine:
+        requests = play(engine, random.Random(seed), policies, adapters, "moe" in variant)
+        results = [request.result() for *_, request in requests]
+        stats = engine.stats()
+    assert min(stats[name] for name in ("accepted_tokens", "preemptions", "cached_tokens")) > 0
+    assert stats["drafted_tokens"] > stats["accepted_tokens"]
+
+    plain = {"max_running": 1, "prefix_cache": False, "cuda_graphs": False, "max_model_len": 384}
+    endings = Counter()
+    with start(policies[0], **plain) as even, start(policies[1], **plain) as odd:
+        for (prompt, params, stream, _), rollouts in zip(requests, results, strict=True):
+            deltas = list(stream or ())
+            for rollout in rollouts:
+                check(rollout, prompt, params, (even, odd))
+                own = [each for each in deltas if each.sample_index == rollout.sample_index]
+                assert not stream or "".join(each.text for each in own) == rollout.text
+                assert not stream or [x for e in own for x in e.logprobs] == rollout.logprobs
+                endings[rollout.finish_reason, type(rollout.stop_reason)] += 1
+    assert {("stop", int), ("stop", str), ("length", type(None))} <= endings.keys()
+
+
+def check(rollout, prompt, params, engines):
+    """A request that was queued through a drain runs wholly on the later weights."""
+    (parity,) = {version % 2 for version in rollout.versions} or {0}
+    one = replace(params, n=1, first_sample=rollout.sample_index)
+    (alone,) = engines[parity].generate([prompt], one)
+    if rollout.finish_reason == "abort":
+        count = len(rollout.token_ids)
+        assert rollout.token_ids == alone.token_ids[:count]
+        assert rollout.logprobs == alone.logprobs[:count]
+    else:
+        assert rollout == replace(alone, versions=rollout.versions)
