@@ -40,6 +40,14 @@ INSTANCES = {
 }
 MODULES = {name: name for name in ("openai", "os", "ray", "torch")} | {"dist": "torch.distributed"}
 UNRUN_NAMES = {"addresses", "group", "local_rank", "mesh", "rank"}
+# The text names a method without its object, as in `wake()`.
+METHODS = {
+    name: method
+    for owner in (rollout.Request, WeightSender, Engine)
+    for name, method in inspect.getmembers(owner, inspect.isfunction)
+}
+# The reader's own names, those of vLLM, TRL and PEFT, and the internals that architecture.md cites.
+UNCHECKED = {"learn", "model", "wake_up", "evaluate", "merge_adapter", "Scheduler"}
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
 
@@ -159,13 +167,26 @@ def taken_for_granted(tree):
     return read - bound
 
 
-def resolve(node):
-    """What a dotted name stands for, if it begins with one that we know."""
+def meaning_of(name):
+    """What a name stands for where a page calls it or takes an attribute of it."""
+    if name in UNCHECKED:
+        return None
+    if name in MODULES:
+        return importlib.import_module(MODULES[name])
+    if name.endswith("Trainer"):
+        return getattr(importlib.import_module("rollout.integrations.trl"), name).__init__
+    known = METHODS | PUBLIC | INSTANCES | {"rollout": rollout}
+    assert name in known, (
+        f"{name} is no public name; if it is not meant as one, add it to UNCHECKED"
+    )
+    return known[name]
+
+
+def resolve(node, given):
+    """What a dotted name stands for, if the block does not itself define how it begins."""
     if isinstance(node, ast.Name):
-        if node.id in MODULES:
-            return importlib.import_module(MODULES[node.id])
-        return (PUBLIC | INSTANCES | {"rollout": rollout}).get(node.id)
-    if not isinstance(node, ast.Attribute) or (owner := resolve(node.value)) is None:
+        return meaning_of(node.id) if node.id in given else None
+    if not isinstance(node, ast.Attribute) or (owner := resolve(node.value, given)) is None:
         return None
     if node.attr in getattr(owner, "__dataclass_fields__", ()):
         return None
@@ -182,13 +203,14 @@ def parameters(function):
 
 
 def check_names(tree):
+    given = taken_for_granted(tree) | set(PUBLIC) | set(INSTANCES)
     for node in ast.walk(tree):
         if isinstance(node, ast.ImportFrom) and node.module == "rollout":
             assert {each.name for each in node.names} <= set(PUBLIC)
         elif isinstance(node, ast.Attribute):
-            resolve(node)
-        elif isinstance(node, ast.Call) and node.keywords and (function := resolve(node.func)):
-            known = parameters(function)
+            resolve(node, given)
+        elif isinstance(node, ast.Call) and (function := resolve(node.func, given)):
+            known = parameters(function) if node.keywords else {}
             if not any(each.kind == each.VAR_KEYWORD for each in known.values()):
                 assert {each.arg for each in node.keywords} - {None} <= set(known)
 
@@ -246,7 +268,16 @@ def test_an_example_for_ray_or_several_processes_uses_the_real_api(source):
 
 @pytest.mark.parametrize(
     "source",
-    ["EnginePool(m, replica=2)", "Engine(m, tp=2)", "pool.wake_up()", "from rollout import LLM"],
+    [
+        "EnginePool(m, replica=2)",
+        "Engine(m, tp=2)",
+        "pool.wake_up()",
+        "from rollout import LLM",
+        "LLM(m)",
+        "llm.generate(prompts)",
+        "suspend()",
+        "sleep(depth=2)",
+    ],
 )
 def test_a_wrong_name_or_keyword_is_noticed(source):
     with pytest.raises((AssertionError, AttributeError)):

@@ -1,6 +1,8 @@
 """Imports go one way between the layers."""
 
 import ast
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -39,7 +41,25 @@ def test_a_layer_imports_only_those_below(layer):
     assert {name for name in ours if not name.startswith(allowed)} == set()
 
 
+# Any import of a submodule first runs `rollout/__init__.py`, which loads the whole API. An empty
+# package stands in for it, so that only what the scheduler's modules ask for is loaded.
+LOAD_SCHEDULING = """
+import importlib, pkgutil, sys, types
+
+sys.modules["rollout"] = types.ModuleType("rollout")
+sys.modules["rollout"].__path__ = ["rollout"]
+package = importlib.import_module("rollout.engine.scheduling")
+for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+    importlib.import_module(module.name)
+print(*sys.modules)
+"""
+
+
 def test_scheduling_needs_no_torch():
+    loaded = subprocess.check_output([sys.executable, "-c", LOAD_SCHEDULING], cwd=ROOT, text=True)
+    assert "rollout.engine.scheduling.scheduler" in loaded.split()
+    assert "torch" not in loaded.split()
+    # An import inside a function has not run yet.
     assert not [name for name in imports("engine/scheduling") if name.startswith("torch")]
 
 

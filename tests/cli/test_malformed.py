@@ -1,6 +1,7 @@
 """A damaged file gives rows and named faults, and never another exception."""
 
 import json
+import re
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -14,12 +15,29 @@ ROW = {
     "completion": [1, 2],
     "sampling_params": {"n": 1, "seed": 0, "top_k": 3, "stop": ["a"], "logit_bias": {"1": 1}},
 }
+BLANK = " \t\n\ufeff\x1a"
+
+
+def values_in(data):
+    """As the standard library reads the whole file, or None if it cannot."""
+    try:
+        text = re.sub("\r\n?", "\n", data.decode(json.detect_encoding(data))).strip(BLANK)
+        if text.startswith("["):
+            return json.loads(re.sub(r",\s*]$", "]", text))  # The reader allows a last comma.
+        return [json.loads(each) for line in text.split("\n") if (each := line.strip(BLANK))]
+    except ValueError:
+        return None
 
 
 @settings(SEEDED, max_examples=500)
 @given(st.sampled_from(FILES).flatmap(spliced) | st.binary())
-def test_any_bytes_read_as_rows_in_order(data):
-    lines = [each.line for each in read(data)]
+def test_any_bytes_give_their_rows_in_order_or_a_fault(data):
+    rows, values = read(data), values_in(data)
+    if values is None:
+        assert any(each.fault for each in rows)
+    else:
+        assert [(each.value, each.fault) for each in rows] == [(each, None) for each in values]
+    lines = [each.line for each in rows]
     assert lines == sorted(lines)
     assert all(1 <= line <= len(data) + 1 for line in lines)
 

@@ -5,10 +5,13 @@ import json
 import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
+from jsonschema import Draft202012Validator
 
+from rollout import RequestError, SamplingParams
 from rollout.server.openai.bodies import Chat, Completion
 from rollout.server.sglang import bodies
 from tests.server.serving import sampling, traced
+from tests.tiny import VOCAB
 
 PROBE = sampling([1, 2, 3], sampling_seed=0, max_new_tokens=3)
 ENDING = {"logit_bias": {"257": 1000}}  # Ends a sample whose limit has been taken away.
@@ -34,6 +37,7 @@ CALLS = {
     ),
     "/update_weights_from_disk": (bodies.Checkpoint, {"model_path": "nowhere"}),
 }
+SCHEMAS = {path: kind.model_json_schema() for path, (kind, _) in CALLS.items()}
 EDGES = [-1, 0, 1, 2, 272, 2**31 - 1, 2**31, 2**64, -(2**70), 10**400, 1e-300, "\ud800", "\0", "~x"]
 VALUES = st.recursive(
     st.sampled_from([None, True, *EDGES]) | st.floats() | st.text("a0{(é", max_size=4),
@@ -43,6 +47,11 @@ VALUES = st.recursive(
     ),
     max_leaves=3,
 )
+# The dialects give these the names and the meanings that they have in `SamplingParams`.
+SETTINGS = (
+    "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty",
+    "frequency_penalty", "stop", "stop_token_ids",
+)  # fmt: skip
 SEEDED = settings(derandomize=True, database=None, deadline=None, phases=[Phase.generate])
 
 
@@ -69,15 +78,65 @@ def _the_engine_goes_on(http):
     assert traced(http.ok("/generate", **PROBE)) == before
 
 
-def test_one_wrong_field(http):
+def without_nulls(value):
+    """A field that is null counts as absent."""
+    if not isinstance(value, dict):
+        return value
+    return {name: without_nulls(each) for name, each in value.items() if each is not None}
+
+
+def is_wrong(path, body):
+    """Judged apart from the server: by the route's JSON Schema, and by the library's own rules."""
+    if not Draft202012Validator(SCHEMAS[path]).is_valid(body := without_nulls(body)):
+        return True
+    given = body.get("sampling_params", body)
+    try:
+        params = SamplingParams(**{name: given[name] for name in SETTINGS if name in given})
+    except (RequestError, OverflowError):
+        return True
+    return any(token >= VOCAB for token in params.stop_token_ids)
+
+
+def checked_status(http, path, body):
+    """A wrong body is refused. Any other gets a result, or a refusal for a cause of its own."""
+    response = http.post(path, content=json.dumps(body))
+    allowed = (400,) if is_wrong(path, body) else (200, 400, 404)
+    assert response.status_code in allowed, (body, response.text)
+    if response.status_code != 200:
+        assert response.json()["error"]["message"]
+    elif body.get("stream"):
+        assert '"error"' not in response.text
+        assert response.text.endswith("data: [DONE]\n\n")
+    else:
+        assert response.json().keys() & {"output_ids", "choices", "success"}
+        assert "error" not in response.json()
+    return response.status_code
+
+
+def test_one_changed_field_is_refused_if_it_is_wrong(http):
+    statuses = set()
+
     @settings(SEEDED, max_examples=400)
     @given(changed_calls())
     def check(changed):
-        response = http.post(changed[0], content=json.dumps(changed[1]))
-        assert response.status_code in (200, 400, 404), response.text
-        assert response.status_code == 200 or response.json()["error"]["message"]
+        statuses.add(checked_status(http, *changed))
 
     check()
+    assert statuses >= {200, 400}
+
+
+@pytest.mark.parametrize("path", list(CALLS)[:3])
+def test_each_setting_is_refused_where_the_library_refuses_it(http, path):
+    call = CALLS[path][1]
+    for name in SETTINGS:
+        statuses = set()
+        for value in (-2, 1, 2.5, "1", [1], [VOCAB]):
+            if path == "/generate":
+                body = call | {"sampling_params": call["sampling_params"] | {name: value}}
+            else:
+                body = call | {name: value}
+            statuses.add(checked_status(http, path, body))
+        assert statuses == {200, 400}, name
 
 
 def test_bodies_that_are_no_json_object(http):
