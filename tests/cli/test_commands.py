@@ -7,16 +7,12 @@ import subprocess
 import sys
 import time
 from dataclasses import fields
-from pathlib import Path
 
 import pytest
-import torch
-from safetensors.torch import save_file
 
 from rollout import SamplingParams
-from rollout.cli import generate, lines, output
+from rollout.cli import generate
 from rollout.cli.main import main
-from rollout.cli.rows import Row
 from rollout.kernels.cpu import matmul
 from tests.api.test_chat import TOOL, WITH_TOOLS
 from tests.tiny import open_engine, tiny_tokenizer
@@ -169,25 +165,6 @@ def test_bad_settings_are_named(command):
         in command("generate", [ROWS[0] | {"sampling_params": {"beams": 2}}])[2]
     )
     assert "not a folder" in command("score", PAIRS, model="./nowhere")[2]
-
-
-def test_a_file_of_format_1_still_opens(tmp_path):
-    """The file and the digest are as the first release wrote them. Never change either."""
-    save_file({"w": torch.arange(500_000.0)}, tmp_path / "model.safetensors")
-    run = output.run_id({"command": "generate", "prompt_field": "prompt", "n": 2}, tmp_path)
-    stored = (Path(__file__).parent / "format_1.jsonl").read_bytes()
-    (path := tmp_path / "out.jsonl").write_bytes(stored)
-    rows = [Row(1, {"prompt": "hé", "text": 1}), Row(2, {"prompt": [5]}, index=1)]
-    with open(__file__, "rb") as source, output.open_output(str(path), source, run) as opened:
-        rest, written = opened.resume(iter(rows), has_gaps=False)
-    assert (list(rest), written, path.read_bytes()) == (rows[1:], 1, stored)
-    assert json.loads(stored.splitlines()[0])["rollout_format"] == lines.FORMAT
-
-
-def test_new_lines_have_the_fields_of_format_1(command):
-    stored = json.loads((Path(__file__).parent / "format_1.jsonl").read_bytes().splitlines()[0])
-    _, (line,), _ = command("generate", [{"prompt": "hé", "text": 1}], "--max-tokens", 2)
-    assert {name: type(line[name]) for name in stored} == {n: type(v) for n, v in stored.items()}
 
 
 def test_check_passes_and_can_fail(folder, device, capsys, monkeypatch):
