@@ -1,13 +1,26 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench sanitize
+.PHONY: demo test gate lint bench sanitize
 
 demo: .venv/installed
 	$(BIN)/python -m recipes.grpo
 
 test: .venv/installed
 	$(BIN)/python -m pytest -n auto --dist loadfile --no-loadscope-reorder $(ARGS)
+
+# A PYTHON given on the command line runs the gate as it is, with nothing installed. Only files that
+# have the marker are collected, so the extras may be missing.
+ifeq ($(origin PYTHON),command line)
+gate: GATE_PYTHON := $(PYTHON)
+else
+gate: GATE_PYTHON := $(BIN)/python
+gate: .venv/installed
+endif
+gate:
+	OMP_NUM_THREADS=1 $(GATE_PYTHON) -m pytest -p tests.golden.no_skips -m 'gate and gpu' \
+		-n $$(getconf _NPROCESSORS_ONLN) --maxprocesses 16 --dist worksteal $(ARGS) \
+		$$(grep -rlE --include='test_*.py' 'pytest\.mark\.gate' tests | sort)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

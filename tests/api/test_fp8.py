@@ -12,7 +12,7 @@ PROMPTS = [random_ids(600)[:length] for length in (1, 63, 70, 510, 600)]
 PARAMS = SamplingParams(n=6, seed=0, max_tokens=9)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.gate)])
 @pytest.mark.parametrize("settings", [{}, {"family": "mistral", "sliding_window": 100}], ids=str)
 def test_batching_scoring_speculation_and_the_trainer_agree(device, dtype, settings):
     model, fp8 = tiny_model(head_dim=64, **settings).to(device), {"dtype": dtype, "kv_dtype": "fp8"}

@@ -45,6 +45,7 @@ def alone(model, device):
         return engine.generate(PROMPTS, PARAMS)
 
 
+@pytest.mark.gate
 @pytest.mark.parametrize(
     "options",
     [
@@ -67,6 +68,7 @@ def test_batching_chunking_graphs_and_the_cache(model, device, alone, options):
         assert [each.cached_tokens for each in again] == hits
 
 
+@pytest.mark.gate
 def test_shuffled_and_arriving_at_any_time(model, device, alone):
     order = random.Random(0).sample(range(len(PROMPTS)), len(PROMPTS))
     with open_engine(model, device, max_step_tokens=300) as engine:
@@ -80,6 +82,7 @@ def test_shuffled_and_arriving_at_any_time(model, device, alone):
     assert trace(rollouts) == trace(alone)
 
 
+@pytest.mark.gate
 def test_planning_ahead_of_results(model, alone, device, monkeypatch):
     """A CPU's results are ready at once, so there only this test reads tokens on the device."""
     monkeypatch.setattr(Handle, "is_ready", lambda self: False)
@@ -87,6 +90,7 @@ def test_planning_ahead_of_results(model, alone, device, monkeypatch):
         assert engine.generate(PROMPTS, PARAMS) == alone
 
 
+@pytest.mark.gate
 def test_preempted_for_want_of_pages(model, device):
     prompts, params = PROMPTS[:9], SamplingParams(n=2, seed=0, max_tokens=100, top_logprobs=2)
     with open_engine(model, device) as roomy, open_engine(model, device, kv_tokens=512) as tight:
@@ -94,6 +98,7 @@ def test_preempted_for_want_of_pages(model, device):
         assert tight.stats()["preemptions"] > 0 == roomy.stats()["preemptions"]
 
 
+@pytest.mark.gate
 @pytest.mark.parametrize("prefix_cache", [False, True])
 def test_preempted_at_each_step_in_turn(w0, device, prefix_cache):
     def preempt_all(core):
@@ -113,6 +118,7 @@ def test_preempted_at_each_step_in_turn(w0, device, prefix_cache):
             assert request.result() == expected, steps
 
 
+@pytest.mark.gate
 def test_resubmitted_from_a_partial_output(model, device, alone):
     prompts, params, rests = [], [], []
     for each in alone:
@@ -125,6 +131,7 @@ def test_resubmitted_from_a_partial_output(model, device, alone):
         assert trace(engine.generate(prompts, params)) == rests
 
 
+@pytest.mark.gate
 @pytest.mark.parametrize("options", [{}, {"max_step_tokens": 37, "prefix_cache": False}], ids=str)
 def test_scoring_returns_the_sampled_bits(model, device, alone, options):
     by_temperature = {}
@@ -154,6 +161,7 @@ def wide_model(device):
     )  # fmt: skip
 
 
+@pytest.mark.gate
 def test_one_request_among_1_to_1025_rows(wide_model, device):
     params = [SamplingParams(seed=7, max_tokens=3, **each) for each in SETTINGS]
     sizes = sorted({max(1, 2**power + step) for power in range(11) for step in (-1, 0, 1)})
@@ -195,6 +203,7 @@ def test_control_transformers_does_differ_between_batch_sizes(wide_model, device
     assert not torch.equal(batched, torch.stack(singly))
 
 
+@pytest.mark.gate
 def test_free_pages_and_padding_rows_full_of_nan(model, device, alone):
     def poison(core):
         scratch = core.runner.policy._scratch
@@ -206,6 +215,7 @@ def test_free_pages_and_padding_rows_full_of_nan(model, device, alone):
         assert engine.generate(PROMPTS, PARAMS) == alone
 
 
+@pytest.mark.gate
 @pytest.mark.gpu
 def test_graphs_on_large_weights_and_long_shared_prompts(tmp_path):
     """Here graphs use cuBLAS, and read a group's prompt once."""

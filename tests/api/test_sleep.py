@@ -29,6 +29,7 @@ def poisoned_wakes(monkeypatch):
         monkeypatch.setattr(kind, "restore", restore)
 
 
+@pytest.mark.gate
 @pytest.mark.parametrize("order", [("weights", "kv_cache"), ("kv_cache", "weights")])
 def test_level_2_then_parameters_only(engine, w1, expected, order, poisoned_wakes):
     probe(engine)
@@ -46,6 +47,7 @@ def test_level_2_then_parameters_only(engine, w1, expected, order, poisoned_wake
     assert probe(engine) == expected[1]
 
 
+@pytest.mark.gate
 def test_level_1_keeps_the_latest_weights(engine, w0, w1, expected, tmp_path):
     engine.sleep(), engine.wake()
     w1.save_pretrained(tmp_path / "w1")
@@ -81,6 +83,7 @@ def test_level_2_then_every_tensor_but_one(engine, w1, expected, lazy):
     assert request.result()[0].versions == [engine.version] * 2
 
 
+@pytest.mark.gate
 def test_nothing_is_cached_across_a_sleep(engine):
     prompt, params = random_ids(1000), SamplingParams(seed=0, max_tokens=4)
     (first,) = engine.generate([prompt], params)
@@ -90,6 +93,7 @@ def test_nothing_is_cached_across_a_sleep(engine):
     assert (again, again.cached_tokens) == (first, 0)
 
 
+@pytest.mark.gate
 @pytest.mark.parametrize("steps", [2, 9], ids=["in-prefill", "in-decode"])
 @pytest.mark.parametrize("level", [1, 2])
 def test_unfinished_requests_survive(w0, device, steps, level):
@@ -104,6 +108,7 @@ def test_unfinished_requests_survive(w0, device, steps, level):
         assert request.result() == engine.generate([prompt], params)
 
 
+@pytest.mark.gate
 def test_sleep_from_another_thread_at_any_moment(w0, device):
     prompts, params = [random_ids(600, k) for k in range(6)], SamplingParams(seed=0, max_tokens=60)
     with open_engine(w0, device, max_step_tokens=128) as engine, ThreadPoolExecutor(1) as pool:
@@ -134,6 +139,7 @@ def test_a_cpu_engine_gives_memory_back(tmp_path):
         assert awake - resident_mib() > 430
 
 
+@pytest.mark.gate
 @pytest.mark.gpu
 def test_graphs_outlive_updates_and_sleeps(w0, w1, monkeypatch):
     options = {"max_running": 300, "kv_tokens": 300 * 64}
@@ -150,6 +156,7 @@ def test_graphs_outlive_updates_and_sleeps(w0, w1, monkeypatch):
     assert all(each.isnan().all() for each in others)
 
 
+@pytest.mark.gate
 @pytest.mark.gpu
 def test_every_piece_comes_back_after_a_wake_that_ran_out_part_way(tmp_path, monkeypatch):
     """Another program may take the room between the check and the mapping."""

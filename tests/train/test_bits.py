@@ -49,7 +49,7 @@ def assert_equal_through_training(model, engine, prompts, temperatures=(1.0, 0.7
     assert len(set(seen)) == len(seen)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.gate)])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_before_and_after_optimiser_steps(family, dtype, device):
     model = train.align(tiny_model(0, family, **FAMILIES[family]), dtype=dtype).to(device)
@@ -57,6 +57,7 @@ def test_before_and_after_optimiser_steps(family, dtype, device):
         assert_equal_through_training(model, engine, PROMPTS)
 
 
+@pytest.mark.gate
 def test_with_lora_and_under_autocast(device):
     model = train.align(lora_model(0).to(device))
     with open_engine(model, device) as engine, torch.autocast(device, torch.bfloat16):
@@ -71,6 +72,7 @@ def test_the_real_model(device):
         assert_equal_through_training(model, engine, prompts, (1.0, 0.6))
 
 
+@pytest.mark.gate
 def test_entropy_and_odd_lengths(engine, device):
     model = train.align(tiny_model().to(device))
     prompts, completions = [[3], [4], [5, 6], PROMPTS[3]], [[7], [], [8], random_ids(300)]
@@ -84,6 +86,7 @@ def test_entropy_and_odd_lengths(engine, device):
     assert all(not each.grad.any() for each in model.parameters())
 
 
+@pytest.mark.gate
 def test_padded_and_packed_batches_give_the_same_logits(engine, device):
     model = train.align(tiny_model().to(device))
     rollouts = engine.generate(PROMPTS[:4], SamplingParams(seed=0, max_tokens=5))
