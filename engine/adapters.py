@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from rollout.engine.models.layers import Decoder
@@ -107,7 +106,6 @@ def join(lora: Lora, model: Decoder, layout: Layout, most_rank: int) -> Joined:
             for factors in lora[name]
         ]
         if placed:
-            with torch.no_grad():
-                down, up = joined_factors(placed, len(linear.weight), linear.weight.dtype)
+            down, up = joined_factors(placed, len(linear.weight), linear.weight.dtype)
             joined[linear.name] = down.cpu(), up.cpu()
     return joined

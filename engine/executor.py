@@ -35,6 +35,9 @@ class Executor(Protocol):
     fingerprint: str
     max_model_len: int
 
+    def start(self) -> None:
+        """Nothing runs before it, and `close` may come at any point of it."""
+
     def exclusively(self) -> AbstractContextManager[None]:
         """Holds off the executor's own threads while weights, adapters or memory change."""
 
@@ -72,13 +75,16 @@ class LocalExecutor:
         self, config: Any, options: Options, draft: StoredModel | None, team: Team
     ) -> None:
         self.fingerprint, self.adapters = fingerprint(options), Adapters(options.max_adapters)
-        self.loop = loop = Loop(
+        self.loop = Loop(
             lambda: Core(config, options, draft, team), on_cpu=options.device.type == "cpu"
         )
+
+    def start(self) -> None:
+        (loop := self.loop).start()
         runner = loop.batcher.runner
         self.outline, self.layout = runner.outline, runner.layout
         self.max_model_len = runner.limits.length
-        team.when_broken(lambda: loop.post(id))  # Any command wakes the loop, which then finds out.
+        runner.team.when_broken(lambda: loop.post(id))  # Any command wakes the loop, to find out.
 
     def exclusively(self) -> AbstractContextManager[None]:
         return nullcontext()

@@ -43,14 +43,16 @@ class _Turn(Generic[T]):
 class Lifecycle:
     def __init__(self, executor: Executor, max_adapter_rank: int) -> None:
         self.executor, self._max_adapter_rank = executor, max_adapter_rank
-        self.loop, self.layout, self.adapters = executor.loop, executor.layout, executor.adapters
+        self.loop, self.adapters = executor.loop, executor.adapters
         self._receivers: list[Receiver] = []
         self._writer: threading.Thread | None = None  # The caller of an update in progress.
         self._control = CommandThread("rollout-control", self._serve)
 
     def start(self) -> None:
+        self.executor.start()
+        self.layout = self.executor.layout
         self.loop.change(missing=frozenset(self.layout.targets))
-        self._control.thread.start()
+        self._control.start()
 
     def abort(self) -> None:
         self.loop.require_other_thread()
@@ -210,7 +212,7 @@ class Lifecycle:
         for receiver in self._receivers:
             receiver.stop()
         self._control.close()
-        if self._control.thread.ident is None:
+        if not self._control.has_started:
             self.executor.close()
         # A callback or the garbage collector may run on a thread that closing has to wait for.
         ours = [self._control.thread, self._writer, *(each.thread for each in self._receivers)]

@@ -59,14 +59,12 @@ class Loop(Generic[B]):
         self.state, self._on_cpu = State(), on_cpu
         self._held: list[Job] = []  # Submitted during a pause, so a drain leaves them out.
         self._drained: SafeFuture[None] | None = None
-        started: SafeFuture[None] = SafeFuture()
-        self.commands = CommandThread("rollout-engine", lambda: self._run(make_batcher, started))
-        try:
-            self.commands.thread.start()
-            started.result()
-        except BaseException:
-            self.close()
-            raise
+        self._started: SafeFuture[None] = SafeFuture()
+        self.commands = CommandThread("rollout-engine", lambda: self._run(make_batcher))
+
+    def start(self) -> None:
+        self.commands.start()
+        self._started.result()
 
     def post(self, command: Callable[[B], T]) -> SafeFuture[T]:
         """Queues a command, which runs between two steps."""
@@ -140,10 +138,10 @@ class Loop(Generic[B]):
         self.commands.close()
         self.commands.join()
 
-    def _run(self, make_batcher: Callable[[], B], started: SafeFuture[None]) -> None:
+    def _run(self, make_batcher: Callable[[], B]) -> None:
         with torch.no_grad():
-            started.settle(lambda: setattr(self, "batcher", make_batcher()))
-            if started.exception():
+            self._started.settle(lambda: setattr(self, "batcher", make_batcher()))
+            if self._started.exception():
                 return
             try:
                 while self._run_commands():

@@ -3,7 +3,7 @@
 import os
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -127,12 +127,9 @@ class Engine:
         if speculation not in (None, "suffix"):
             draft = load_draft(speculation, found, options.dtype, is_random=load == "random")
         team = self._team(found.config, devices)
-
-        def executor() -> Executor:
-            agreed = roles.lead(team, found.config, options) if team.size > 1 else options
-            return LocalExecutor(found.config, agreed, draft, team)
-
         try:
+            options = roles.lead(team, found.config, options) if team.size > 1 else options
+            executor = LocalExecutor(found.config, options, draft, team)
             self._start(executor, found, load, seed, vocab_limit, options.max_adapter_rank)
         except BaseException:
             team.close()
@@ -333,7 +330,7 @@ class Engine:
 
     def _start(
         self,
-        make_executor: Callable[[], Executor],
+        executor: Executor,
         found: FoundModel,
         load: str,
         seed: int,
@@ -341,11 +338,9 @@ class Engine:
         max_adapter_rank: int,
     ) -> None:
         """After an error, nothing is left running."""
-        executor, first = make_executor(), UpdateOptions(version=0)
-        close = executor.close
+        self._loop, self._lifecycle = executor.loop, Lifecycle(executor, max_adapter_rank)
+        self._finalizer, first = weakref.finalize(self, self._lifecycle.close), UpdateOptions(0)
         try:
-            self._loop, self._lifecycle = executor.loop, Lifecycle(executor, max_adapter_rank)
-            self._finalizer = weakref.finalize(self, close := self._lifecycle.close)
             self._lifecycle.start()
             length = executor.max_model_len
             self._jobs = Jobs(
@@ -358,7 +353,7 @@ class Engine:
             elif load == "random":
                 self._update(random_entries(executor.layout, seed), first)
         except BaseException as error:
-            close()
+            self.close()
             if isinstance(error, WeightError):
                 raise ModelError(f"the model could not be loaded: {error}") from error
             raise

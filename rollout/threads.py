@@ -83,6 +83,11 @@ class CommandThread:
         self._lock = threading.RLock()  # The garbage collector may close it from anywhere.
         self.process, self._ended = os.getpid(), SafeFuture[None]()
         self.thread = threading.Thread(None, self._ended.settle, name, [main], daemon=True)
+        self.has_started = False
+
+    def start(self) -> None:
+        self.has_started = True
+        _thread.start_new_thread(self.thread.start, ())  # `Thread.start` waits on a `Condition`.
 
     @property
     def is_current(self) -> bool:
@@ -131,7 +136,7 @@ class CommandThread:
         self._commands.put(None)
 
     def join(self) -> None:
-        if self.thread.ident is not None:
+        if self.has_started:
             self._ended.result()
             self.thread.join()
 

@@ -60,7 +60,7 @@ class EnginePool(Engine):
         from rollout.pool.assembly import assemble  # Loads Ray and ZeroMQ.
 
         limit, rank = checks.plain(options["vocab_limit"]), options["max_adapter_rank"]
-        self._start(lambda: assemble(found, checked), found, load, int(seed), limit, rank)
+        self._start(assemble(found, checked), found, load, int(seed), limit, rank)
         atexit.register(self._finalizer)  # Again, so that it runs before Ray's own.
 
     def _update(self, entries: Entries, options: UpdateOptions) -> int:

@@ -1,4 +1,4 @@
-"""Puts a pool's parts together, and starts its replicas."""
+"""Puts a pool's parts together."""
 
 import functools
 import secrets
@@ -6,7 +6,6 @@ from contextlib import ExitStack, closing
 
 import torch
 
-from rollout.engine.adapters import Adapters
 from rollout.engine.loop import Loop
 from rollout.engine.options import resolve_dtype
 from rollout.errors import ModelError
@@ -21,7 +20,7 @@ from rollout.pool.supervisor import Supervisor
 
 
 def assemble(found: FoundModel, options: PoolOptions) -> Supervisor:
-    """The replicas have no weights yet. After an error nothing is left running."""
+    """No replica has started yet."""
     engine, secret = options.engine, secrets.token_hex()
     with ExitStack() as stack:
         cluster = stack.enter_context(closing(Cluster(options)))
@@ -43,20 +42,9 @@ def assemble(found: FoundModel, options: PoolOptions) -> Supervisor:
 
         dispatcher = Dispatcher(engine["max_running"], prefix_cache=engine["prefix_cache"])
         loop = stack.enter_context(closing(Loop(lambda: dispatcher)))
-        spawn, adapters = (
-            functools.partial(cluster.spawn, gpus=gpus),
-            Adapters(engine["max_adapters"]),
-        )
-        supervisor = Supervisor(
-            spawn, options.timeout, loop, weights, adapters, broadcaster, stack.pop_all()
-        )
-        stack.enter_context(closing(supervisor))
+        spawn = functools.partial(cluster.spawn, gpus=gpus)
         # "random" also stands for a draft model's weights.
         load = "random" if engine["load"] == "random" else "empty"
         theirs = {**engine, "device": device.type, "load": load}
-        supervisor.start(
-            options.replicas,
-            Blueprint(found.config, found.tokenizer, found.end_ids, theirs, secret),
-        )
-        stack.pop_all()
-        return supervisor
+        blueprint = Blueprint(found.config, found.tokenizer, found.end_ids, theirs, secret)
+        return Supervisor(spawn, options, blueprint, loop, weights, broadcaster, stack.pop_all())

@@ -18,6 +18,7 @@ from rollout.pool.dispatcher import Dispatcher
 from rollout.pool.handle import Handle, Process, ReplicaLostError
 from rollout.pool.host_weights import HostWeights
 from rollout.pool.messages import Blueprint, Piece, Profile
+from rollout.pool.options import PoolOptions
 from rollout.weights.checksums import checksums
 from rollout.weights.update import Update
 
@@ -36,23 +37,26 @@ class Supervisor:
     def __init__(
         self,
         spawn: Callable[[int], Process],
-        timeout: float,
+        options: PoolOptions,
+        blueprint: Blueprint,
         loop: Loop[Dispatcher],
         weights: HostWeights,
-        adapters: Adapters,
         broadcaster: Broadcaster,
         resources: ExitStack,
     ) -> None:
-        self._spawn, self._timeout, self._resources = spawn, timeout, resources
+        self._spawn, self._options, self._blueprint = spawn, options, blueprint
+        self._resources, self.adapters = resources, Adapters(options.engine["max_adapters"])
         self.loop, self._weights, self._broadcaster = loop, weights, broadcaster
-        self.adapters, self.layout, self.outline = adapters, weights.layout, weights.outline
+        self.layout, self.outline = weights.layout, weights.outline
         self._slots: dict[int, Handle] = {}
         self._keepers: list[threading.Thread] = []
         self._closing = threading.Event()
         self._steady = threading.Condition()
         self._building = 0
 
-    def start(self, count: int, blueprint: Blueprint) -> None:
+    def start(self) -> None:
+        self.loop.start()
+        count, blueprint = self._options.replicas, self._blueprint
         try:
             replicas = [self._launch(slot) for slot in range(count)]
             opening = [
@@ -158,7 +162,7 @@ class Supervisor:
 
     def close(self) -> None:
         self._closing.set()
-        serving = self.loop.batcher.replicas
+        serving = self.loop.batcher.replicas if self._slots else ()
         for replica in set(self._slots.values()) - set(serving):
             replica.kill("the pool is closing")
         with self.exclusively():
@@ -177,7 +181,9 @@ class Supervisor:
         with self._steady:
             if self._closing.is_set():
                 raise ReplicaLostError("the pool is closing")
-            self._slots[slot] = Handle(self._spawn(slot), self._timeout, self._take, self._lose)
+            self._slots[slot] = Handle(
+                self._spawn(slot), self._options.timeout, self._take, self._lose
+            )
             return self._slots[slot]
 
     def _take(self, pieces: list[Piece]) -> None:

@@ -17,7 +17,7 @@ from tests.tiny import probe, tiny_config
 
 
 def raising(error):
-    def fail(*_):
+    def fail(*_, **__):
         raise error
 
     return fail

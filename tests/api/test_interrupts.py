@@ -144,9 +144,10 @@ def test_an_interrupted_close_or_listen_can_be_repeated(start):
 
 def test_an_interrupted_start_leaves_no_thread(w0):
     before = our_threads()
-    open_engine(w0).close()
-    for moment in moments(interrupted(lambda: open_engine(w0)), 40, 0):
-        interrupted(lambda: open_engine(w0), moment)
+    started = [open_engine(w0)]
+    for moment in moments(interrupted(lambda: started.append(open_engine(w0))), 40, 0):
+        interrupted(lambda: started.append(open_engine(w0)), moment)
+    started.clear()
     gc.collect()
     for thread in our_threads() - before:
         thread.join(30)

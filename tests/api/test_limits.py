@@ -21,7 +21,7 @@ from tests.tiny import VOCAB, open_engine, tiny_model, tiny_tokenizer
 NEIGHBOUR = [5, 6], SamplingParams(seed=0, max_tokens=6, top_logprobs=1, min_tokens=2, stop="zz")
 ODD = [
     0, 1, -1, 7, VOCAB - 1, VOCAB, 2**31 - 1, 2**31, 2**32, 2**63, -(2**63) - 1, 2**1000, 10**5000,
-    0.5, -0.0, 1e-20, 1e-45, 1e9, 1e20, 1e39, math.inf, -math.inf, math.nan, True, None,
+    0.5, -0.0, 1e-20, 1e-45, 1e9, 1e20, 1e39, math.inf, -math.inf, math.nan, True, False, None,
     "", "a", "\0", "\ud83d", "<e>", "a" * 4096, "raw", "filtered", "(a|b)*", "{}", b"a", object(),
     np.float16(0.5), np.uint64(2**63), np.str_("a"), np.array(3), np.arange(3), np.zeros((2, 2)),
     torch.tensor(2), torch.tensor([1, 2]), torch.tensor(True), 1j, range(VOCAB), {1, 2},

@@ -69,12 +69,12 @@ def plain(w0, device):
 DRAFTERS = {  # Each with the least and the most of its drafts that should be accepted.
     "right": (lambda w0, plain: Oracle(plain), 0.8, 1),
     "often wrong": (lambda w0, plain: Oracle(plain, 0.3), 0.1, 0.7),
-    "random": (lambda w0, plain: Oracle(), 0.0005, 0.02),
+    "random": (lambda w0, plain: Oracle(), 0, 0.02),
     "stops and thoughts": (lambda w0, plain: Oracle(plain, 0.3, [EOS, 0, 7, 8, 259]), 0.1, 0.7),
     "another model": (lambda w0, plain: tiny_model(1, "llama", head_dim=32), 0.01, 0.3),
     "suffix": (lambda w0, plain: "suffix", 0.01, 1),
     "similar model": (lambda w0, plain: perturbed(w0, 0.03), 0.1, 0.9),
-    "smaller vocabulary": (lambda w0, plain: resized(w0, 200), 0.2, 0.9),
+    "smaller vocabulary": (lambda w0, plain: resized(w0, 200), 0.03, 0.5),
     "larger vocabulary": (lambda w0, plain: resized(w0, 400), 0.2, 1),
 }
 

@@ -92,7 +92,7 @@ def is_wrong(path, body):
     given = body.get("sampling_params", body)
     try:
         params = SamplingParams(**{name: given[name] for name in SETTINGS if name in given})
-    except (RequestError, OverflowError):
+    except RequestError:
         return True
     return any(token >= VOCAB for token in params.stop_token_ids)
 
