@@ -47,7 +47,15 @@ METHODS = {
     for name, method in inspect.getmembers(owner, inspect.isfunction)
 }
 # The reader's own names, those of vLLM, TRL and PEFT, and the internals that architecture.md cites.
-UNCHECKED = {"learn", "model", "wake_up", "evaluate", "merge_adapter", "Scheduler"}
+UNCHECKED = {
+    "learn",
+    "model",
+    "wake_up",
+    "evaluate",
+    "merge_adapter",
+    "unmerge_adapter",
+    "Scheduler",
+}
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
 
@@ -327,7 +335,7 @@ def test_the_api_page_names_everything_public(folder):
 
 
 def test_the_migration_tables_lead_to_real_names():
-    calls = Engine, EnginePool, SamplingParams
+    calls = Engine, Engine.generate, EnginePool, SamplingParams
     known = {name for each in calls for name in parameters(each)} | set(PUBLIC)
     known |= {each.name for each in fields(rollout.Rollout)}
     ours = [span for row in rows(doc("migrating.md"), "vLLM") for span in spans(row[-1])]

@@ -198,13 +198,15 @@ SOMETIMES_TOO_WIDE = {
 
 
 def test_an_error_names_the_grammar_and_no_draft_or_preemption_moves_it(w0, device, engine):
-    params = SamplingParams(n=16, seed=0, max_tokens=30, json_schema=SOMETIMES_TOO_WIDE)
+    into_the_wide = engine.tokenizer.encode("{", add_special_tokens=False)
+    params = SamplingParams(
+        n=16, seed=0, max_tokens=30, temperature=9, json_schema=SOMETIMES_TOO_WIDE
+    )
     wanted = engine.generate(["a" * 55], params)
     assert {each.finish_reason for each in wanted} == {"stop", "error"}
     assert {each.error.partition(" items")[0][:-5] for each in wanted if each.error} == {
         "json_schema could not be followed: Parser Error: Current row has"
     }
-    into_the_wide = engine.tokenizer.encode("{", add_special_tokens=False)
     drafter, options = Oracle(wanted, 0.3, into_the_wide), {"kv_tokens": 320}
     with open_speculating(w0, device, drafter, tokenizer=tiny_tokenizer(), **options) as other:
         assert other.generate(["a" * 55], params) == wanted

@@ -145,7 +145,7 @@ def busy_receiver(engine, address, monkeypatch):
     """Within it, the engine reads no message."""
     entered, may_go_on = threading.Event(), threading.Event()
     with monkeypatch.context() as patch, connect(address) as sender:
-        patch.setattr(engine._control, "resume", lambda: (entered.set(), may_go_on.wait()))
+        patch.setattr(engine._lifecycle, "resume", lambda: (entered.set(), may_go_on.wait()))
         (caller := threading.Thread(target=sender.resume)).start()
         entered.wait()
         try:
