@@ -9,14 +9,14 @@ from numpy.typing import NDArray
 
 from rollout.engine.drafting.drafter import Tokens
 from rollout.engine.drafting.speculator import Speculator
-from rollout.engine.execution.handle import Handle
-from rollout.engine.execution.runner import Runner
+from rollout.engine.execution.step_output import StepOutput
 from rollout.engine.execution.stored import StoredModel
+from rollout.engine.execution.worker import Worker
 from rollout.engine.options import Options
-from rollout.engine.parallel.team import Team
+from rollout.engine.parallel.group import TPGroup
 from rollout.engine.scheduling.plan import Plan
 from rollout.engine.scheduling.scheduler import Scheduler
-from rollout.engine.scheduling.sequence import Ending
+from rollout.engine.sequence import Ending
 from rollout.engine.task import Job, Task
 from rollout.errors import EngineStateError
 from rollout.sampling.logprobs import Report
@@ -35,13 +35,13 @@ class Core:
     """The loop's `Batcher` on this process's device. Only the loop's thread calls it."""
 
     def __init__(
-        self, config: Any, options: Options, draft: StoredModel | None, team: Team
+        self, config: Any, options: Options, draft: StoredModel | None, team: TPGroup
     ) -> None:
-        self.runner = runner = Runner(config, options, draft, team)
-        self._policy = runner.policy
-        self._speculator = Speculator.of(runner)
-        self.scheduler: Scheduler[Task] = Scheduler(runner.limits)
-        self._in_flight: deque[tuple[Handle, int]] = deque()
+        self.worker = worker = Worker(config, options, draft, team)
+        self._policy = worker.policy
+        self._speculator = Speculator.of(worker)
+        self.scheduler: Scheduler[Task] = Scheduler(worker.limits)
+        self._in_flight: deque[tuple[StepOutput, int]] = deque()
         self._untold: deque[Job] = deque()  # They have left the scheduler, and nobody knows yet.
         self._device_error: RuntimeError | None = None
 
@@ -68,7 +68,7 @@ class Core:
         except Exception as error:
             self.fail_all(_step_failure(error))
         # An engine outlives a step that fails, but neither its device nor one of its ranks.
-        self.runner.team.check()
+        self.worker.team.check()
         if self._device_error is not None:
             raise self._device_error
 
@@ -93,7 +93,7 @@ class Core:
     def fail_all(self, error: BaseException) -> None:
         """Pages may have been published but never written, so the scheduler starts afresh."""
         try:
-            self.runner.synchronize()  # Results may still be on their way.
+            self.worker.synchronize()  # Results may still be on their way.
         except RuntimeError as device_error:
             self._device_error = device_error
         broken, self.scheduler = self.scheduler, Scheduler(self.scheduler.limits)
@@ -115,7 +115,7 @@ class Core:
 
     def close(self) -> None:
         self.collect()
-        self.runner.close()
+        self.worker.close()
 
     def stream(self, jobs: Iterable[Job]) -> None:
         for job in jobs:
@@ -131,7 +131,7 @@ class Core:
         plan = self.scheduler.plan()
         return plan if plan is None or self._in_flight else speculator.extend(plan, self.scheduler)
 
-    def _launch(self, plan: Plan[Task]) -> Handle:
+    def _launch(self, plan: Plan[Task]) -> StepOutput:
         hidden = self._policy.launch(plan)
         if self._policy.sampler.steering.reads_text(plan.rows[plan.drawing]):
             self._commit_until(0)  # The device has this step's layers to run meanwhile.
@@ -146,12 +146,12 @@ class Core:
         while flights and (len(flights) > most or flights[0][0].is_ready()):
             flights[0][0].wait()
             handle, version = flights.popleft()
-            self.runner.team.check()  # A step that lost a rank ends with made-up values.
+            self.worker.team.check()  # A step that lost a rank ends with made-up values.
             if (drawn := handle.drawn()) is not None:
                 self._commit_draws(handle, drawn, version)
             self._commit_scores(handle, version)
 
-    def _commit_draws(self, handle: Handle, drawn: Report, version: int) -> None:
+    def _commit_draws(self, handle: StepOutput, drawn: Report, version: int) -> None:
         plan, routed = handle.plan, handle.routed()
         scheduler, tokens, logprobs = self.scheduler, drawn.ids[:, 0], drawn.logprobs[:, 0]
         has_extras = drawn.logprobs.shape[1] > 1 or drawn.kept is not None or bool(routed)
@@ -174,7 +174,7 @@ class Core:
         for job in scheduler.running:
             self._stream(job)
 
-    def _commit_scores(self, handle: Handle, version: int) -> None:
+    def _commit_scores(self, handle: StepOutput, version: int) -> None:
         for run, report, lines in handle.scored():
             job, plan = run.sequence, handle.plan
             if self.scheduler.sequences_of(plan, [run.entry]) == [None]:

@@ -13,7 +13,7 @@ from rollout.engine.fingerprint import fingerprint
 from rollout.engine.loop import Loop
 from rollout.engine.models.layers import Decoder
 from rollout.engine.options import Options
-from rollout.engine.parallel.team import Team
+from rollout.engine.parallel.group import TPGroup
 from rollout.errors import EngineStateError
 from rollout.weights.checksums import checksums
 from rollout.weights.layout import Layout
@@ -72,7 +72,7 @@ class LocalExecutor:
     serves_from_layout = True
 
     def __init__(
-        self, config: Any, options: Options, draft: StoredModel | None, team: Team
+        self, config: Any, options: Options, draft: StoredModel | None, team: TPGroup
     ) -> None:
         self.fingerprint, self.adapters = fingerprint(options), Adapters(options.max_adapters)
         self.loop = Loop(
@@ -81,10 +81,10 @@ class LocalExecutor:
 
     def start(self) -> None:
         (loop := self.loop).start()
-        runner = loop.batcher.runner
-        self.outline, self.layout = runner.outline, runner.layout
-        self.max_model_len = runner.limits.length
-        runner.team.when_broken(lambda: loop.post(id))  # Any command wakes the loop, to find out.
+        worker = loop.batcher.worker
+        self.outline, self.layout = worker.outline, worker.layout
+        self.max_model_len = worker.limits.length
+        worker.team.when_broken(lambda: loop.post(id))  # Any command wakes the loop, to find out.
 
     def exclusively(self) -> AbstractContextManager[None]:
         return nullcontext()
@@ -101,11 +101,11 @@ class LocalExecutor:
         has_values = len(state.missing) < len(self.layout.targets) and WEIGHTS not in state.asleep
         self.loop.call(lambda core: core.scheduler.invalidate_kv())
         self.loop.call(
-            lambda core: core.runner.discard() if level == 2 else core.runner.offload(has_values)
+            lambda core: core.worker.discard() if level == 2 else core.worker.offload(has_values)
         )
 
     def wake(self, tags: Collection[str]) -> None:
-        if not self.loop.call(lambda core: core.runner.wake(tags)):
+        if not self.loop.call(lambda core: core.worker.wake(tags)):
             raise EngineStateError(
                 f"the GPU has too little free memory to wake {' and '.join(sorted(tags))}, so "
                 "the engine sleeps on; free some and call wake() again"
@@ -120,7 +120,7 @@ class LocalExecutor:
             for job in reversed(core.scheduler.running):
                 if job.task.adapter is adapter:  # It is computed again on the new weights.
                     core.scheduler.preempt(job)
-            core.runner.store_adapter(adapter.slot, factors, KV_CACHE not in self.loop.state.asleep)
+            core.worker.store_adapter(adapter.slot, factors, KV_CACHE not in self.loop.state.asleep)
 
         self.loop.call(store)
 

@@ -21,7 +21,7 @@ from rollout.weights.lora import read_lora
 from rollout.weights.update import Update, UpdateOptions
 
 if TYPE_CHECKING:
-    from rollout.weights.remote.receiver import Receiver
+    from rollout.weights.transfer.receiver import Receiver
 
 T = TypeVar("T")
 _POLL_SECONDS = 0.05
@@ -195,7 +195,7 @@ class Lifecycle:
         return self._while_frozen(checksums)
 
     def listen(self, address: str, secret: str | None) -> str:
-        from rollout.weights.remote.receiver import Receiver  # Loads ZeroMQ.
+        from rollout.weights.transfer.receiver import Receiver  # Loads ZeroMQ.
 
         def listen(_: object) -> str:
             self.loop.commands.require_open()

@@ -5,7 +5,7 @@ from typing import Protocol, TypeAlias
 
 from rollout.engine.adapters import Adapter
 from rollout.engine.extras import Extras
-from rollout.engine.scheduling.sequence import Output, Sequence
+from rollout.engine.sequence import Output, Sequence
 from rollout.sampling.draw import Draw
 from rollout.sampling.params import ScoringParams
 

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rollout.kernels.backend import Backend
+from rollout.kernels.cuda.copies import upload
 from rollout.kernels.layout import PAGE, Attend, Heads, LayerCache, Spans
-from rollout.kernels.transfer import upload
 
 _PLAN_BYTES = 1 << 18
 _LEAST_WORDS = 32 << 20  # What FlashInfer asks for its partial results.

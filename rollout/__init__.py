@@ -20,7 +20,7 @@ from rollout.sampling.mask import Mask
 from rollout.sampling.params import SamplingParams
 from rollout.version import __version__
 from rollout.weights.checksums import checksums
-from rollout.weights.remote.sender import WeightSender
+from rollout.weights.transfer.sender import WeightSender
 
 __all__ = [
     "Batch",

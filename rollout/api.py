@@ -13,12 +13,12 @@ from torch import nn
 from rollout import checks
 from rollout.blocking import BlockingCall
 from rollout.chat.template import ChatOptions
+from rollout.engine.execution import worker_loop
 from rollout.engine.executor import Executor, LocalExecutor
 from rollout.engine.lifecycle import Lifecycle
 from rollout.engine.options import Options, check_vocab_limit, resolve_devices, resolve_dtype
-from rollout.engine.parallel import roles
-from rollout.engine.parallel.team import Team
-from rollout.engine.scheduling.sequence import NO_OUTPUT
+from rollout.engine.parallel.group import TPGroup
+from rollout.engine.sequence import NO_OUTPUT
 from rollout.engine.task import Job
 from rollout.errors import EngineStateError, ModelError, WeightError
 from rollout.jobs import Jobs
@@ -128,7 +128,7 @@ class Engine:
             draft = load_draft(speculation, found, options.dtype, is_random=load == "random")
         team = self._team(found.config, devices)
         try:
-            options = roles.lead(team, found.config, options) if team.size > 1 else options
+            options = worker_loop.lead(team, found.config, options) if team.size > 1 else options
             executor = LocalExecutor(found.config, options, draft, team)
             self._start(executor, found, load, seed, vocab_limit, options.max_adapter_rank)
         except BaseException:
@@ -366,5 +366,5 @@ class Engine:
         size = checks.integer("tensor_parallel", tensor_parallel, 1, ModelError)
         return resolve_devices(device, size)
 
-    def _team(self, config: Any, devices: list[torch.device]) -> Team:
-        return roles.start_team(config, devices)
+    def _team(self, config: Any, devices: list[torch.device]) -> TPGroup:
+        return worker_loop.start_team(config, devices)

@@ -8,7 +8,7 @@ from typing import Any
 from tqdm import tqdm
 
 from rollout.engine.loop import Loop
-from rollout.engine.scheduling.sequence import Output
+from rollout.engine.sequence import Output
 from rollout.engine.task import Job
 
 

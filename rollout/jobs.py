@@ -14,14 +14,14 @@ from rollout import checks, limits
 from rollout.chat.template import ChatOptions
 from rollout.engine.adapters import Adapter, Adapters
 from rollout.engine.extras import Extras
-from rollout.engine.scheduling.sequence import NO_TOKEN_LEFT, Sequence
+from rollout.engine.sequence import NO_TOKEN_LEFT, Sequence
 from rollout.engine.task import Job, Listener, Task
 from rollout.errors import RequestError
 from rollout.prompts import Vocabulary
 from rollout.results import Rollout, Score
 from rollout.sampling.draw import Draw
 from rollout.sampling.grammar import Grammar, Grammars
-from rollout.sampling.guide import grammar_failure
+from rollout.sampling.grammar_state import grammar_failure
 from rollout.sampling.noise import nth_seed
 from rollout.sampling.params import SamplingParams, ScoringParams, checked_biases
 from rollout.sampling.stop import StopStrings

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from rollout.engine.loop import Loop
-from rollout.engine.scheduling.sequence import Output
+from rollout.engine.sequence import Output
 from rollout.engine.task import Job
 from rollout.jobs import Jobs, Order
 from rollout.results import Rollout

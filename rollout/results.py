@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rollout import checks
-from rollout.engine.scheduling.sequence import FinishReason
+from rollout.engine.sequence import FinishReason
 from rollout.sampling.mask import Mask
 
 

@@ -5,7 +5,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable
 
-from rollout.engine.scheduling.sequence import FinishReason, Output
+from rollout.engine.sequence import FinishReason, Output
 from rollout.results import Delta
 from rollout.sampling.detokenizer import Detokenizer
 from rollout.threads import SafeFuture

@@ -30,8 +30,8 @@ class Draw:
         return stream_key(self.seed, self.sample_index)
 
 
-class Lines(NamedTuple):
-    """Line `i` of the logits draws the token at `positions[i]` of row `rows[i]`.
+class LogitsRows(NamedTuple):
+    """Row `i` of the logits draws the token at `positions[i]` of row `rows[i]`.
 
     A row has one line, of depth 0, and straight after it one for each of its drafted tokens.
     """

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+from rollout.kernels.cuda.copies import upload
 from rollout.kernels.layout import unroll
-from rollout.kernels.transfer import upload
 
 
 def bit_words(vocab_size: int) -> int:

@@ -9,13 +9,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rollout.kernels.backend import Backend
+from rollout.kernels.cuda.copies import upload
 from rollout.kernels.history import history_hash, history_terms
-from rollout.kernels.transfer import upload
-from rollout.sampling.draw import Draw, Lines
+from rollout.sampling.draw import Draw, LogitsRows
+from rollout.sampling.logits_processors import LogitsProcessors
 from rollout.sampling.logprobs import Report, logit_scale, report
 from rollout.sampling.mask import pack
 from rollout.sampling.params import SamplingParams
-from rollout.sampling.steering import Steering
 
 _SETTINGS = np.dtype(
     [
@@ -49,7 +49,7 @@ class Sampler:
         self._chosen = [np.empty(0, np.int32)] * len(state)
         # The part of each history that the host holds.
         self._unsent = np.zeros(len(state), np.int64)
-        self.steering = Steering(len(state))
+        self.steering = LogitsProcessors(len(state))
 
     def admit(self, arrivals: Sequence[tuple[int, Draw, NDArray[np.int32]]]) -> None:
         """Starts each (row, draw, tokens so far)."""
@@ -70,7 +70,7 @@ class Sampler:
         """Takes the tokens that were drawn after accepted drafts, which the device passed over."""
         np.add.at(self._unsent, rows, history_terms(positions, tokens))
 
-    def sample(self, logits: Tensor, lines: Lines) -> Report:
+    def sample(self, logits: Tensor, lines: LogitsRows) -> Report:
         """Draws one token per line. May change `logits`."""
         backend, settings = self._backend, self._settings[lines.rows]
         on_device = self._upload(settings, row=lines.rows, position=lines.positions)
@@ -115,7 +115,7 @@ class Sampler:
             result.logprobs.masked_fill_(replace & (ids == tokens[:, None]), 0)
         return result._replace(kept=kept)
 
-    def _keys(self, lines: Lines, on_device: dict[str, Tensor]) -> Tensor:
+    def _keys(self, lines: LogitsRows, on_device: dict[str, Tensor]) -> Tensor:
         """A line after drafted tokens gets the noise that it would have had if they were drawn."""
         keys = self._state.index_select(0, on_device["row"])[:, :2]
         unsent = self._unsent[lines.rows]

@@ -66,4 +66,4 @@ def threads(monkeypatch):
 
     monkeypatch.setattr("rollout.pool.assembly.Cluster", ThreadCluster)
     monkeypatch.setattr("rollout.pool.replica._BEAT_SECONDS", 0.02)
-    monkeypatch.setattr("rollout.weights.remote.link._FAREWELL_SECONDS", 0.2)
+    monkeypatch.setattr("rollout.weights.transfer.link._FAREWELL_SECONDS", 0.2)

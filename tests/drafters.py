@@ -4,7 +4,7 @@ import numpy as np
 
 from rollout.engine.drafting.cost import StepCost
 from rollout.engine.drafting.drafter import DEPTH
-from rollout.engine.execution.stepper import arriving_draws
+from rollout.engine.execution.model_runner import arriving_draws
 from tests.tiny import VOCAB, open_engine
 
 

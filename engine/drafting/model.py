@@ -13,8 +13,8 @@ from torch import Tensor
 
 from rollout.engine.drafting.cost import StepCost
 from rollout.engine.drafting.drafter import DEPTH, Tokens
-from rollout.engine.execution.handle import Handle
-from rollout.engine.execution.stepper import Stepper, arriving_draws
+from rollout.engine.execution.model_runner import ModelRunner, arriving_draws
+from rollout.engine.execution.step_output import StepOutput
 from rollout.engine.scheduling.plan import LAST_DRAWN, Plan
 from rollout.engine.scheduling.scheduler import Limits
 from rollout.engine.task import Task
@@ -28,9 +28,9 @@ _TRIALS_KEPT = 60
 
 
 class ModelDrafter:
-    def __init__(self, stepper: Stepper, limits: Limits) -> None:
-        self._stepper, self._limits = stepper, limits
-        cost = StepCost.of(stepper.model)
+    def __init__(self, runner: ModelRunner, limits: Limits) -> None:
+        self._runner, self._limits = runner, limits
+        cost = StepCost.of(runner.model)
         self.seconds_per_depth = max(float(cost.seconds(np.array(1))), cost.stall / 2)
         self._draws: dict[int, Draw] = {}
         self._computed = np.zeros(limits.rows, np.int64)  # Tokens whose KV this model has.
@@ -67,7 +67,7 @@ class ModelDrafter:
         drafts, some = np.zeros((len(counts), counts.max()), np.int32), np.flatnonzero(counts)
         rows, positions = last.rows[some], last.positions[some]
         last, counts, pages = Tokens(rows, positions, last.text), counts[some], pages[some]
-        self._stepper.sampler.admit(
+        self._runner.sampler.admit(
             [
                 (row, _unsteered(self._draws[row]), last.text[row, : position + 1])
                 for row, position in zip(rows.tolist(), positions.tolist(), strict=True)
@@ -90,7 +90,7 @@ class ModelDrafter:
         self._drafts[rows, : drafts.shape[1]] = np.where(is_drafted, drafts[some], -1)
         return drafts
 
-    def _catch_up(self, last: Tokens, pages: NDArray[np.int32]) -> Handle:
+    def _catch_up(self, last: Tokens, pages: NDArray[np.int32]) -> StepOutput:
         """Computes the KV that the rows lack, and draws the first token of each draft."""
         (rows, positions, _), limits = last, self._limits
         starts = self._known_prefixes(last, pages)
@@ -100,7 +100,7 @@ class ModelDrafter:
             on = counts > 0
             entry, nth = unroll(counts)
             tokens = self._known(last, rows[entry], starts[entry] + nth)
-            self._stepper.launch(_plan(rows[on], starts[on], counts[on], pages[on], tokens))
+            self._runner.launch(_plan(rows[on], starts[on], counts[on], pages[on], tokens))
             starts += counts
         entry, nth = unroll(behind + 1)
         at = rows[entry], starts[entry] + nth
@@ -120,10 +120,10 @@ class ModelDrafter:
         self, last: Tokens, rows: NDArray[np.int64], positions: NDArray[np.int64]
     ) -> NDArray[np.int32]:
         """The policy's vocabulary may be padded further than this model's."""
-        return np.minimum(last.text[rows, positions], self._stepper.model.vocab_size - 1)
+        return np.minimum(last.text[rows, positions], self._runner.model.vocab_size - 1)
 
-    def _run(self, plan: Plan[Task], last: Tokens) -> Handle:
-        return self._stepper.finish(plan, self._stepper.launch(plan), last.text)
+    def _run(self, plan: Plan[Task], last: Tokens) -> StepOutput:
+        return self._runner.finish(plan, self._runner.launch(plan), last.text)
 
 
 def _plan(
@@ -138,7 +138,7 @@ def _plan(
 
 
 def _unsteered(draw: Draw) -> Draw:
-    """Steering would need each drafted token on the host before the next is drawn."""
+    """LogitsProcessors would need each drafted token on the host before the next is drawn."""
     own = draw.params
     params = SamplingParams(
         temperature=own.temperature, top_k=own.top_k, top_p=own.top_p, min_p=own.min_p

@@ -8,7 +8,7 @@ from rollout.engine.drafting.cost import StepCost, worthwhile_counts
 from rollout.engine.drafting.drafter import Drafter, Tokens
 from rollout.engine.drafting.model import ModelDrafter
 from rollout.engine.drafting.suffix import SuffixDrafter
-from rollout.engine.execution.runner import Runner
+from rollout.engine.execution.worker import Worker
 from rollout.engine.scheduling.plan import Plan
 from rollout.engine.scheduling.scheduler import Scheduler
 from rollout.engine.task import Task
@@ -23,11 +23,11 @@ class Speculator:
         self._decoding: NDArray[np.int64] | None = None  # The rows, if the last step only decoded.
 
     @classmethod
-    def of(cls, runner: Runner) -> "Speculator | None":
-        if not (limits := runner.limits).speculates:
+    def of(cls, worker: Worker) -> "Speculator | None":
+        if not (limits := worker.limits).speculates:
             return None
-        drafter = ModelDrafter(runner.draft, limits) if runner.draft else SuffixDrafter(limits.rows)
-        return cls(drafter, StepCost.of(runner.policy.model))
+        drafter = ModelDrafter(worker.draft, limits) if worker.draft else SuffixDrafter(limits.rows)
+        return cls(drafter, StepCost.of(worker.policy.model))
 
     def follow(self, plan: Plan[Task], hidden: Tensor) -> None:
         self._decoding = plan.rows[plan.depths == 0] if plan.only_decodes else None

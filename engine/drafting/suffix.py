@@ -11,7 +11,7 @@ from torch import Tensor
 
 from rollout.engine.drafting.corpus import ORDERS, Corpus, Found
 from rollout.engine.drafting.drafter import DEPTH, Tokens
-from rollout.engine.execution.stepper import arriving_draws
+from rollout.engine.execution.model_runner import arriving_draws
 from rollout.engine.scheduling.plan import Plan
 from rollout.engine.task import Task
 

@@ -25,8 +25,8 @@ def choose_backend(model: Decoder, options: Options) -> Backend:
 
 def for_graphs(backend: Backend) -> Backend:
     """With the same bits, and faster where a few shapes come again and again."""
-    from rollout.kernels.triton.cublas import with_cublas
-    from rollout.kernels.triton.tiling import Card
+    from rollout.kernels.triton.gemm.cublas import with_cublas
+    from rollout.kernels.triton.gemm.tiling import Card
 
     return backend if Card.current().is_small else with_cublas(backend)
 

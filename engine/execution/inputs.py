@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rollout.engine.scheduling.pages import SPARE_PAGE
+from rollout.engine.cache.pages import SPARE_PAGE
 from rollout.engine.scheduling.plan import Plan
 from rollout.kernels.layout import PAGE, Spans, unroll
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rollout.engine.execution.regions import GpuRegion, make_room, open_region
-from rollout.kernels import driver
+from rollout.kernels.cuda import driver
 
 WEIGHTS, KV_CACHE = TAGS = ("weights", "kv_cache")
 

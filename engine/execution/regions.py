@@ -10,7 +10,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from rollout.kernels import driver
+from rollout.kernels.cuda import driver
 
 _ALIGNMENT = 256
 _PIECE_BYTES = 1 << 30  # The driver finds a round size at once, and an odd one page by page.

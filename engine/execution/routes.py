@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rollout.engine.scheduling.plan import Plan
+from rollout.kernels.cuda.copies import upload
 from rollout.kernels.layout import PAGE, unroll
-from rollout.kernels.transfer import upload
 from rollout.sampling.draw import Draw
 
 

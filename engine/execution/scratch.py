@@ -11,8 +11,8 @@ from rollout.engine.execution.regions import Carver
 from rollout.engine.models.layers import Decoder
 from rollout.engine.scheduling.scheduler import Limits
 from rollout.kernels.backend import Backend
+from rollout.kernels.cuda.copies import upload
 from rollout.kernels.layout import PAGE, LayerCache
-from rollout.kernels.transfer import upload
 
 PAGES_COPIED_AT_ONCE = 16
 

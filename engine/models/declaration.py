@@ -10,10 +10,10 @@ from rollout.engine.models.layers import (
     Decoder,
     GatedMLP,
     Linear,
-    Mixture,
+    MoE,
     Norm,
 )
-from rollout.engine.models.rotary import rotary_from
+from rollout.engine.models.rope import rotary_from
 from rollout.errors import ModelError
 from rollout.kernels.layout import HeadNorm, Heads
 from rollout.weights.layout import Layout
@@ -146,7 +146,7 @@ def _attention(
     return Attention(index, heads, qkv, output, head_norm, traits.windows[index], rotary)
 
 
-def _mlp(config: Any, layout: Layout, traits: Traits, index: int) -> GatedMLP | Mixture:
+def _mlp(config: Any, layout: Layout, traits: Traits, index: int) -> GatedMLP | MoE:
     name, hidden, experts = f"model.layers.{index}.mlp", config.hidden_size, traits.experts
     gelu = _IS_GELU.get(activation := getattr(config, traits.activation_setting))
     if gelu is None or (gelu and experts):
@@ -154,7 +154,7 @@ def _mlp(config: Any, layout: Layout, traits: Traits, index: int) -> GatedMLP | 
     if experts and index in experts.layers:
         if not 0 < (count := config.num_experts_per_tok) <= experts.count:
             raise ModelError(f"num_experts_per_tok={count} is not from 1 to {experts.count}")
-        return Mixture(
+        return MoE(
             index=sum(each < index for each in experts.layers),
             router=layout.single(f"{name}.gate.weight", experts.count, hidden),
             gate_up=layout.experts(

@@ -7,16 +7,16 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from rollout.engine.models.rotary import Rotary
+from rollout.engine.models.rope import Rotary
 from rollout.kernels.layout import HeadNorm, Heads
 
 
-class Step(Protocol):
+class ForwardContext(Protocol):
     """One forward pass: the engine's over its KV pool, or the trainer's with gradients."""
 
     def linear(self, x: Tensor, layer: "Linear") -> Tensor: ...
     def gated_linear(self, x: Tensor, layer: "Linear", gelu: bool) -> Tensor: ...
-    def mix(self, x: Tensor, layer: "Mixture") -> Tensor: ...
+    def mix(self, x: Tensor, layer: "MoE") -> Tensor: ...
     def attend(self, qkv: Tensor, layer: "Attention") -> Tensor: ...
     def add_norm(
         self, x: Tensor, residual: Tensor | None, layer: "Norm"
@@ -47,7 +47,7 @@ class Attention:
     window: int | None
     rotary: int  # Which of the model's rotations it uses.
 
-    def __call__(self, x: Tensor, step: Step) -> Tensor:
+    def __call__(self, x: Tensor, step: ForwardContext) -> Tensor:
         return step.linear(step.attend(step.linear(x, self.qkv), self).flatten(1), self.output)
 
 
@@ -61,12 +61,12 @@ class GatedMLP:
     def inner(self) -> int:
         return self.down.weight.shape[1]
 
-    def __call__(self, x: Tensor, step: Step) -> Tensor:
+    def __call__(self, x: Tensor, step: ForwardContext) -> Tensor:
         return step.linear(step.gated_linear(x, self.gate_up, self.gelu), self.down)
 
 
 @dataclass(frozen=True)
-class Mixture:
+class MoE:
     """Each token goes to `count` experts, and none is ever dropped."""
 
     index: int  # Among the model's mixtures.
@@ -80,7 +80,7 @@ class Mixture:
     def inner(self) -> int:
         return self.down.shape[2]
 
-    def __call__(self, x: Tensor, step: Step) -> Tensor:
+    def __call__(self, x: Tensor, step: ForwardContext) -> Tensor:
         return step.mix(x, self)
 
 
@@ -89,7 +89,7 @@ class Block:
     attention_norm: Norm
     attention: Attention
     mlp_norm: Norm
-    mlp: GatedMLP | Mixture
+    mlp: GatedMLP | MoE
     attention_output_norm: Norm | None
     mlp_output_norm: Norm | None
     residual_scale: float
@@ -97,21 +97,23 @@ class Block:
     @property
     def linears(self) -> tuple[Linear, ...]:
         """Those that every token goes through."""
-        mlp = () if isinstance(self.mlp, Mixture) else (self.mlp.gate_up, self.mlp.down)
+        mlp = () if isinstance(self.mlp, MoE) else (self.mlp.gate_up, self.mlp.down)
         return (self.attention.qkv, self.attention.output, *mlp)
 
     @property
     def mlps_per_token(self) -> int:
-        return self.mlp.count if isinstance(self.mlp, Mixture) else 1
+        return self.mlp.count if isinstance(self.mlp, MoE) else 1
 
-    def __call__(self, x: Tensor, residual: Tensor | None, step: Step) -> tuple[Tensor, Tensor]:
+    def __call__(
+        self, x: Tensor, residual: Tensor | None, step: ForwardContext
+    ) -> tuple[Tensor, Tensor]:
         """The hidden state is `x + residual`, going in and coming out. The next norm adds them."""
         x, residual = step.add_norm(x, residual, self.attention_norm)
         x = self._output(self.attention(x, step), self.attention_output_norm, step)
         x, residual = step.add_norm(x, residual, self.mlp_norm)
         return self._output(self.mlp(x, step), self.mlp_output_norm, step), residual
 
-    def _output(self, x: Tensor, norm: Norm | None, step: Step) -> Tensor:
+    def _output(self, x: Tensor, norm: Norm | None, step: ForwardContext) -> Tensor:
         return scaled(x if norm is None else step.add_norm(x, None, norm)[0], self.residual_scale)
 
 
@@ -139,8 +141,8 @@ class Decoder:
         return heads
 
     @property
-    def mixtures(self) -> list[Mixture]:
-        return [block.mlp for block in self.blocks if isinstance(block.mlp, Mixture)]
+    def mixtures(self) -> list[MoE]:
+        return [block.mlp for block in self.blocks if isinstance(block.mlp, MoE)]
 
     @property
     def linears(self) -> list[Linear]:
@@ -155,7 +157,7 @@ class Decoder:
             return x
         return x * torch.tensor(self.embedding_scale, dtype=x.dtype, device="cpu").item()
 
-    def __call__(self, tokens: Tensor, step: Step) -> Tensor:
+    def __call__(self, tokens: Tensor, step: ForwardContext) -> Tensor:
         """Returns the normed hidden states, which `head` turns into logits."""
         x, residual = self.scaled_embeddings(self.embedding.index_select(0, tokens)), None
         for block in self.blocks:

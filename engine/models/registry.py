@@ -5,7 +5,8 @@ from types import MappingProxyType
 from typing import Any
 
 from rollout import checks
-from rollout.engine.models import (
+from rollout.engine.models.declaration import require_unset
+from rollout.engine.models.families import (
     gemma3,
     granitemoe,
     llama,
@@ -16,7 +17,6 @@ from rollout.engine.models import (
     qwen3,
     qwen3_moe,
 )
-from rollout.engine.models.declaration import require_unset
 from rollout.engine.models.layers import Decoder
 from rollout.errors import ModelError
 from rollout.weights.layout import Layout

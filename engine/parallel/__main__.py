@@ -5,9 +5,10 @@ import sys
 
 import torch
 
-from rollout.engine.parallel import processes, roles
+from rollout.engine.execution import worker_loop
+from rollout.engine.parallel import processes
 
 path, rank, size, device = sys.argv[1:]
-team = roles.team_of(int(rank), int(size), {0: processes.connect(path, int(rank))})
-roles.follow(team, torch.device(device))
+team = worker_loop.team_of(int(rank), int(size), {0: processes.connect(path, int(rank))})
+worker_loop.follow(team, torch.device(device))
 os._exit(0)  # A thread may still be waiting for a rank that has gone.

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch._C._distributed_c10d import FileStore
 
-from rollout.engine.parallel.line import PATIENCE_SECONDS
+from rollout.engine.parallel.connection import PATIENCE_SECONDS
 from rollout.errors import EngineStateError
-from rollout.weights.transports import communicator as nccl
-from rollout.weights.transports.gloo import open_group
+from rollout.weights.transfer.transports import communicator as nccl
+from rollout.weights.transfer.transports.gloo import open_group
 
 _GLOO_SECONDS = PATIENCE_SECONDS + 10  # Nothing else ends a wait for a frozen rank that lives on.
 

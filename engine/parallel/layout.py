@@ -7,9 +7,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from rollout.engine.parallel.group import TPGroup
 from rollout.engine.parallel.shard import Shards
-from rollout.engine.parallel.team import Team
-from rollout.kernels.transfer import upload
+from rollout.kernels.cuda.copies import upload
 from rollout.weights.entry import row_count
 from rollout.weights.layout import Layout
 from rollout.weights.low_rank import rows_of
@@ -21,7 +21,7 @@ class ShardedLayout(Layout):
     """Its targets are the whole model's, on the meta device."""
 
     def __init__(
-        self, outline: Layout, shards: Shards, tensors: Mapping[int, Tensor], team: Team
+        self, outline: Layout, shards: Shards, tensors: Mapping[int, Tensor], team: TPGroup
     ) -> None:
         vars(self).update(vars(outline))
         self._shards, self._tensors, self._team = shards, tensors, team

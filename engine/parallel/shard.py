@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rollout.engine.execution.regions import Carver
-from rollout.engine.models.layers import Decoder, Linear, Mixture, replaced
+from rollout.engine.models.layers import Decoder, Linear, MoE, replaced
 from rollout.errors import ModelError
 from rollout.kernels.backend import backend_for
 from rollout.kernels.layout import Heads
@@ -79,7 +79,7 @@ class Shards:
             if tensor is not None:
                 self._cuts[id(tensor)] = tensor, cut
 
-    def _cut_experts(self, mixture: Mixture) -> None:
+    def _cut_experts(self, mixture: MoE) -> None:
         every, hidden, inner = mixture.down.shape
         self._cuts[id(mixture.gate_up)] = mixture.gate_up, ((inner, self._size),) * 2 * every
         self._cuts[id(mixture.down)] = mixture.down, ((hidden, self._size),) * every

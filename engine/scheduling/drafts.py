@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollout.engine.scheduling.plan import Plan
-from rollout.engine.scheduling.sequence import Task
+from rollout.engine.sequence import Task
 
 
 def with_drafts(plan: Plan[Task], counts: NDArray[np.int64], text: NDArray[np.int32]) -> Plan[Task]:

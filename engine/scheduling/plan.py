@@ -1,4 +1,4 @@
-"""What passes between the scheduler and the runner."""
+"""What passes between the scheduler and the worker."""
 
 from dataclasses import dataclass
 from typing import Generic
@@ -6,7 +6,7 @@ from typing import Generic
 import numpy as np
 from numpy.typing import NDArray
 
-from rollout.engine.scheduling.sequence import Sequence, Task
+from rollout.engine.sequence import Sequence, Task
 
 LAST_DRAWN = -1
 """Stands for the token that the row drew in an earlier step, which the host has not seen yet."""

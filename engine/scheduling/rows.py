@@ -5,7 +5,7 @@ from typing import Generic
 import numpy as np
 from numpy.typing import NDArray
 
-from rollout.engine.scheduling.sequence import Output, Sequence, Task
+from rollout.engine.sequence import Output, Sequence, Task
 
 _LISTED_STOP_IDS = 8
 

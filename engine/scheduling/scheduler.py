@@ -7,12 +7,12 @@ from typing import Generic
 import numpy as np
 from numpy.typing import NDArray
 
+from rollout.engine.cache.pages import PagePool
+from rollout.engine.cache.prefix import Match, PrefixCache
 from rollout.engine.scheduling import drafts
-from rollout.engine.scheduling.pages import PagePool
 from rollout.engine.scheduling.plan import LAST_DRAWN, Plan, ScoredRun
-from rollout.engine.scheduling.prefix import Match, PrefixCache
 from rollout.engine.scheduling.rows import Rows
-from rollout.engine.scheduling.sequence import (
+from rollout.engine.sequence import (
     NO_OUTPUT,
     NO_TOKEN_LEFT,
     Ending,

@@ -7,16 +7,16 @@ import torch
 from rollout.kernels.backend import Backend
 from rollout.kernels.cpu import (
     activation,
-    adapters,
     attention,
-    experts,
     filters,
     logprobs,
+    lora,
     matmul,
+    moe,
     norm,
-    ranking,
-    rotary,
+    rope,
     sample,
+    top_k,
 )
 
 
@@ -31,10 +31,10 @@ def backend() -> Backend:
         gate_gradient=activation.gate_gradient,
         logits=products.logits,
         add_norm=norm.add_norm,
-        route=experts.route,
-        mix=partial(experts.mix, products),
-        plan_adapters=partial(adapters.plan_adapters, products),
-        rotate_and_store=rotary.rotate_and_store,
+        route=moe.route,
+        mix=partial(moe.mix, products),
+        plan_adapters=partial(lora.plan_adapters, products),
+        rotate_and_store=rope.rotate_and_store,
         workspace_words=attention.workspace_words,
         plan_attention=attention.plan_attention,
         cutoffs=filters.cutoffs,
@@ -42,5 +42,5 @@ def backend() -> Backend:
         advance=sample.advance,
         logprobs=logprobs.logprobs,
         entropy=logprobs.entropy,
-        likeliest=ranking.likeliest,
+        likeliest=top_k.likeliest,
     )

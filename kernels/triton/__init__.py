@@ -3,22 +3,13 @@
 from functools import partial
 
 from rollout.kernels.backend import Backend
-from rollout.kernels.triton import (
-    activation,
-    adapters,
-    attention,
-    experts,
-    filters,
-    logprobs,
-    matmul,
-    norm,
-    ranking,
-    rotary,
-    routing,
-    sample,
-)
+from rollout.kernels.triton import activation, lora, norm, rope
+from rollout.kernels.triton.attention import paged
+from rollout.kernels.triton.gemm import matmul
+from rollout.kernels.triton.gemm.tiling import Card
 from rollout.kernels.triton.launch import compile_only
-from rollout.kernels.triton.tiling import Card
+from rollout.kernels.triton.moe import experts, routing
+from rollout.kernels.triton.sampling import filters, logprobs, sample, top_k
 
 
 def backend(card: Card | None = None) -> Backend:
@@ -35,14 +26,14 @@ def backend(card: Card | None = None) -> Backend:
         add_norm=norm.add_norm,
         route=routing.route,
         mix=partial(experts.mix, card),
-        plan_adapters=adapters.plan_adapters,
-        rotate_and_store=rotary.rotate_and_store,
-        workspace_words=attention.workspace_words,
-        plan_attention=partial(attention.plan_attention, card=card),
+        plan_adapters=lora.plan_adapters,
+        rotate_and_store=rope.rotate_and_store,
+        workspace_words=paged.workspace_words,
+        plan_attention=partial(paged.plan_attention, card=card),
         cutoffs=filters.cutoffs,
         draw=sample.draw,
         advance=sample.advance,
         logprobs=logprobs.logprobs,
         entropy=logprobs.entropy,
-        likeliest=ranking.likeliest,
+        likeliest=top_k.likeliest,
     )

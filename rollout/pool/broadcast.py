@@ -12,8 +12,8 @@ from rollout.errors import TransferError
 from rollout.pool.handle import Handle
 from rollout.pool.messages import Profile
 from rollout.threads import in_background
-from rollout.weights.remote.sender import WeightSender
-from rollout.weights.transports.place import Place
+from rollout.weights.transfer.sender import WeightSender
+from rollout.weights.transfer.transports.place import Place
 
 _POLL_SECONDS = 0.1
 

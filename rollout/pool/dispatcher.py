@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from rollout.engine.scheduling.sequence import Ending, Output
+from rollout.engine.sequence import Ending, Output
 from rollout.engine.task import Job
 from rollout.errors import EngineStateError
 from rollout.kernels.layout import PAGE

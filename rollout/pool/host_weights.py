@@ -10,7 +10,7 @@ from torch import Tensor
 from rollout.engine.execution.regions import Carver, HostRegion
 from rollout.engine.execution.stored import declare
 from rollout.engine.models.registry import build_model
-from rollout.kernels import driver
+from rollout.kernels.cuda import driver
 from rollout.weights.layout import Layout
 
 

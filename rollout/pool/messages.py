@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollout.engine.extras import Extras
-from rollout.engine.scheduling.sequence import Ending, Output
+from rollout.engine.sequence import Ending, Output
 from rollout.sampling.params import SamplingParams, ScoringParams
 
 

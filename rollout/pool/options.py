@@ -8,7 +8,7 @@ from typing import Any
 from rollout import checks
 from rollout.api import Engine
 from rollout.errors import ModelError, RequestError
-from rollout.weights.transports.registry import TRANSPORTS
+from rollout.weights.transfer.transports.registry import TRANSPORTS
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from rollout.pool.messages import (
     Stats,
 )
 from rollout.pool.reporter import Reporter
-from rollout.weights.transports.place import Place
+from rollout.weights.transfer.transports.place import Place
 
 _BEAT_SECONDS = 0.5
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from rollout.chat.template import ChatOptions
 from rollout.engine.core import Core
 from rollout.engine.extras import Extras
-from rollout.engine.scheduling.sequence import NO_OUTPUT, Ending, Output
+from rollout.engine.sequence import NO_OUTPUT, Ending, Output
 from rollout.engine.task import Job
 from rollout.errors import RequestError
 from rollout.jobs import Jobs, Order

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from rollout.engine.scheduling.sequence import Output
+from rollout.engine.sequence import Output
 from rollout.engine.task import Job
 from rollout.pool.handle import Handle
 from rollout.pool.messages import Piece, Sampling, Scoring

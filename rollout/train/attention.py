@@ -10,8 +10,8 @@ from torch import Tensor
 
 from rollout.kernels.backend import Backend
 from rollout.kernels.cpu.fp8 import through_fp8
+from rollout.kernels.cuda.copies import upload
 from rollout.kernels.layout import PAGE, HeadNorm, Heads, LayerCache, Spans, unroll
-from rollout.kernels.transfer import upload
 
 
 class Settings(NamedTuple):

@@ -17,13 +17,13 @@ from torch import Tensor
 
 from rollout.engine.models.layers import scaled
 from rollout.errors import ModelError, RequestError
-from rollout.kernels.transfer import upload
+from rollout.kernels.cuda.copies import upload
 from rollout.train.arguments import check_arguments, check_boundaries
 from rollout.train.arithmetic import Arithmetic
+from rollout.train.forward_context import TrainingContext, as_on_the_engine
 from rollout.train.fusion import Outline, embedding_table
 from rollout.train.head import Scored, logprobs_and_entropy
 from rollout.train.packing import find_sequences
-from rollout.train.step import TrainingStep, as_on_the_engine
 
 MARK = "_rollout_aligned"
 
@@ -105,7 +105,7 @@ def decoder(
     arithmetic, routing = aligned.arithmetic, None if experts is None else upload(experts, device)
     with as_on_the_engine(device):
         backend, attention = arithmetic.backend(device), arithmetic.attention(lengths, device)
-    step, hidden = TrainingStep(backend, attention, routing), hidden.to(arithmetic.dtype(device))
+    step, hidden = TrainingContext(backend, attention, routing), hidden.to(arithmetic.dtype(device))
     if inputs_embeds is None or not has_factor:
         hidden = arithmetic.model.scaled_embeddings(hidden)
     for layer in self.layers:
@@ -117,7 +117,7 @@ def decoder(
     return output.to_tuple() if as_tuple else output
 
 
-def block(self: Any, hidden: Tensor, *, step: TrainingStep, stored: set[str]) -> Tensor:
+def block(self: Any, hidden: Tensor, *, step: TrainingContext, stored: set[str]) -> Tensor:
     """`stored` is what `_adapter_dtypes` gave before the module's hooks ran."""
     if getattr(self, MARK).arithmetic.merges and stored != _adapter_dtypes(self):
         warnings.warn(
@@ -166,7 +166,9 @@ def _embed(module: Any, aligned: Aligned, ids: Tensor) -> Tensor:
 def _norm(module: Any, aligned: Aligned, hidden: Tensor) -> Tensor:
     with as_on_the_engine(hidden.device):
         layer, rows = _inputs(module, aligned, hidden)
-        return TrainingStep(aligned.arithmetic.backend(rows.device)).add_norm(rows, None, layer)[0]
+        return TrainingContext(aligned.arithmetic.backend(rows.device)).add_norm(rows, None, layer)[
+            0
+        ]
 
 
 def _head(module: Any, aligned: Aligned, hidden: Tensor, scored: Scored | None) -> Any:
@@ -176,7 +178,7 @@ def _head(module: Any, aligned: Aligned, hidden: Tensor, scored: Scored | None) 
         limit = aligned.arithmetic.vocab_limit
         if scored is not None:
             return logprobs_and_entropy(backend, scored, limit, rows, weight)
-        logits = TrainingStep(backend).logits(rows, weight)
+        logits = TrainingContext(backend).logits(rows, weight)
         if limit is not None:
             is_padding = torch.arange(logits.shape[1], device=logits.device) >= limit
             logits = logits.masked_fill(is_padding, -torch.inf)

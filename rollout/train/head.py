@@ -11,7 +11,7 @@ from torch.autograd import Function
 from torch.autograd.function import once_differentiable
 
 from rollout.kernels.backend import Backend
-from rollout.kernels.transfer import upload
+from rollout.kernels.cuda.copies import upload
 from rollout.sampling.logprobs import head_logits, logit_scale, report
 from rollout.sampling.mask import Mask, apply_mask
 from rollout.sampling.params import ScoringParams

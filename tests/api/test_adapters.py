@@ -9,7 +9,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from rollout import EngineStateError, ModelError, RequestError, SamplingParams, WeightError, train
-from rollout.engine.execution.handle import Handle
+from rollout.engine.execution.step_output import StepOutput
 from tests.drafters import Oracle, open_speculating
 from tests.tiny import (
     advance,
@@ -74,7 +74,7 @@ def test_logprobs_match_peft_from_a_model_or_its_folder(w0, models, device, name
 @pytest.mark.filterwarnings("ignore:prompts 0 and")
 @pytest.mark.parametrize("options", [{}, {"kv_tokens": 320, "max_step_tokens": 37}], ids=str)
 def test_a_mixed_batch_equals_each_alone(w0, models, device, options, monkeypatch):
-    monkeypatch.setattr(Handle, "is_ready", lambda self: False)
+    monkeypatch.setattr(StepOutput, "is_ready", lambda self: False)
     names = [None, *models]
     expected = [alone(w0, models.get(name), device) for name in names]
     assert len({str(each) for each in expected}) == 4

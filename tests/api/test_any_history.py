@@ -21,8 +21,8 @@ from hypothesis.stateful import (
 )
 
 from rollout import EngineStateError, SamplingParams, WeightError, WeightSender
-from rollout.engine.execution.handle import Handle
-from rollout.engine.execution.stepper import Stepper
+from rollout.engine.execution.model_runner import ModelRunner
+from rollout.engine.execution.step_output import StepOutput
 from tests.drafters import open_speculating
 from tests.tiny import open_engine, random_ids, trace
 
@@ -140,7 +140,7 @@ class History(RuleBasedStateMachine):
             self.engine.update_weights(self.models[which].state_dict() | {"lm_head.weight": None})
 
     @precondition(lambda self: not self.paused and not self.asleep and self.whole)
-    @rule(where=st.sampled_from([(Stepper, "launch"), (Handle, "wait")]))
+    @rule(where=st.sampled_from([(ModelRunner, "launch"), (StepOutput, "wait")]))
     def fail_a_step(self, where):
         self.may_fail |= self.unfinished
         with mock.patch.object(*where, side_effect=MemoryError), pytest.raises(EngineStateError):
@@ -191,7 +191,7 @@ class History(RuleBasedStateMachine):
 @pytest.mark.parametrize("speculation", [None, "suffix", "model"])
 def test_any_history_equals_a_new_engine(w0, w1, device, speculation, monkeypatch):
     drafter = w0 if speculation == "model" else speculation
-    monkeypatch.setattr(Handle, "is_ready", lambda self: False)  # Keeps a step in flight on a CPU.
+    monkeypatch.setattr(StepOutput, "is_ready", lambda self: False)  # A step stays in flight.
     options = {"prefix_cache": False, "cuda_graphs": False}
     with open_engine(w0, device, **options) as first, open_engine(w1, device, **options) as second:
         run_state_machine_as_test(

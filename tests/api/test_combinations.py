@@ -12,7 +12,7 @@ from dataclasses import replace
 import pytest
 
 from rollout import SamplingParams
-from rollout.engine.execution.handle import Handle
+from rollout.engine.execution.step_output import StepOutput
 from tests.api.test_adapters import adapted
 from tests.api.test_grammar import CHOICES, REGEX, SCHEMA, SOMETIMES_TOO_WIDE
 from tests.tiny import EOS, advance, open_engine, random_ids, tiny_tokenizer
@@ -87,7 +87,7 @@ def test_each_rollout_equals_the_same_request_alone(
     device, seed, variant, drafter, arithmetic, monkeypatch
 ):
     pytest.importorskip("llguidance")
-    monkeypatch.setattr(Handle, "is_ready", lambda self: False)  # Keeps a step in flight on a CPU.
+    monkeypatch.setattr(StepOutput, "is_ready", lambda self: False)  # A step stays in flight.
     policies = [variant_model(variant, each) for each in (0, 1)]
     targets = {"target_modules": ["q_proj", "o_proj"]}
     adapters = {name: adapted(policies[0], at, r=4, **targets) for at, name in enumerate("ab")}

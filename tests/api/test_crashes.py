@@ -10,9 +10,9 @@ import torch
 
 from rollout import EngineStateError, RolloutError, SamplingParams
 from rollout.engine.core import Core
-from rollout.engine.execution.handle import Handle
-from rollout.engine.execution.runner import Runner
-from rollout.engine.execution.stepper import Stepper
+from rollout.engine.execution.model_runner import ModelRunner
+from rollout.engine.execution.step_output import StepOutput
+from rollout.engine.execution.worker import Worker
 from tests.tiny import probe, tiny_config
 
 
@@ -25,7 +25,7 @@ def raising(error):
 
 def test_a_failed_step_fails_its_requests_and_the_engine_goes_on(engine, expected, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Stepper, "launch", raising(torch.OutOfMemoryError("no room")))
+        patch.setattr(ModelRunner, "launch", raising(torch.OutOfMemoryError("no room")))
         with pytest.raises(RolloutError, match="OutOfMemoryError: no room"):
             probe(engine)
         assert isinstance(engine.submit([1]).exception().__cause__, torch.OutOfMemoryError)
@@ -33,7 +33,7 @@ def test_a_failed_step_fails_its_requests_and_the_engine_goes_on(engine, expecte
 
 
 @pytest.mark.parametrize(
-    "places", [[(Core, "step")], [(Handle, "wait"), (Runner, "synchronize")]], ids=str
+    "places", [[(Core, "step")], [(StepOutput, "wait"), (Worker, "synchronize")]], ids=str
 )
 def test_a_crash_or_a_dead_device_fails_every_kind_of_waiter(engine, w0, monkeypatch, places):
     params = SamplingParams(n=999)

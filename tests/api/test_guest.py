@@ -149,7 +149,7 @@ def test_scoring_the_longest_sequences_fits_the_budget(tmp_path):
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_reserved()
         scores = engine.logprob([[1]] * 256, sequences, top_logprobs=8, entropy=True)
-        memory = engine._loop.call(lambda core: core.runner.memory)
+        memory = engine._loop.call(lambda core: core.worker.memory)
         fixed = memory.weights.data.nbytes + memory.kv.data.nbytes
         assert fixed + torch.cuda.max_memory_reserved() - before <= budget
     assert [len(each.logprobs) for each in scores] == [2047] * 256
@@ -169,6 +169,6 @@ def test_steps_of_growing_sizes_and_of_every_kind_fit_the_budget(tmp_path):
             prompts = [random_ids(1024, 10 * count + nth) for nth in range(count)]
             engine.generate(prompts, replace(params, presence_penalty=1))
             engine.logprob([[1]] * count, prompts)
-        memory = engine._loop.call(lambda core: core.runner.memory)
+        memory = engine._loop.call(lambda core: core.worker.memory)
         fixed = memory.weights.data.nbytes + memory.kv.data.nbytes
         assert fixed + torch.cuda.max_memory_reserved() - before <= budget

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from rollout import SamplingParams
-from rollout.engine.execution.handle import Handle
+from rollout.engine.execution.step_output import StepOutput
 from tests.tiny import advance, open_engine, random_ids, tiny_config, tiny_model, trace
 from tests.variants import variant_model
 
@@ -85,7 +85,7 @@ def test_shuffled_and_arriving_at_any_time(model, device, alone):
 @pytest.mark.gate
 def test_planning_ahead_of_results(model, alone, device, monkeypatch):
     """A CPU's results are ready at once, so there only this test reads tokens on the device."""
-    monkeypatch.setattr(Handle, "is_ready", lambda self: False)
+    monkeypatch.setattr(StepOutput, "is_ready", lambda self: False)
     with open_engine(model, device, kv_tokens=1100, max_step_tokens=200) as engine:
         assert engine.generate(PROMPTS, PARAMS) == alone
 
@@ -206,7 +206,7 @@ def test_control_transformers_does_differ_between_batch_sizes(wide_model, device
 @pytest.mark.gate
 def test_free_pages_and_padding_rows_full_of_nan(model, device, alone):
     def poison(core):
-        scratch = core.runner.policy._scratch
+        scratch = core.worker.policy._scratch
         scratch.kv.fill_(torch.nan)
         scratch.attention_workspace.fill_(-1)  # NaN, as a float.
 

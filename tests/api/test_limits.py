@@ -102,7 +102,7 @@ def test_a_bias_that_changes_after_its_check_harms_nobody(engine, alone):
 
 def test_a_request_at_the_limits_leaves_nothing_behind(w0):
     def held(core):
-        owners = core.scheduler._rows, core.runner.policy.sampler
+        owners = core.scheduler._rows, core.worker.policy.sampler
         arrays = (each for owner in owners for each in vars(owner).values())
         return sum(each.nbytes for each in arrays if isinstance(each, np.ndarray))
 

@@ -10,7 +10,7 @@ import torch
 from rollout import EngineStateError, SamplingParams, WeightError
 from rollout.engine.execution import regions
 from rollout.engine.execution.regions import GpuRegion, HostRegion
-from rollout.kernels import driver
+from rollout.kernels.cuda import driver
 from tests.tiny import advance, open_engine, probe, random_ids, tiny_config, trace
 
 K_PROJ = "model.layers.1.self_attn.k_proj.weight"
@@ -131,7 +131,7 @@ def test_a_cpu_engine_gives_memory_back(tmp_path):
 
     tiny_config(vocab_size=400_000, head_dim=128, num_hidden_layers=8).save_pretrained(tmp_path)
     with open_engine(tmp_path, load="random", kv_tokens=16_000) as engine:  # 195 and 250 MiB.
-        engine._loop.call(lambda core: core.runner.policy._scratch.kv.fill_(1))
+        engine._loop.call(lambda core: core.worker.policy._scratch.kv.fill_(1))
         awake = resident_mib()
         engine.sleep(1)
         assert awake - resident_mib() > 240
@@ -149,7 +149,7 @@ def test_graphs_outlive_updates_and_sleeps(w0, w1, monkeypatch):
         engine.sleep(), engine.wake()
         others = [torch.full((1 << 18,), torch.nan, device="cuda") for _ in range(200)]
         with open_engine(w1, "cuda", cuda_graphs=False, **options) as eager:
-            for rows in engine._loop.call(lambda core: core.runner.policy._graphs.sizes):
+            for rows in engine._loop.call(lambda core: core.worker.policy._graphs.sizes):
                 params = SamplingParams(n=rows, seed=rows, max_tokens=4)
                 replayed, launched = (each.generate([[1, 2]], params) for each in (engine, eager))
                 assert trace(replayed) == trace(launched)
@@ -175,7 +175,7 @@ def test_every_piece_comes_back_after_a_wake_that_ran_out_part_way(tmp_path, mon
         monkeypatch.setattr(driver, "call", failing_once)
         with pytest.raises(EngineStateError, match="too little free memory"):
             engine.wake()
-        assert not engine._loop.call(lambda core: core.runner.memory.weights._backed)
+        assert not engine._loop.call(lambda core: core.worker.memory.weights._backed)
         engine.wake()
         assert (engine.checksums(), probe(engine)) == before
 

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoTokenizer
 
 from rollout import ModelError, SamplingParams
-from rollout.engine.execution.handle import Handle
+from rollout.engine.execution.step_output import StepOutput
 from tests.api.test_grammar import SCHEMA
 from tests.drafters import Oracle, open_speculating
 from tests.tiny import (
@@ -84,7 +84,7 @@ DRAFTERS = {  # Each with the least and the most of its drafts that should be ac
     "options", [{}, {"kv_tokens": 704, "max_step_tokens": 40, "max_running": 8}], ids=str
 )
 def test_output_is_the_same_with_any_drafter(w0, device, plain, name, options, monkeypatch):
-    monkeypatch.setattr(Handle, "is_ready", lambda self: False)  # Keeps a step in flight on a CPU.
+    monkeypatch.setattr(StepOutput, "is_ready", lambda self: False)  # A step stays in flight.
     make, least, most = DRAFTERS[name]
     drafter, tokenizer = make(w0, plain), tiny_tokenizer()
     with open_speculating(w0, device, drafter, tokenizer=tokenizer, **options) as engine:
@@ -106,7 +106,7 @@ def fresh(model, device, prompts, params):
 
 
 def test_steering_is_the_same_when_steps_overlap(w0, device, plain, monkeypatch):
-    monkeypatch.setattr(Handle, "is_ready", lambda self: False)
+    monkeypatch.setattr(StepOutput, "is_ready", lambda self: False)
     with open_engine(w0, device, tokenizer=tiny_tokenizer(), kv_tokens=704) as engine:
         assert engine.generate(PROMPTS, PARAMS) == plain
         assert engine.stats()["preemptions"] > 0

@@ -13,7 +13,7 @@ import pytest
 
 from rollout.engine.scheduling.plan import LAST_DRAWN
 from rollout.engine.scheduling.scheduler import Limits, Scheduler
-from rollout.engine.scheduling.sequence import Ending, Sequence
+from rollout.engine.sequence import Ending, Sequence
 
 STOP = 2
 

@@ -60,7 +60,7 @@ def _target(name):
     place, dtype = name.split("-")
     if place == "interpreter":
         from rollout.kernels.triton import backend
-        from rollout.kernels.triton.tiling import Card
+        from rollout.kernels.triton.gemm.tiling import Card
 
         return Target(backend(Card(4, 232448)), "cpu", getattr(torch, dtype), small=True)
     return Target(backend_for(torch.device(place)), place, getattr(torch, dtype), small=False)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from rollout.kernels.triton.sample import gumbel
+from rollout.kernels.triton.sampling.sample import gumbel
 
 
 @triton.jit

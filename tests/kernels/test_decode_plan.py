@@ -5,7 +5,7 @@ import pytest
 
 from rollout.kernels.layout import CHUNK_PAGES, PAGE, Heads
 
-plan = pytest.importorskip("rollout.kernels.triton.decode_plan")
+plan = pytest.importorskip("rollout.kernels.triton.attention.decode_plan")
 
 
 def items_of(work, tokens):

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from rollout import SamplingParams
-from rollout.engine.execution import runner
-from rollout.engine.execution.graphs import Graphs, rehearsals
+from rollout.engine.execution import worker
+from rollout.engine.execution.cuda_graphs import CudaGraphs, warmup_batches
 from tests.api.test_adapters import adapted
 from tests.drafters import open_speculating
 from tests.kernels.conftest import INTERPRETED, _target
@@ -29,10 +29,10 @@ class Replay:
 
 
 def add_graphs(core):
-    for stepper in core.runner._steppers:
-        stage = partial(stepper._stage, stepper._backend)
-        stepper._graphs = Graphs(
-            stage, rehearsals(core.runner.limits, stepper.adapters is not None)
+    for runner in core.worker._runners:
+        stage = partial(runner._stage, runner._backend)
+        runner._graphs = CudaGraphs(
+            stage, warmup_batches(core.worker.limits, runner.adapters is not None)
         )
 
 
@@ -42,8 +42,8 @@ def on_triton(monkeypatch):
         graph = Replay(forward)
         return graph, graph.hidden
 
-    monkeypatch.setattr(runner, "choose_backend", lambda *_: _target("interpreter-float32").ops)
-    monkeypatch.setattr(Graphs, "_capture", capture)
+    monkeypatch.setattr(worker, "choose_backend", lambda *_: _target("interpreter-float32").ops)
+    monkeypatch.setattr(CudaGraphs, "_capture", capture)
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
 
 

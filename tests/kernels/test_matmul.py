@@ -78,7 +78,7 @@ def test_the_cpu_refuses_reduced_precision(monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_cublas_serves_only_where_it_has_our_bits(dtype, monkeypatch):
-    from rollout.kernels.triton import cublas
+    from rollout.kernels.triton.gemm import cublas
     from tests.kernels.conftest import _target
 
     target = _target(f"cuda-{dtype}")

@@ -107,7 +107,7 @@ def launch_everything(card, dtype, has_fp8=True):
 )
 def test_every_kernel_compiles_and_fits(compiled, architecture, processors, shared_bytes):
     from rollout.kernels.triton import launch
-    from rollout.kernels.triton.tiling import Card
+    from rollout.kernels.triton.gemm.tiling import Card
 
     kernels = compiled(architecture)
     launch_everything(Card(processors, shared_bytes), torch.bfloat16, has_fp8=architecture > 80)

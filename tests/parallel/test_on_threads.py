@@ -8,9 +8,9 @@ import torch
 
 import rollout
 from rollout import EngineStateError, ModelError, SamplingParams, WeightError, WeightSender
+from rollout.engine.execution import worker_loop
+from rollout.engine.execution.forward_context import PagedContext
 from rollout.engine.execution.memory import Memory
-from rollout.engine.execution.step import PagedStep
-from rollout.engine.parallel import roles
 from tests.api.test_adapters import adapted
 from tests.drafters import open_speculating
 from tests.parallel.workload import OPTIONS, PROMPTS, answers, shardable
@@ -25,13 +25,15 @@ def ranks_on_threads(monkeypatch):
         sockets = {}
         for rank in range(1, len(devices)):
             sockets[rank], theirs = socket.socketpair()
-            team = roles.team_of(rank, len(devices), {0: theirs})
+            team = worker_loop.team_of(rank, len(devices), {0: theirs})
             arguments = team, devices[rank]
-            threads.append(threading.Thread(target=roles.follow, args=arguments, name=f"#{rank}"))
+            threads.append(
+                threading.Thread(target=worker_loop.follow, args=arguments, name=f"#{rank}")
+            )
             threads[-1].start()
         return sockets, []
 
-    monkeypatch.setattr(roles, "start_workers", start_workers)
+    monkeypatch.setattr(worker_loop, "start_workers", start_workers)
     yield
     for thread in threads:
         thread.join(60)
@@ -70,7 +72,7 @@ def test_every_family_keeps_its_bits_and_its_checksums(variant, size):
 def test_a_rank_holds_its_share_of_the_layers_and_of_the_pool():
     def sizes(**options):
         with open_engine(tiny_model(num_hidden_layers=16), **options) as engine:
-            memory = engine._loop.call(lambda core: core.runner.memory)
+            memory = engine._loop.call(lambda core: core.worker.memory)
             return torch.tensor([len(memory.weights.data), len(memory.kv.data)])
 
     assert (sizes(tensor_parallel=2) < 0.55 * sizes()).all()
@@ -131,7 +133,7 @@ def test_a_wake_that_one_rank_has_no_room_for_is_refused(w0, monkeypatch):
 @pytest.mark.parametrize(("thread", "rank"), [("#2", 2), ("rollout-engine", 0)])
 def test_a_rank_that_fails_in_a_step_is_named_by_every_call(w0, monkeypatch, thread, rank):
     with open_engine(w0, tensor_parallel=4) as engine:
-        fail_on(monkeypatch, thread, PagedStep, "attend", RuntimeError("a planted fault"))
+        fail_on(monkeypatch, thread, PagedContext, "attend", RuntimeError("a planted fault"))
         with pytest.raises(EngineStateError, match="a planted fault"):
             probe(engine)
         calls = engine.stats, engine.sleep, lambda: engine.update_weights(w0)
@@ -144,7 +146,7 @@ def test_requests_that_wait_in_a_pause_fail_when_a_rank_is_lost(w0):
     with open_engine(w0, tensor_parallel=2) as engine:
         engine.pause()
         request = engine.submit([1])
-        engine._loop.call(lambda core: core.runner.team._lines[0]._hang_up())
+        engine._loop.call(lambda core: core.worker.team._lines[0]._hang_up())
         with pytest.raises(EngineStateError, match="rank 1 has died"):
             request.result()
 

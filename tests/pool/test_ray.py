@@ -13,7 +13,7 @@ import torch
 
 import rollout
 from rollout import ModelError, SamplingParams
-from rollout.weights.transports import gloo
+from rollout.weights.transfer.transports import gloo
 from tests.pool.replicas import columns, open_pool, processes, streamed, wait_for
 from tests.tiny import fresh_probe, ids_of, open_engine, probe, random_ids, tiny_model, trace
 

@@ -8,7 +8,7 @@ import pytest
 from rollout import EngineStateError, SamplingParams, TransferError
 from rollout.engine.core import Core
 from rollout.pool.replica import Replica
-from rollout.weights.transports import gloo
+from rollout.weights.transfer.transports import gloo
 from tests.api.test_adapters import adapted
 from tests.pool.replicas import columns, open_pool, processes, streamed, wait_for
 from tests.tiny import advance, fresh_probe, open_engine, probe, random_ids

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from rollout import WeightSender
-from rollout.weights.transports.registry import TRANSPORTS
+from rollout.weights.transfer.transports.registry import TRANSPORTS
 from tests.tiny import open_engine, probe, tiny_model
 
 BUCKET = 8192  # Smaller than most tensors of the tiny model.

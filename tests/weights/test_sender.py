@@ -14,7 +14,7 @@ from rollout import (
     WeightError,
     WeightSender,
 )
-from rollout.weights.remote import buckets
+from rollout.weights.transfer import buckets
 from tests.tiny import fresh_probe, open_engine, probe, tiny_model
 from tests.weights.test_updates import HEAD, NORM, SOURCES
 

@@ -16,8 +16,8 @@ import torch
 import zmq
 
 from rollout import TransferError, WeightSender
-from rollout.weights.remote import link, link_thread
-from rollout.weights.transports import gloo, ipc
+from rollout.weights.transfer import link, link_thread
+from rollout.weights.transfer.transports import gloo, ipc
 from tests.processes import Child
 from tests.tiny import fresh_probe, open_engine, probe, tiny_model
 from tests.weights.actors import EngineProcess

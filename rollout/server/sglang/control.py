@@ -193,5 +193,5 @@ class Control:
 
 
 def _parts(body: bodies.Memory) -> list[_Part]:
-    """Graphs hold no memory that could be released apart from the KV pool's."""
+    """CudaGraphs hold no memory that could be released apart from the KV pool's."""
     return [part for part in _PARTS if not body.tags or part in body.tags]

@@ -19,8 +19,8 @@ from rollout.engine.options import resolve_device
 from rollout.server.settings import Settings
 from rollout.server.sglang.bodies import Bucket, Join
 from rollout.threads import in_background
-from rollout.weights.transports.base import Setup
-from rollout.weights.transports.communicator import Communicator
+from rollout.weights.transfer.transports.base import Setup
+from rollout.weights.transfer.transports.communicator import Communicator
 
 T = TypeVar("T")
 _NCCL_ID_KEY = "0"  # A group numbers its communicators.

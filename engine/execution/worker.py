@@ -1,0 +1,190 @@
+"""Owns the device: builds the models there, and gives their memory back and takes it again."""
+
+from collections.abc import Collection
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rollout.engine.adapters import Joined
+from rollout.engine.execution import budget
+from rollout.engine.execution.backends import choose_backend
+from rollout.engine.execution.lora_pool import LoraPool
+from rollout.engine.execution.memory import KV_CACHE, Memory
+from rollout.engine.execution.model_runner import ModelRunner
+from rollout.engine.execution.regions import Carver
+from rollout.engine.execution.scratch import Scratch
+from rollout.engine.execution.stored import StoredModel, declare
+from rollout.engine.models.layers import Decoder
+from rollout.engine.options import Options
+from rollout.engine.parallel.group import TPGroup
+from rollout.engine.parallel.layout import ShardedLayout
+from rollout.engine.parallel.shard import Shards
+from rollout.errors import ModelError
+from rollout.kernels.backend import Backend
+from rollout.weights.layout import Layout
+
+
+class Worker:
+    """Create and use it on one thread, whose current device and stream it sets.
+
+    No update brings a draft model's weights. So they lie in the KV region, with all else that the
+    engine restores by itself. Under tensor parallelism every rank has a worker, and rank 0's has
+    the others repeat its calls. A draft model is rank 0's alone.
+    """
+
+    def __init__(
+        self, config: Any, options: Options, draft: StoredModel | None, team: TPGroup
+    ) -> None:
+        self._stored_draft, self.team = draft, team
+        self._stream = None
+        if options.device.type == "cuda":
+            torch.cuda.set_device(options.device)
+            self._stream = torch.cuda.Stream()
+            torch.cuda.set_stream(self._stream)
+
+        weights, rest = Carver(), Carver()
+        self.outline = declare(config, Carver(), options.dtype)
+        self._shards = Shards(self.outline[0], team.size) if team.size > 1 else None
+        if self._shards is not None and options.device.type == "cpu":
+            self._shards.check_cpu_products(team.rank)
+        outlines = [self._declare(config, weights)[0]]
+        if draft is not None:
+            outlines.append(declare(draft.config, rest, options.dtype)[0])
+        self._adapter_pool(rest, options)
+        models = [(each, choose_backend(each, options)) for each in outlines]
+        self.limits = team.decided(
+            partial(budget.choose_limits, models, weights.size + rest.size, options)
+        )
+        is_budgeted = self._stream is not None and options.kv_tokens is None
+        self._step_bytes = budget.step_bytes(models, self.limits, options) if is_budgeted else 0
+        kv_bytes = rest.size + budget.scratch_bytes(models, self.limits, options)
+        try:
+            self.memory = Memory(weights.size, kv_bytes, options.device)
+        except (torch.OutOfMemoryError, OSError) as error:
+            raise ModelError(
+                f"{options.device} has no room for {weights.size / 2**30:.2f} GiB of weights and "
+                f"{kv_bytes / 2**30:.2f} GiB of KV pool; lower memory or kv_tokens"
+            ) from error
+
+        self._runners: list[ModelRunner] = []
+        try:
+            with team.guarded():
+                self._place(config, [backend for _, backend in models], options)
+                self._restore()
+                if self._stream is not None and options.cuda_graphs:
+                    for runner in self._runners:
+                        runner.capture_graphs()
+                    self._return_cached_blocks()
+                self._cache_step_block()
+                self.synchronize()
+                team.all_agree(True)  # Waits for the others.
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def policy(self) -> ModelRunner:
+        return self._runners[0]
+
+    @property
+    def draft(self) -> ModelRunner | None:
+        return None if self._stored_draft is None else self._runners[1]
+
+    def synchronize(self) -> None:
+        if self._stream is not None:
+            self._stream.synchronize()
+
+    def offload(self, save_weights: bool) -> None:
+        with self.team.together("offload", save_weights):
+            self.synchronize()
+            self.memory.offload(save_weights=save_weights)
+            self._return_cached_blocks()
+
+    def discard(self) -> None:
+        with self.team.together("discard"):
+            self.synchronize()
+            self.memory.discard()
+            self._return_cached_blocks()
+
+    def wake(self, tags: Collection[str]) -> bool:
+        """Returns False, and wakes nothing, if any rank has too little free memory."""
+        with self.team.together("wake", list(tags)):
+            try:
+                self.memory.restore(tags)
+                if KV_CACHE in tags:
+                    self._restore()
+                fits = True
+            except torch.OutOfMemoryError:
+                fits = False
+            self.synchronize()
+            if not (fits := self.team.all_agree(fits)):
+                self.memory.release(tags)
+            elif KV_CACHE in tags:
+                self._cache_step_block()
+        return fits
+
+    def store_adapter(self, slot: int, joined: Joined | None, is_awake: bool) -> None:
+        assert self.policy.adapters is not None
+        with self.team.together("store_adapter", slot, joined, is_awake):
+            self.policy.adapters.store(slot, joined, is_awake=is_awake)
+
+    def close(self) -> None:
+        """After a device error every CUDA call raises, and only the process's end frees memory."""
+        with suppress(RuntimeError):
+            self.synchronize()
+        for runner in self._runners:
+            runner.drop_graphs()
+        self.team.close()
+        with suppress(RuntimeError):
+            self.memory.close()
+            self._return_cached_blocks()
+
+    def _declare(self, config: Any, carver: Carver) -> tuple[Decoder, Layout]:
+        """This rank's part of the policy."""
+        if self._shards is None:
+            return declare(config, carver, self.outline[1].dtype)
+        model, tensors = self._shards.declare(carver)
+        return model, ShardedLayout(self.outline[1], self._shards, tensors, self.team)
+
+    def _adapter_pool(self, carver: Carver, options: Options) -> LoraPool | None:
+        def own_rows(weight: Tensor) -> Any:
+            return self._shards.rows(weight, self.team.rank) if self._shards else slice(None)
+
+        if not options.max_adapters:
+            return None
+        return LoraPool(carver, *self.outline, own_rows, options)
+
+    def _place(self, config: Any, backends: list[Backend], options: Options) -> None:
+        policy, self.layout = self._declare(config, Carver(self.memory.weights))
+        rest, placed = Carver(self.memory.kv), [(policy, options.vocab_limit)]
+        if (draft := self._stored_draft) is not None:
+            # It must propose no id that the policy lacks.
+            model, _ = declare(draft.config, rest, options.dtype)
+            placed.append((model, options.vocab_limit or policy.vocab_size))
+        pool = self._adapter_pool(rest, options)
+        for (model, limit), backend in zip(placed, backends, strict=True):
+            scratch = Scratch.carve(rest, model, backend, self.limits, fp8=options.fp8)
+            own, team = (pool, self.team) if model is policy else (None, TPGroup())
+            self._runners.append(
+                ModelRunner(model, backend, scratch, self.limits, limit, own, self._stream, team)
+            )
+
+    def _restore(self) -> None:
+        if (draft := self._stored_draft) is not None:
+            self.memory.kv.data[: len(draft.data)].copy_(draft.data)
+        for runner in self._runners:
+            runner.restore()
+
+    def _cache_step_block(self) -> None:
+        """Torch will cut every step's tensors from this one block. Left to itself it would keep a
+        block for each size that it has met, which together overrun the budget."""
+        with suppress(torch.OutOfMemoryError):  # Small steps may still fit.
+            self.memory.kv.data.new_empty(self._step_bytes)
+
+    def _return_cached_blocks(self) -> None:
+        """Torch keeps a step's freed tensors for this stream, where no other could use them."""
+        if self._stream is not None:
+            torch.cuda.empty_cache()

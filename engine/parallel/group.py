@@ -1,0 +1,163 @@
+"""The ranks of one engine, as one of them sees the others. Most engines are a team of one."""
+
+import socket
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, wait
+from contextlib import contextmanager
+from subprocess import Popen
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from rollout.engine.parallel.collectives import Collectives, joiner
+from rollout.engine.parallel.connection import Connection
+from rollout.engine.parallel.wire import Wire
+from rollout.errors import EngineStateError
+from rollout.threads import in_background
+
+T = TypeVar("T")
+
+
+class TPGroup:
+    """Rank 0 has a line to every other rank, and tells them what to do. Once a rank is lost, or
+    the ranks are out of step, the team is broken for good: every wait ends, and every call raises.
+    """
+
+    def __init__(
+        self,
+        rank: int = 0,
+        size: int = 1,
+        sockets: Mapping[int, socket.socket] = {},
+        classes: Sequence[type] = (),
+        processes: Sequence[Popen[bytes]] = (),
+    ) -> None:
+        """`classes` are those that messages may hold. `processes` end with the team."""
+        self.rank, self.size, self._processes = rank, size, processes
+        self._wire = Wire(classes)
+        self._collectives: Collectives | None = None
+        self._broken: Future[str] = Future()
+        self._breaking = threading.RLock()
+        self._aborter = threading.Thread(target=self._abort, name="rollout-abort", daemon=True)
+        self._lines = [
+            Connection(sockets[at], at, self._wire, self._break) for at in sorted(sockets)
+        ]
+        for line in self._lines:
+            line.start()
+
+    def check(self) -> None:
+        if self._broken.done():
+            raise EngineStateError(f"the ranks have parted, as {self._broken.result()}")
+
+    def when_broken(self, callback: Callable[[], object]) -> None:
+        self._broken.add_done_callback(lambda _: callback())
+
+    def send(self, *message: object) -> None:
+        """From rank 0 to all the others, or from one of them to rank 0."""
+        encoded = self._wire.encode(message)
+        with self._breaking:  # A rank that leaves once it has read this must not deprive the next.
+            self.check()
+            for line in self._lines:
+                line.send(encoded)
+
+    def receive(self) -> list[Any]:
+        """One message from each rank that `send` reaches."""
+        with self.guarded():
+            return [line.receive() for line in self._lines]
+
+    def decided(self, decide: Callable[[], T]) -> T:
+        """What rank 0 decides."""
+        if self.rank:
+            ((decision,),) = self.receive()
+        else:
+            self.send(decision := decide())
+        return decision  # type: ignore[no-any-return]
+
+    @contextmanager
+    def in_step(self, *command: object) -> Iterator[None]:
+        """Has the other ranks run the body too. If it fails anywhere, the team is broken."""
+        with self.guarded():
+            if self.rank == 0 and self._lines:
+                self.send(*command)
+            yield
+
+    @contextmanager
+    def together(self, *command: object) -> Iterator[None]:
+        """The same, but it waits until they have."""
+        with self.in_step(*command):
+            yield
+            if self.rank == 0:
+                self.receive()
+            else:
+                self.send()
+
+    def all_agree(self, is_so: bool) -> bool:
+        """Every rank calls it, and gets the same answer."""
+        if self.rank:
+            self.send(is_so)
+        return self.decided(lambda: all([is_so, *(each for (each,) in self.receive())]))
+
+    @contextmanager
+    def guarded(self) -> Iterator[None]:
+        """Any exception breaks the team."""
+        try:
+            yield
+        except BaseException as error:
+            if not self._lines:
+                raise
+            wait([self._broken], 0.5)  # If another rank is to blame, its line says so.
+            is_ours = not self._broken.done()
+            self._break(f"rank {self.rank} failed with {type(error).__name__}: {error}")
+            if not is_ours and isinstance(error, Exception):
+                self.check()
+            raise
+
+    def join(self, invitation: str, device: torch.device) -> None:
+        with self.guarded():
+            joined: Future[Any] = in_background(
+                lambda: joiner(device)(invitation, self.rank, self.size, device)
+            )
+            wait([joined, self._broken], return_when="FIRST_COMPLETED")
+            self.check()
+            self._collectives = joined.result()
+
+    def broadcast(self, tensor: Tensor, root: int = 0) -> Tensor:
+        """In place."""
+        if self._collectives is not None:
+            self._collectives.broadcast(_bytes(tensor), root)
+        return tensor
+
+    def gather(self, columns: Tensor) -> Tensor:
+        """Every rank's columns side by side."""
+        assert self._collectives is not None
+        every = columns.new_empty(self.size, *columns.shape)
+        self._collectives.all_gather(_bytes(columns), _bytes(every))
+        return every.transpose(0, 1).reshape(len(columns), -1)
+
+    def close(self) -> None:
+        """Drop every graph first."""
+        if self._lines:
+            self._break(f"rank {self.rank} has closed the engine")
+            self._aborter.join(30)
+
+    def _break(self, cause: str) -> None:
+        with self._breaking:
+            if self._broken.done():
+                return
+            self._broken.set_result(cause)
+            for line in self._lines:
+                line.close(cause)
+            self._aborter.start()
+
+    def _abort(self) -> None:
+        for process in self._processes:
+            process.kill()
+        if self._collectives is not None:
+            self._collectives.abort()
+        for process in self._processes:
+            process.wait()
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.view(-1).view(torch.uint8)

@@ -1,0 +1,1 @@
+"""The CUDA driver, and copies between the host and the device."""

@@ -1,0 +1,1 @@
+"""Paged attention, with equal bits in decode and prefill."""

@@ -1,0 +1,109 @@
+"""Attention for rows of many tokens: one program per block of queries, merging in registers.
+
+A block never crosses a page. So a NaN in a later token cannot reach an earlier page's tokens
+through a masked product, and from there a request that shares that page.
+
+The work list is one int32 array: the blocks, and then the rows' page tables.
+"""
+
+import math
+
+import numpy as np
+import triton
+import triton.language as tl
+from numpy.typing import NDArray
+from torch import Tensor
+
+from rollout.kernels import layout
+from rollout.kernels.layout import Heads, LayerCache, Spans, unroll
+from rollout.kernels.triton.attention.online_softmax import (
+    first_visible_tile,
+    fold_masked_tile,
+    fold_options,
+    fold_whole_tiles,
+    merge_states,
+    whole_tiles,
+    whole_total,
+)
+from rollout.kernels.triton.gemm.tiling import Card
+from rollout.kernels.triton.launch import PAGE, await_inputs, launch
+
+_BLOCK_ROWS = layout.PAGE  # Any more, and a block of one head would cross a page.
+
+
+@triton.jit
+def _prefill(
+    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, scales: tl.tensor,
+    whole_keys: tl.tensor_descriptor, whole_values: tl.tensor_descriptor,
+    work: tl.tensor, out: tl.tensor,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr,
+    STACKED: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    await_inputs()
+    STACKS: tl.constexpr = KV_HEADS * GROUP // STACKED
+    block = work + tl.program_id(0) // STACKS * 4
+    first_token, start, end = tl.load(block).to(tl.int64), tl.load(block + 1), tl.load(block + 2)
+    pages = work + tl.load(block + 3)
+    first_head = tl.program_id(0) % STACKS * STACKED
+    kv_head = first_head // GROUP
+
+    row, column = tl.arange(0, ROWS), tl.arange(0, WIDTH)
+    positions = start + row // STACKED
+    cells = (positions < end)[:, None] & (column < DIM)[None, :]
+    head_at = (first_token + row // STACKED) * (KV_HEADS * GROUP) + first_head + row % STACKED
+    at = head_at[:, None] * DIM + column[None, :]
+    block_queries = tl.load(queries + at, cells, 0.0)
+
+    last_tile = start // PAGE
+    top, total, mixed, chunk_top, chunk_totals, chunk_mixed = fold_whole_tiles(
+        block_queries, positions, whole_keys, whole_values, scales,
+        pages, first_visible_tile(start, WINDOW), last_tile, kv_head, KV_HEADS, DIM, WINDOW,
+    )  # fmt: skip
+    # Only the block's own tile has slots that are unwritten, or later than a query.
+    own = tl.load(pages + last_tile) * KV_HEADS + kv_head
+    chunk_top, chunk_totals, chunk_mixed = fold_masked_tile(
+        chunk_top, chunk_totals, chunk_mixed, block_queries, positions,
+        keys, values, scales, own, last_tile, end, DIM, WINDOW,
+    )  # fmt: skip
+    _, total, mixed = merge_states(
+        top, total, mixed, chunk_top, whole_total(chunk_totals), chunk_mixed
+    )
+    tl.store(out + at, mixed / total[:, None], cells)
+
+
+def _stacked(heads: Heads) -> int:
+    """How many query heads of one KV head share a program."""
+    return math.gcd(heads.group, 16)
+
+
+def work_list(spans: Spans, first_token: int, heads: Heads) -> tuple[NDArray[np.int32], int]:
+    """Returns the work list and its number of blocks."""
+    size, ends = _BLOCK_ROWS // _stacked(heads), spans.starts + spans.counts
+    last = (ends - 1) // size
+    row, nth = unroll(last + 1 - spans.starts // size)
+    origin = (last[row] - nth) * size  # Within a row, the longest first.
+    start, end = np.maximum(origin, spans.starts[row]), np.minimum(origin + size, ends[row])
+    token = first_token + (np.cumsum(spans.counts) - ends)[row] + start
+    items = np.column_stack((token, start, end, 4 * len(row) + row * spans.pages.shape[1]))
+    return np.concatenate((items.ravel(), spans.pages.ravel()), dtype=np.int32), len(items)
+
+
+def attend(
+    queries: Tensor,
+    cache: LayerCache,
+    window: int | None,
+    out: Tensor,
+    *,
+    blocks: int,
+    work: Tensor,
+    heads: Heads,
+    card: Card,
+) -> None:
+    """Fills the rows of `out` that the work list names."""
+    stacked, width = _stacked(heads), max(16, triton.next_power_of_2(heads.dim))
+    tiles = whole_tiles(cache, width)
+    launch(
+        _prefill, (blocks * heads.query // stacked,), queries, *cache, *tiles, work, out,
+        heads.kv, heads.group, heads.dim, window, stacked, _BLOCK_ROWS, width,
+        **fold_options(queries.dtype, _BLOCK_ROWS, width, card),
+    )  # fmt: skip

@@ -1,0 +1,1 @@
+"""Matrix products whose bits depend on no tiling: there is no split-K."""

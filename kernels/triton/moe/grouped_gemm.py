@@ -1,0 +1,83 @@
+"""A matmul in which each slot has its own expert's weight.
+
+It keeps the matmul's rule, so a slot's bits depend neither on its tile nor on its place there. The
+launch depends on the number of slots alone, so a CUDA graph serves any routing.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from rollout.kernels.triton.activation import gated
+from rollout.kernels.triton.gemm.matmul import add_product
+from rollout.kernels.triton.gemm.tiling import Card, choose_grouped_tiling
+from rollout.kernels.triton.launch import await_inputs, launch
+
+
+@triton.jit
+def _tile_of(
+    tile: tl.tensor, bounds: tl.tensor, EXPERTS: tl.constexpr, ROWS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A row tile's expert, and its (start, end) in the list of slots: (0, 0) past the last tile."""
+    expert = tl.arange(0, triton.next_power_of_2(EXPERTS))
+    starts = tl.load(bounds + 2 * expert, expert < EXPERTS, 0)
+    ends = tl.load(bounds + 2 * expert + 1, expert < EXPERTS, 0)
+    tiles = tl.cdiv(ends - starts, ROWS)
+    nth = tile - (tl.cumsum(tiles) - tiles)
+    owns = (nth >= 0) & (nth < tiles)
+    return (
+        tl.sum(tl.where(owns, expert, 0)),
+        tl.sum(tl.where(owns, starts + nth * ROWS, 0)),
+        tl.sum(tl.where(owns, ends, 0)),
+    )
+
+
+@triton.jit
+def _grouped_matmul(
+    x: tl.tensor, weight: tl.tensor_descriptor, order: tl.tensor, bounds: tl.tensor, out: tl.tensor,
+    EXPERTS: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr, SLOTS_PER_ROW: tl.constexpr,
+    ROWS: tl.constexpr, GATED: tl.constexpr,
+) -> None:  # fmt: skip
+    """Fills row `slot` of `out`, WIDTH wide, from row `slot // SLOTS_PER_ROW` of `x`."""
+    await_inputs()
+    COLUMNS: tl.constexpr = weight.block_shape[0]
+    STEP: tl.constexpr = weight.block_shape[1]
+    ACROSS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    SWAPPED: tl.constexpr = ROWS < 64 and weight.dtype != tl.float32
+    expert, start, end = _tile_of(tl.program_id(0) // ACROSS, bounds, EXPERTS, ROWS)
+    if start < end:
+        listed, first_column = start + tl.arange(0, ROWS), tl.program_id(0) % ACROSS * COLUMNS
+        slot = tl.load(order + tl.minimum(listed, end - 1)).to(tl.int64)
+        rows = x + (slot // SLOTS_PER_ROW * DEPTH)[:, None]
+        top = expert * (2 * WIDTH if GATED else WIDTH) + first_column
+        total = tl.zeros((COLUMNS, ROWS) if SWAPPED else (ROWS, COLUMNS), tl.float32)
+        ups = total
+        for at in range(0, DEPTH, STEP):
+            within = (at + tl.arange(0, STEP))[None, :]
+            left = tl.load(rows + within, (listed < end)[:, None] & (within < DEPTH), 0.0)
+            total = add_product(total, left, weight.load([top, at]), SWAPPED)
+            if GATED:
+                ups = add_product(ups, left, weight.load([top + WIDTH, at]), SWAPPED)
+        if GATED:
+            total = gated(total.to(weight.dtype), ups.to(weight.dtype), False)
+        column = (first_column + tl.arange(0, COLUMNS))[None, :]
+        cells = (listed < end)[:, None] & (column < WIDTH)
+        tl.store(out + slot[:, None] * WIDTH + column, total.T if SWAPPED else total, cells)
+
+
+def grouped_product(
+    card: Card, x: Tensor, weight: Tensor, listing: tuple[Tensor, Tensor], out: Tensor
+) -> Tensor:
+    """Fills the listed rows of `out`, through the gate if it is half as wide."""
+    (slots, width), every = out.shape, len(weight)
+    is_gated = weight.shape[1] != width
+    tiling = choose_grouped_tiling(slots / every, is_gated, x.itemsize, card)
+    most_tiles = min(slots, (slots + every * (tiling.rows - 1)) // tiling.rows)
+    tiles = TensorDescriptor.from_tensor(weight.flatten(0, 1), [tiling.columns, tiling.depth])
+    launch(
+        _grouped_matmul, (most_tiles * triton.cdiv(width, tiling.columns),),
+        x, tiles, *listing, out, every, width, x.shape[1], slots // len(x),
+        tiling.rows, is_gated, num_warps=tiling.warps, num_stages=tiling.stages,
+    )  # fmt: skip
+    return out

@@ -1,0 +1,157 @@
+"""The engine's end of a transfer: a thread that serves senders, one request at a time."""
+
+import logging
+import threading
+from collections.abc import Callable
+from contextlib import closing
+from functools import partial
+from typing import Protocol
+
+import torch
+
+from rollout import checks
+from rollout.errors import TransferError
+from rollout.weights.layout import Layout
+from rollout.weights.transfer import channel
+from rollout.weights.transfer.channel import Message
+from rollout.weights.transfer.control_server import Caller, ControlServer, Letter
+from rollout.weights.transfer.transfer import Session, Transfer
+from rollout.weights.transfer.transports.base import Setup
+from rollout.weights.transfer.transports.place import Place, check_reach
+from rollout.weights.transfer.transports.registry import TRANSPORTS
+from rollout.weights.update import Update, UpdateOptions
+
+_log = logging.getLogger("rollout")
+_CALLS = ("pause", "resume", "sleep", "wake")
+
+
+class Host(Protocol):
+    """The engine, as a receiver sees it."""
+
+    layout: Layout
+
+    def update(
+        self, options: UpdateOptions, write: Callable[[Update], None], *, by_sender: bool
+    ) -> int: ...
+
+    def pause(self, mode: str) -> None: ...
+    def resume(self) -> None: ...
+    def sleep(self, level: int) -> None: ...
+    def wake(self, *tags: str) -> None: ...
+
+
+class Receiver:
+    def __init__(self, host: Host, address: str, secret: str | None) -> None:
+        self._host = host
+        self._mailbox = ControlServer(address, secret)
+        self.address = self._mailbox.address
+        self._sessions: dict[Caller, Session] = {}
+        self.thread = threading.Thread(target=self._run, name="rollout-receiver", daemon=True)
+        self.thread.start()
+
+    def stop(self) -> None:
+        """Its thread ends soon after."""
+        self._mailbox.is_stopping = True
+
+    def _run(self) -> None:
+        if (device := self._host.layout.device).type == "cuda":
+            torch.cuda.set_device(device)
+            torch.cuda.set_stream(torch.cuda.Stream())
+        with closing(self._mailbox) as mailbox:
+            while not mailbox.is_stopping:
+                if (letter := mailbox.next_letter()) is not None:
+                    try:
+                        self._serve(letter)
+                    except Exception as error:
+                        mailbox.answer(letter, channel.error_message(error))
+                for caller in [each for each in self._sessions if each.is_gone]:
+                    self._end_session(caller)
+            for caller in list(self._sessions):
+                self._end_session(caller)
+
+    def _serve(self, letter: Letter) -> None:
+        message, answer = letter.message, Message()
+        match message.get("op"):
+            case "hello":
+                answer = self._hello(message)
+                letter.caller.has_greeted = True
+            case _ if not letter.caller.has_greeted:
+                raise TransferError('a connection must begin with "hello"')
+            case "join":
+                self._join(letter)
+            case "begin":
+                self._update(self._session(letter.caller), letter)
+                return
+            case "call":
+                method = checks.choice("method", message["method"], _CALLS, TransferError)
+                getattr(self._host, method)(*message["arguments"])
+            case "leave":
+                self._end_session(letter.caller)
+            case "cancel":
+                pass
+            case "bucket" | "check" | "commit":
+                answer = letter.caller.last_failure or channel.error_message(
+                    TransferError("no update is in progress")
+                )
+            case other:
+                raise TransferError(f"{other!r} is not an operation of the control channel")
+        self._mailbox.answer(letter, answer)
+
+    def _hello(self, message: Message) -> Message:
+        layout = self._host.layout
+        if message["protocol"] != channel.PROTOCOL:
+            raise TransferError("the sender speaks another protocol; install one version on both")
+        check_reach(message["transport"], Place(**message["place"]), Place.of(layout.device))
+        return {"dtype": str(layout.dtype).removeprefix("torch."), "ties": layout.ties}
+
+    def _join(self, letter: Letter) -> None:
+        message, caller = letter.message, letter.caller
+        self._end_session(caller)
+        setup = Setup(
+            rank=checks.integer("rank", message["rank"], 1),
+            world=checks.integer("world", message["world"], message["rank"] + 1),
+            bucket_bytes=checks.integer("bucket_bytes", message["bucket_bytes"], 256),
+            timeout=checks.number("timeout", message["timeout"], 0.001, 86_400),
+            device=self._host.layout.device,
+            peer_host=caller.host,
+            check_peer=partial(self._mailbox.require_present, caller),
+        )
+        inlet = TRANSPORTS[message["transport"]].inlet(setup, message["invitation"])
+        self._sessions[caller] = Session(setup, inlet)
+
+    def _update(self, session: Session, begin: Letter) -> None:
+        """An error before the answer to `begin` is a refusal, and has changed nothing."""
+        options, manifest = UpdateOptions(**begin.message["options"]), begin.message["manifest"]
+        if manifest is not None:
+            entries = [(name, tuple(shape)) for name, shape in manifest]
+            Update(self._host.layout, options).check(entries, whole=True)
+        transfers: list[Transfer] = []
+
+        def write(update: Update) -> None:
+            transfers.append(Transfer(self._mailbox, session, update, self._host.layout, begin))
+            transfers[0].run()
+
+        try:
+            self._host.update(options, write, by_sender=True)
+        except Exception as error:
+            if not transfers:
+                raise
+            failure = channel.error_message(error)
+            _log.warning("a weight transfer failed: %s", failure["cause"])
+            begin.caller.last_failure = failure
+            if transfers[
+                0
+            ].has_moved_data:  # A collective may be left waiting, and hold up the GPU.
+                self._end_session(begin.caller)
+            transfers[0].answer(failure)
+        else:
+            transfers[0].answer({})
+
+    def _session(self, caller: Caller) -> Session:
+        if caller not in self._sessions:
+            raise TransferError("this sender has not joined the engine")
+        return self._sessions[caller]
+
+    def _end_session(self, caller: Caller) -> None:
+        if (session := self._sessions.pop(caller, None)) is not None:
+            session.inlet.close()

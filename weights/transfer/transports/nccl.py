@@ -1,0 +1,52 @@
+"""Broadcasts between GPUs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rollout.weights.transfer.transports.base import SLOTS, Setup
+from rollout.weights.transfer.transports.communicator import Communicator, new_unique_id
+
+
+class Outlet:
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self._buckets = setup.new_buckets(SLOTS, setup.device)
+        self._sending: dict[int, Callable[[], None]] = {}
+        self._communicator: Communicator | None = None
+        with torch.cuda.device(setup.device):
+            self.invitation: dict[str, Any] = {"id": new_unique_id().hex()}
+
+    def join(self) -> None:
+        self._communicator = Communicator(self._setup, bytes.fromhex(self.invitation["id"]))
+
+    def claim(self, slot: int) -> Tensor:
+        if slot in self._sending:
+            self._sending.pop(slot)()
+        return self._buckets[slot]
+
+    def seal(self) -> None:
+        """The broadcast waits for the current stream by itself."""
+
+    def send(self, slot: int, size: int) -> None:
+        assert self._communicator is not None
+        self._sending[slot] = self._communicator.broadcast(self._buckets[slot, :size])
+
+    def close(self) -> None:
+        if self._communicator is not None:
+            self._communicator.close()
+
+
+class Inlet:
+    def __init__(self, setup: Setup, invitation: dict[str, Any]) -> None:
+        self._bucket = setup.new_buckets(1, setup.device)[0]
+        self._communicator = Communicator(setup, bytes.fromhex(invitation["id"]))
+
+    def receive(self, slot: int, size: int) -> Tensor:
+        self._communicator.broadcast(self._bucket[:size])()
+        return self._bucket[:size]
+
+    def close(self) -> None:
+        self._communicator.close()
