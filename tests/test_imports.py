@@ -20,7 +20,7 @@ MAY_IMPORT = {
     "sampling": ["kernels", "sampling"],
     "weights": ["kernels", "weights"],
     "engine": ["kernels", "sampling", "weights", "engine"],
-    "engine/scheduling": ["engine.scheduling"],
+    "engine/scheduling": ["engine.scheduling", "engine.cache", "engine.sequence"],
 }
 
 
