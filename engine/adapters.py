@@ -28,9 +28,6 @@ class Adapter:
     is_loaded: bool = True
     factors: Joined | None = None
 
-    def salt(self) -> bytes:
-        return self.load.to_bytes(8)
-
 
 class Adapters:
     """Any thread may look one up."""

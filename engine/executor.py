@@ -117,9 +117,9 @@ class LocalExecutor:
 
     def store_adapter(self, adapter: Adapter, factors: Joined | None, version: int) -> None:
         def store(core: Core) -> None:
-            for job in reversed(core.scheduler.running):
-                if job.task.adapter is adapter:  # It is computed again on the new weights.
-                    core.scheduler.preempt(job)
+            for sequence in reversed(core.scheduler.running):
+                if sequence.adapter is adapter:  # It is computed again on the new weights.
+                    core.scheduler.preempt(sequence)
             core.worker.store_adapter(adapter.slot, factors, KV_CACHE not in self.loop.state.asleep)
 
         self.loop.call(store)

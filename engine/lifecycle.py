@@ -174,7 +174,7 @@ class Lifecycle:
     def unload_adapter(self, name: str) -> None:
         def remove(_: object) -> Any:
             adapter = self.adapters.named(name)
-            if count := sum(job.task.adapter is adapter for job in self.loop.unfinished()):
+            if count := sum(sequence.adapter is adapter for sequence in self.loop.unfinished()):
                 raise EngineStateError(
                     f"adapter {name!r} has {count} unfinished samples: wait, or abort them"
                 )

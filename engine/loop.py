@@ -6,8 +6,8 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 
+from rollout.engine.sequence import Sequence
 from rollout.engine.state import State
-from rollout.engine.task import Job
 from rollout.errors import EngineStateError, RequestError
 from rollout.kernels.cpu.workers import dismiss_workers
 from rollout.threads import CommandThread, SafeFuture, require_process
@@ -24,16 +24,16 @@ class Batcher(Protocol):
 
     def step(self, version: int, *, may_launch: bool) -> None: ...
 
-    def unfinished(self) -> list[Job]: ...
+    def unfinished(self) -> list[Sequence]: ...
 
-    def add(self, jobs: list[Job]) -> None: ...
+    def add(self, sequences: list[Sequence]) -> None: ...
 
-    def stream(self, jobs: Iterable[Job]) -> None:
+    def stream(self, sequences: Iterable[Sequence]) -> None:
         """Gives each one's listener its output so far, and from now on every new token."""
 
-    def abort(self, jobs: Iterable[Job]) -> None: ...
+    def abort(self, sequences: Iterable[Sequence]) -> None: ...
 
-    def fail(self, jobs: Iterable[Job], error: BaseException) -> None: ...
+    def fail(self, sequences: Iterable[Sequence], error: BaseException) -> None: ...
 
     def fail_all(self, error: BaseException) -> None: ...
 
@@ -57,7 +57,7 @@ class Loop(Generic[B]):
 
     def __init__(self, make_batcher: Callable[[], B], *, on_cpu: bool = False) -> None:
         self.state, self._on_cpu = State(), on_cpu
-        self._held: list[Job] = []  # Submitted during a pause, so a drain leaves them out.
+        self._held: list[Sequence] = []  # Submitted during a pause, so a drain leaves them out.
         self._drained: SafeFuture[None] | None = None
         self._started: SafeFuture[None] = SafeFuture()
         self.commands = CommandThread("rollout-engine", lambda: self._run(make_batcher))
@@ -75,12 +75,14 @@ class Loop(Generic[B]):
         self.require_other_thread()
         return self.post(command).result()
 
-    def submit(self, jobs: list[Job]) -> SafeFuture[None]:
-        return self.post(lambda _: self._add(jobs))
+    def submit(self, sequences: list[Sequence]) -> SafeFuture[None]:
+        return self.post(lambda _: self._add(sequences))
 
-    def abort(self, jobs: list[Job] | None = None) -> SafeFuture[None]:
+    def abort(self, sequences: list[Sequence] | None = None) -> SafeFuture[None]:
         """These, or all."""
-        return self.post(lambda batcher: batcher.abort(self.unfinished() if jobs is None else jobs))
+        return self.post(
+            lambda batcher: batcher.abort(self.unfinished() if sequences is None else sequences)
+        )
 
     def change(self, **changes: Any) -> None:
         self.call(lambda _: self._change(changes))
@@ -109,9 +111,12 @@ class Loop(Generic[B]):
             "missing_weights": len(state.missing),
         }
 
-    def unfinished(self) -> list[Job]:
+    def unfinished(self) -> list[Sequence]:
         """Call it from a command."""
-        return [*self.batcher.unfinished(), *(job for job in self._held if job.ending is None)]
+        return [
+            *self.batcher.unfinished(),
+            *(sequence for sequence in self._held if sequence.ending is None),
+        ]
 
     def require_ready(self) -> None:
         """Raises if a call that waits for tokens would wait for ever."""
@@ -161,24 +166,28 @@ class Loop(Generic[B]):
             dismiss_workers()
         return self.commands.run_commands(wait=is_idle)
 
-    def _add(self, jobs: Iterable[Job]) -> None:
+    def _add(self, sequences: Iterable[Sequence]) -> None:
         accepted = []
-        for job in jobs:
-            if (adapter := job.task.adapter) and not adapter.is_loaded:
-                self.batcher.fail([job], RequestError(f"adapter {adapter.name!r} was unloaded"))
-            elif job.task.blocks and self.state.broken_transfer:
-                self.batcher.fail([job], self.state.refusal() or EngineStateError())
+        for sequence in sequences:
+            if (adapter := sequence.adapter) and not adapter.is_loaded:
+                self.batcher.fail(
+                    [sequence], RequestError(f"adapter {adapter.name!r} was unloaded")
+                )
+            elif sequence.is_awaited and self.state.broken_transfer:
+                self.batcher.fail([sequence], self.state.refusal() or EngineStateError())
             else:
-                accepted.append(job)
+                accepted.append(sequence)
         (self._held.extend if self.state.paused else self.batcher.add)(accepted)
 
     def _change(self, changes: dict[str, Any]) -> None:
         self.state = replace(self.state, **changes)
         if changes.get("broken_transfer") and (refusal := self.state.refusal()):
             # A caller that is blocked on tokens must not wait for a sender that may be gone.
-            self.batcher.fail([job for job in self.unfinished() if job.task.blocks], refusal)
+            self.batcher.fail(
+                [sequence for sequence in self.unfinished() if sequence.is_awaited], refusal
+            )
         held, self._held = self._held, []
-        self._add(job for job in held if job.ending is None)
+        self._add(sequence for sequence in held if sequence.ending is None)
 
     def _finish_drain(self) -> None:
         if self._drained is not None:

@@ -18,11 +18,12 @@ from rollout.engine.executor import Executor, LocalExecutor
 from rollout.engine.lifecycle import Lifecycle
 from rollout.engine.options import Options, check_vocab_limit, resolve_devices, resolve_dtype
 from rollout.engine.parallel.group import TPGroup
-from rollout.engine.sequence import NO_OUTPUT
-from rollout.engine.task import Job
+from rollout.engine.sequence import Output
+from rollout.engine.sequence import Sequence as EngineSequence
 from rollout.errors import EngineStateError, ModelError, WeightError
-from rollout.jobs import Jobs
+from rollout.inputs import InputProcessor
 from rollout.loading import FoundModel, find_model, load_draft
+from rollout.outputs import to_rollout, to_score
 from rollout.prompts import Prompt, Vocabulary, as_batch
 from rollout.request import Request
 from rollout.results import Rollout, Score
@@ -152,15 +153,15 @@ class Engine:
 
     @property
     def tokenizer(self) -> Any:
-        return self._jobs.vocabulary.tokenizer
+        return self._inputs.vocabulary.tokenizer
 
     @property
     def vocab_size(self) -> int:
-        return self._jobs.vocabulary.size
+        return self._inputs.vocabulary.size
 
     @property
     def max_model_len(self) -> int:
-        return self._jobs.max_length
+        return self._inputs.max_length
 
     def generate(
         self,
@@ -179,22 +180,23 @@ class Engine:
         """
         self._loop.require_other_thread()
         chat = ChatOptions.checked(tools, chat_template_kwargs)
-        orders = self._jobs.orders(as_batch(prompts, "prompts"), params, chat)
+        checked = self._inputs.check(as_batch(prompts, "prompts"), params, chat)
         self._loop.require_ready()  # Before any seed is taken.
         call = BlockingCall(self._loop)
         prompt_of = {
-            job: order.index
-            for order in orders
-            for job in self._jobs.samples(order, call, blocks=True)
+            sample: index
+            for index, each in enumerate(checked)
+            for sample in self._inputs.samples(each, call, awaited=True)
         }
-        done: dict[Job, Rollout] = {}
+        del checked
+        done: dict[EngineSequence, Rollout] = {}
 
-        def keep(job: Job) -> None:
-            done[job] = self._jobs.rollout(job, prompt_of[job])
-            job.output = NO_OUTPUT  # Or every output would be held twice.
+        def keep(sample: EngineSequence) -> None:
+            done[sample] = to_rollout(sample, prompt_of[sample], self._inputs.vocabulary)
+            sample.output = Output()  # Or every output would be held twice.
 
         call.run(list(prompt_of), keep, progress)
-        return [done[job] for job in prompt_of]
+        return [done[sample] for sample in prompt_of]
 
     def submit(
         self,
@@ -206,10 +208,10 @@ class Engine:
     ) -> Request:
         """Queues one prompt and returns at once, even while the engine is paused or asleep."""
         self._loop.commands.require_open()
-        (order,) = self._jobs.orders(
+        (checked,) = self._inputs.check(
             [prompt], params, ChatOptions.checked(tools, chat_template_kwargs)
         )
-        return Request(order, self._jobs, self._loop, self)
+        return Request(checked, self._inputs, self._loop, self)
 
     def logprob(
         self,
@@ -226,22 +228,30 @@ class Engine:
     ) -> list[Score]:
         """Scores each completion after its prompt, with the bits that `generate` reports."""
         self._loop.require_other_thread()
-        params = ScoringParams(temperature, top_logprobs, entropy, logprob_token_ids, adapter)
+        params = ScoringParams(
+            temperature=temperature,
+            top_logprobs=top_logprobs,
+            entropy=entropy,
+            logprob_token_ids=logprob_token_ids,
+            adapter=adapter,
+        )
         call = BlockingCall(self._loop)
         pairs = as_batch(prompts, "prompts"), as_batch(completions, "completions")
-        jobs = self._jobs.scorings(
+        sequences = self._inputs.scorings(
             *pairs, params, ChatOptions.checked(tools, chat_template_kwargs), call
         )
-        done: dict[Job, Score] = {}
+        done: dict[EngineSequence, Score] = {}
 
-        def keep(job: Job) -> None:
-            if job.ending is not None and job.ending.reason == "abort":
+        def keep(each: EngineSequence) -> None:
+            if each.ending is not None and each.ending.reason == "abort":
                 raise EngineStateError("scoring was aborted before it finished: call it again")
-            done[job] = self._jobs.score(job, self.version)
+            done[each] = to_score(each, self.version)
 
         self._loop.require_ready()
-        call.run([job for job in jobs if job.given is not None and len(job.given)], keep, False)
-        return [done.get(job) or self._jobs.score(job, self.version) for job in jobs]
+        call.run(
+            [each for each in sequences if len(each.token_ids()) > len(each.prompt)], keep, False
+        )
+        return [done.get(each) or to_score(each, self.version) for each in sequences]
 
     def update_weights(
         self,
@@ -343,7 +353,7 @@ class Engine:
         try:
             self._lifecycle.start()
             length = executor.max_model_len
-            self._jobs = Jobs(
+            self._inputs = InputProcessor(
                 Vocabulary(found.config.vocab_size, found.tokenizer, length), found.end_ids, length,
                 seed, executor.adapters, has_experts=bool(executor.outline[0].mixtures),
                 vocab_limit=vocab_limit,

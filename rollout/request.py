@@ -9,11 +9,10 @@ from functools import partial
 from typing import Any
 
 from rollout.engine.loop import Loop
-from rollout.engine.sequence import Output
-from rollout.engine.task import Job
-from rollout.jobs import Jobs, Order
+from rollout.engine.sequence import Sequence
+from rollout.inputs import InputProcessor
+from rollout.outputs import to_rollout
 from rollout.results import Rollout
-from rollout.sampling.draw import Draw
 from rollout.stream import Feed, Stream
 from rollout.threads import SafeFuture
 
@@ -26,10 +25,12 @@ class Request(SafeFuture[list[Rollout]]):
     Callbacks run on the engine's thread, so keep them short.
     """
 
-    def __init__(self, order: Order, jobs: Jobs, loop: Loop[Any], engine: object) -> None:
+    def __init__(
+        self, checked: Sequence, inputs: InputProcessor, loop: Loop[Any], engine: object
+    ) -> None:
         super().__init__()
-        self._loop, self._prompt = loop, order.prompt
-        self._collector = _Collector(self, order, jobs, engine)
+        self._loop, self._prompt = loop, checked.prompt
+        self._collector = _Collector(self, checked, inputs, engine)
         loop.submit(self._collector.samples).add_done_callback(self._collector.submitted)
 
     def abort(self) -> None:
@@ -45,7 +46,7 @@ class Request(SafeFuture[list[Rollout]]):
         """Iterates, with `for` or `async for`, over each sample's tokens from its first on."""
         collector = self._collector
         self._loop.post(lambda batcher: batcher.stream(collector.samples))
-        vocabulary, detokenizer = collector.jobs.vocabulary, None
+        vocabulary, detokenizer = collector.vocabulary, None
         if vocabulary.tokenizer is not None:
             detokenizer = partial(vocabulary.detokenizer, self._prompt)
         return Stream(collector.feed, detokenizer, self._loop.require_other_thread)
@@ -90,11 +91,13 @@ class _Callback:
 class _Collector:
     """Listens to a request's samples, and settles the request when the last one is over."""
 
-    def __init__(self, request: Request, order: Order, jobs: Jobs, engine: object) -> None:
+    def __init__(
+        self, request: Request, checked: Sequence, inputs: InputProcessor, engine: object
+    ) -> None:
         self._pending: tuple[Request, object] | None = (request, engine)  # Keeps the engine alive.
-        self.jobs = jobs
+        self.vocabulary = inputs.vocabulary
         self.feed = Feed()
-        self.samples = jobs.samples(order, self, blocks=False)
+        self.samples = inputs.samples(checked, self, awaited=False)
         self._left = len(self.samples)
 
     def submitted(self, outcome: Any) -> None:
@@ -102,23 +105,23 @@ class _Collector:
         if error := outcome.exception():
             self._settle(error, [])
 
-    def progressed(self, job: Job, news: Output) -> None:
-        assert isinstance(job.task.settings, Draw)
-        reason = None if job.ending is None else job.ending.reason
-        self.feed.append(job.task.settings.sample_index, news, reason)
+    def progressed(self, sequence: Sequence) -> None:
+        reason = None if sequence.ending is None else sequence.ending.reason
+        if len(news := sequence.output.take_news()) or reason:
+            self.feed.append(sequence.sample_index, news, reason)
 
-    def ended(self, job: Job) -> None:
-        self.progressed(job, job.output.after(job.task.streamed or 0))
+    def ended(self, sequence: Sequence) -> None:
+        self.progressed(sequence)
         self._left -= 1
         if self._left == 0:
             try:
-                rollouts = [self.jobs.rollout(sample, 0) for sample in self.samples]
+                rollouts = [to_rollout(sample, 0, self.vocabulary) for sample in self.samples]
             except Exception as error:
                 self._settle(error, [])
             else:
                 self._settle(None, rollouts)
 
-    def failed(self, job: Job, error: BaseException) -> None:
+    def failed(self, sequence: Sequence, error: BaseException) -> None:
         self._settle(error, [])
 
     def _settle(self, error: BaseException | None, rollouts: list[Rollout]) -> None:

@@ -184,7 +184,7 @@ class GroupEngine(Engine):
             return result
 
     def _known(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _FACTS if hasattr(self, "_jobs")}
+        return {name: getattr(self, name) for name in _FACTS if hasattr(self, "_inputs")}
 
     def _in_turn(self, entries: Iterator[Entry]) -> Iterator[Entry]:
         """No rank starts the trainer's next gather while one of ours is unfinished."""

@@ -84,14 +84,14 @@ class Stream:
             raise self._feed.error or end
         sample_index, news, finish_reason = self._feed.items[self._read]
         self._read += 1
-        tokens, text = news.tokens.tolist(), None
+        tokens, text = news["token_ids"].tolist(), None
         if self._texts is not None:
             text = self._texts[sample_index].add(tokens, final=finish_reason is not None)
         return Delta(
             sample_index=sample_index,
             token_ids=tokens,
-            logprobs=news.logprobs.tolist(),
-            versions=news.versions.tolist(),
+            logprobs=news["logprobs"].tolist(),
+            versions=news["versions"].tolist(),
             text=text,
             finish_reason=finish_reason,
         )

@@ -13,19 +13,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rollout.sampling.draw import Draw, LogitsRows
 from rollout.sampling.grammar import matcher_error
+from rollout.sampling.inputs import LogitsRows, Sample
 from rollout.sampling.mask import bit_words
 
 
 class GrammarState:
-    def __init__(self, draw: Draw, prompt: NDArray[np.int32]) -> None:
-        self.draw, self._length = draw, len(prompt)
-        self.spent = draw.thinking.after_prompt(prompt) if draw.thinking else None
-        self.matcher: Any = draw.grammar and draw.grammar.start()
+    def __init__(self, sample: Sample) -> None:
+        self.sample, self._length = sample, len(sample.prompt)
+        self.spent = sample.thinking.after_prompt(sample.prompt) if sample.thinking else None
+        self.matcher: Any = sample.grammar and sample.grammar.start()
         self.has_mask = False  # Whether the matcher has computed the mask for the next token.
-        if draw.grammar:
-            self._stop_bits = _bits_of(draw.stop_ids, draw.grammar.vocab_size)
+        if sample.grammar:
+            self._stop_bits = _bits_of(sample.stop_ids, sample.grammar.vocab_size)
 
     @property
     def is_answering(self) -> bool:
@@ -39,7 +39,7 @@ class GrammarState:
 
     def read(self, tokens: NDArray[np.int32]) -> None:
         """Reads on to the end of the sample's tokens. One that does not fit is a lasting error."""
-        thinking = self.draw.thinking
+        thinking = self.sample.thinking
         for length in range(self._length + 1, len(tokens) + 1):
             if (was_answering := self.is_answering) and not self.has_mask:
                 self.matcher.compute_bitmask()
@@ -50,9 +50,9 @@ class GrammarState:
 
     def finish(self, words: NDArray[np.uint32]) -> None:
         """Makes the matcher's bits this sample's. It stops on its own ids, and only when it may."""
-        thinking = self.draw.thinking
+        thinking = self.sample.thinking
         if self.is_answering and thinking and thinking.opening is not None:
-            _set_bit(words, thinking.opening, self._length == self.draw.prompt_length)
+            _set_bit(words, thinking.opening, self._length == len(self.sample.prompt))
         if self.is_answering and not self.matcher.is_error() and self.matcher.is_accepting():
             words |= self._stop_bits
         else:
@@ -62,61 +62,63 @@ class GrammarState:
 
 
 @dataclass(frozen=True)
-class Guidance:
-    limited: list[int]  # The lines that may draw only some ids,
+class Constraints:
+    limited: list[int]  # The rows of the logits that may draw only some ids,
     bits: NDArray[np.int32]  # and for each of them a bit per id.
-    forced: list[tuple[int, int]]  # (line, id)
+    forced: list[tuple[int, int]]  # (row of the logits, id)
 
 
-def guidance(
-    guides: Sequence[Any], lines: LogitsRows, which: NDArray[np.int64], vocab_size: int
-) -> Guidance:
-    """Takes the lines depth by depth, so that each depth's masks are computed side by side."""
+def constraints(
+    states: Sequence[Any], batch: LogitsRows, which: NDArray[np.int64], vocab_size: int
+) -> Constraints:
+    """Goes depth by depth, so that the masks of each depth are computed side by side."""
     bits = np.empty((len(which), bit_words(vocab_size)), np.uint32)
     limited: list[int] = []
     forced: list[tuple[int, int]] = []
     forks: dict[int, GrammarState] = {}
-    depths = lines.depths[which]
+    depths = batch.depths[which]
     for depth in range(depths.max() + 1):
         at, bound = which[depths == depth], []
-        for line, row, position in np.column_stack(
-            (at, lines.rows[at], lines.positions[at])
+        for index, row, position in np.column_stack(
+            (at, batch.rows[at], batch.positions[at])
         ).tolist():
             if depth == 1:
-                forks[row] = guides[row].fork()
-            guide = forks[row] if depth else guides[row]
-            guide.read(lines.text[row, :position])
-            if (thinking := guide.draw.thinking) and thinking.forces(guide.spent):
-                forced.append((line, thinking.closing))
-            elif guide.matcher:
-                bound.append(guide)
-                limited.append(line)
+                forks[row] = states[row].fork()
+            state = forks[row] if depth else states[row]
+            state.read(batch.token_ids[row, :position])
+            if (thinking := state.sample.thinking) and thinking.forces(state.spent):
+                forced.append((index, thinking.closing))
+            elif state.matcher:
+                bound.append(state)
+                limited.append(index)
         _fill(bound, bits[len(limited) - len(bound) : len(limited)])
-    return Guidance(limited, bits[: len(limited)].view(np.int32), forced)
+    return Constraints(limited, bits[: len(limited)].view(np.int32), forced)
 
 
-def grammar_failure(draw: Draw, tokens: NDArray[np.int32]) -> str | None:
+def grammar_failure(sample: Sample, tokens: NDArray[np.int32]) -> str | None:
     """Why the grammar lets no token follow these, if it does not."""
-    if draw.grammar is None:
+    if sample.grammar is None:
         return None
-    guide = GrammarState(draw, tokens[: draw.prompt_length])
-    guide.read(tokens)
-    _fill([guide], bits := np.empty((1, bit_words(draw.grammar.vocab_size)), np.uint32))
-    if guide.matcher.is_error():
-        return f"{draw.grammar.name} could not be followed: {matcher_error(guide.matcher)}"
+    state = GrammarState(sample)
+    state.read(tokens)
+    _fill([state], bits := np.empty((1, bit_words(sample.grammar.vocab_size)), np.uint32))
+    if state.matcher.is_error():
+        return f"{sample.grammar.name} could not be followed: {matcher_error(state.matcher)}"
     if not bits.any():
-        return f"{draw.grammar.name} needs a stop id or the opening thinking token within its text"
+        return (
+            f"{sample.grammar.name} needs a stop id or the opening thinking token within its text"
+        )
     return None
 
 
-def _fill(guides: list[Any], bits: NDArray[np.uint32]) -> None:
-    is_answering = np.array([each.is_answering for each in guides], bool)
+def _fill(states: list[Any], bits: NDArray[np.uint32]) -> None:
+    is_answering = np.array([each.is_answering for each in states], bool)
     bits[~is_answering] = 2**32 - 1
-    if matchers := [each.matcher for each in guides if each.is_answering]:
-        bits[is_answering] = guides[0].draw.grammar.masks(matchers)
-    for guide, words in zip(guides, bits, strict=True):
-        guide.has_mask = True
-        guide.finish(words)
+    if matchers := [each.matcher for each in states if each.is_answering]:
+        bits[is_answering] = states[0].sample.grammar.masks(matchers)
+    for state, words in zip(states, bits, strict=True):
+        state.has_mask = True
+        state.finish(words)
 
 
 def _bits_of(ids: Collection[int], vocab_size: int) -> NDArray[np.uint32]:

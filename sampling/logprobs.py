@@ -10,12 +10,12 @@ from rollout.kernels.backend import Backend
 
 
 class Report(NamedTuple):
-    """One line per token, as tensors or as arrays. A NaN logprob marks broken logits."""
+    """One row per token, as tensors or as arrays. A NaN logprob marks broken logits."""
 
-    ids: Any  # int32 [lines, 1 + top]: the token, and then the likeliest ids.
-    logprobs: Any  # float32 [lines, 1 + top + chosen]: of those, and then of the chosen ids.
-    entropy: Any = None  # float32 [lines]
-    kept: Any = None  # int32 [lines, words]: a bit for each id that could have been drawn.
+    ids: Any  # int32 [rows, 1 + top]: the token, and then the likeliest ids.
+    logprobs: Any  # float32 [rows, 1 + top + chosen]: of those, and then of the chosen ids.
+    entropy: Any = None  # float32 [rows]
+    kept: Any = None  # int32 [rows, words]: a bit for each id that could have been drawn.
 
     @classmethod
     def joined(cls, parts: list["Report"]) -> "Report":

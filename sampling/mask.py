@@ -19,7 +19,7 @@ def bit_words(vocab_size: int) -> int:
 
 
 def pack(kept: Tensor) -> Tensor:
-    """From bool [lines, vocabulary] to int32 [lines, words]."""
+    """From bool [rows, vocabulary] to int32 [rows, words]."""
     kept = F.pad(kept, (0, -kept.shape[1] % 32)) if kept.shape[1] % 32 else kept
     shifted = kept.view(torch.uint8).view(len(kept), -1, 8) << _places(kept.device)
     return shifted.sum(2, dtype=torch.uint8).view(torch.int32)
@@ -35,16 +35,16 @@ def _places(device: torch.device) -> Tensor:
 
 
 def compact(bits: NDArray[np.int32]) -> list[NDArray[np.int32]]:
-    """Each line as a run of a `Mask`: its ids if they are fewer than its words, or else those."""
-    lines, width = bits.shape
-    line, word = np.divmod(np.flatnonzero(bits != 0), width)
-    used = bits[line, word].view(np.uint32)
-    counts = np.bincount(line, np.bitwise_count(used), lines).astype(np.int64)
+    """Each row as a run of a `Mask`: its ids if they are fewer than its words, or else those."""
+    rows, width = bits.shape
+    row, word = np.divmod(np.flatnonzero(bits != 0), width)
+    used = bits[row, word].view(np.uint32)
+    counts = np.bincount(row, np.bitwise_count(used), rows).astype(np.int64)
     is_listed = counts < width
-    listed = is_listed[line]
+    listed = is_listed[row]
     nth, bit = np.divmod(_ids_in(used[listed]), 32)
     runs = np.split((word[listed][nth] * 32 + bit).astype(np.int32), np.cumsum(counts * is_listed))
-    return [runs[each] if is_listed[each] else bits[each] for each in range(lines)]
+    return [runs[each] if is_listed[each] else bits[each] for each in range(rows)]
 
 
 def _ids_in(words: NDArray[Any]) -> NDArray[np.int32]:

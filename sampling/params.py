@@ -124,23 +124,15 @@ class SamplingParams:
             )
 
 
-@dataclass(frozen=True)
-class ScoringParams:
-    temperature: float = 1.0
-    top_logprobs: int = 0
+@dataclass(frozen=True, kw_only=True)
+class ScoringParams(SamplingParams):
+    """Scoring reads the temperature, the adapter and what is to be reported."""
+
     entropy: bool = False
-    logprob_token_ids: Sequence[int] = ()
-    adapter: str | None = None
 
     def __post_init__(self) -> None:
-        _store(
-            self,
-            temperature=_temperature(self.temperature),
-            top_logprobs=checks.integer("top_logprobs", self.top_logprobs, 0),
-            entropy=checks.flag("entropy", self.entropy),
-            logprob_token_ids=_ids("logprob_token_ids", self.logprob_token_ids, limits.LISTED_IDS),
-            adapter=_optional_text("adapter", self.adapter, limits.TEXT_CHARACTERS),
-        )
+        super().__post_init__()
+        _store(self, entropy=checks.flag("entropy", self.entropy))
 
 
 def has_penalty(params: SamplingParams) -> bool:

@@ -11,10 +11,11 @@ from torch import Tensor
 from rollout.kernels.backend import Backend
 from rollout.kernels.cuda.copies import upload
 from rollout.kernels.history import history_hash, history_terms
-from rollout.sampling.draw import Draw, LogitsRows
+from rollout.sampling.inputs import LogitsRows, Sample
 from rollout.sampling.logits_processors import LogitsProcessors
 from rollout.sampling.logprobs import Report, logit_scale, report
 from rollout.sampling.mask import pack
+from rollout.sampling.noise import stream_key
 from rollout.sampling.params import SamplingParams
 
 _SETTINGS = np.dtype(
@@ -49,17 +50,24 @@ class Sampler:
         self._chosen = [np.empty(0, np.int32)] * len(state)
         # The part of each history that the host holds.
         self._unsent = np.zeros(len(state), np.int64)
-        self.steering = LogitsProcessors(len(state))
+        self._processors = LogitsProcessors(len(state))
 
-    def admit(self, arrivals: Sequence[tuple[int, Draw, NDArray[np.int32]]]) -> None:
-        """Starts each (row, draw, tokens so far)."""
-        for row, draw, past in arrivals:
-            self._settings[row], self._unsent[row] = self._row_settings(draw.params), 0
-            self.steering.admit(row, draw, past)
-            self._chosen[row] = np.array(draw.params.logprob_token_ids, np.int32)
-        states = [(row, draw.stream, history_hash(past), past[-1]) for row, draw, past in arrivals]
+    def admit(self, arrivals: Sequence[tuple[int, Sample, NDArray[np.int32]]]) -> None:
+        """Starts each (row, sample, tokens so far)."""
+        for row, sample, _ in arrivals:
+            self._settings[row], self._unsent[row] = self._row_settings(sample.params), 0
+            self._processors.admit(row, sample)
+            self._chosen[row] = np.array(sample.params.logprob_token_ids, np.int32)
+        states = [
+            (row, stream_key(sample.seed, sample.sample_index), history_hash(past), past[-1])
+            for row, sample, past in arrivals
+        ]
         sent = upload(np.array(states, np.int64), self._state.device)
         self._state.index_copy_(0, sent[:, 0], sent[:, 1:])
+
+    def needs_token_ids(self, rows: NDArray[np.int64]) -> bool:
+        """Whether these rows' penalties, grammars or budgets read their tokens on the host."""
+        return bool(self._processors.reads_token_ids[rows].any())
 
     def last_tokens(self, rows: Tensor) -> Tensor:
         return self._state[:, 2].index_select(0, rows)
@@ -70,13 +78,13 @@ class Sampler:
         """Takes the tokens that were drawn after accepted drafts, which the device passed over."""
         np.add.at(self._unsent, rows, history_terms(positions, tokens))
 
-    def sample(self, logits: Tensor, lines: LogitsRows) -> Report:
-        """Draws one token per line. May change `logits`."""
-        backend, settings = self._backend, self._settings[lines.rows]
-        on_device = self._upload(settings, row=lines.rows, position=lines.positions)
+    def sample(self, logits: Tensor, batch: LogitsRows) -> Report:
+        """Draws one token for each row of the logits. May change `logits`."""
+        backend, settings = self._backend, self._settings[batch.rows]
+        on_device = self._upload(settings, row=batch.rows, position=batch.positions)
         reports_filtered = settings["reports_filtered"] > 0
 
-        allowed = self.steering.steered(logits, lines)
+        allowed = self._processors.apply(logits, batch)
         if allowed is not logits and reports_filtered.any():
             torch.where(on_device["reports_filtered"][:, None] > 0, allowed, logits, out=logits)
         cutoff = report_cutoff = None
@@ -87,19 +95,19 @@ class Sampler:
                 report_cutoff = cutoff.masked_fill(on_device["reports_filtered"] == 0, -torch.inf)
 
         tokens = backend.draw(
-            allowed, on_device["draw_scale"], cutoff, self._keys(lines, on_device)
+            allowed, on_device["draw_scale"], cutoff, self._keys(batch, on_device)
         )
         advancing = on_device["row"], on_device["position"], tokens
-        if lines.depths.any():
-            firsts = upload(np.flatnonzero(lines.depths == 0), logits.device)
+        if batch.depths.any():
+            firsts = upload(np.flatnonzero(batch.depths == 0), logits.device)
             advancing = advancing[0][firsts], advancing[1][firsts], tokens[firsts]
         backend.advance(self._state, *advancing)
 
         chosen, kept = None, None
         if count := settings["chosen_count"].max():
             table = np.zeros((len(settings), count), np.int32)
-            for line in np.flatnonzero(settings["chosen_count"]).tolist():
-                table[line, : settings["chosen_count"][line]] = self._chosen[lines.rows[line]]
+            for at in np.flatnonzero(settings["chosen_count"]).tolist():
+                table[at, : settings["chosen_count"][at]] = self._chosen[batch.rows[at]]
             chosen = upload(table, logits.device)
         if settings["returns_mask"].any():
             kept = _kept(allowed, cutoff, on_device["draw_scale"] == 0, tokens)
@@ -115,14 +123,14 @@ class Sampler:
             result.logprobs.masked_fill_(replace & (ids == tokens[:, None]), 0)
         return result._replace(kept=kept)
 
-    def _keys(self, lines: LogitsRows, on_device: dict[str, Tensor]) -> Tensor:
-        """A line after drafted tokens gets the noise that it would have had if they were drawn."""
+    def _keys(self, batch: LogitsRows, on_device: dict[str, Tensor]) -> Tensor:
+        """A draw after drafted tokens gets the noise that it would have had if they were drawn."""
         keys = self._state.index_select(0, on_device["row"])[:, :2]
-        unsent = self._unsent[lines.rows]
-        if lines.depths.any():
-            before = lines.positions - 1
-            sums = history_terms(before, lines.text[lines.rows, before]).cumsum()
-            unsent += sums - sums[np.arange(len(sums)) - lines.depths]
+        unsent = self._unsent[batch.rows]
+        if batch.depths.any():
+            before = batch.positions - 1
+            sums = history_terms(before, batch.token_ids[batch.rows, before]).cumsum()
+            unsent += sums - sums[np.arange(len(sums)) - batch.depths]
         if unsent.any():
             keys[:, 1].add_(upload(unsent, keys.device))
         return keys
@@ -155,7 +163,7 @@ class Sampler:
 
 
 def _kept(allowed: Tensor, cutoff: Tensor | None, is_greedy: Tensor, tokens: Tensor) -> Tensor:
-    """The bits of the ids that each line could have drawn. A greedy line had only one."""
+    """The bits of the ids that each row could have drawn. A greedy one had only one."""
     least = torch.finfo(torch.float32).min
     floor = allowed.new_full(tokens.shape, least) if cutoff is None else cutoff.clamp_min(least)
     kept = allowed >= floor.masked_fill_(is_greedy, torch.inf)[:, None]

@@ -21,8 +21,8 @@ def end_ids(*sources: object) -> tuple[int, ...]:
 class StopStrings:
     """Follows one sample's text."""
 
-    def __init__(self, strings: Sequence[str], detokenizer: Detokenizer) -> None:
-        self._strings, self._detokenizer = strings, detokenizer
+    def __init__(self, strings: Sequence[str], detokenizer: Detokenizer, min_tokens: int) -> None:
+        self._strings, self._detokenizer, self._min_tokens = strings, detokenizer, min_tokens
         self._longest = max(map(len, strings))
         self._tail, self._read = "", 0
 
@@ -31,6 +31,8 @@ class StopStrings:
 
         Each call's output must be longer than the one before.
         """
+        if len(output) <= self._min_tokens:
+            return None
         *earlier, last = output[self._read :].tolist()
         before = (self._tail + self._detokenizer.add(earlier))[-self._longest :]
         self._tail, self._read = before + self._detokenizer.add([last]), len(output)

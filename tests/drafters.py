@@ -4,7 +4,6 @@ import numpy as np
 
 from rollout.engine.drafting.cost import StepCost
 from rollout.engine.drafting.drafter import DEPTH
-from rollout.engine.execution.model_runner import arriving_draws
 from tests.tiny import VOCAB, open_engine
 
 
@@ -22,8 +21,8 @@ class Oracle:
         self._rng = np.random.default_rng(0)
 
     def follow(self, plan, hidden):
-        for row, draw, past in arriving_draws(plan):
-            key = tuple(past[: draw.prompt_length].tolist()), draw.seed, draw.sample_index
+        for row, sample, _ in plan.new_samples():
+            key = tuple(sample.prompt.tolist()), sample.seed, sample.sample_index
             self._rows[row] = self._answers.get(key, [])
 
     def learn(self, drawn, logprobs):
@@ -49,7 +48,7 @@ def open_speculating(model, device, drafter="suffix", **options):
 
     def install(core):
         speculator = core._speculator
-        speculator._cost = StepCost(fixed=1, per_line=1e-3)
+        speculator._cost = StepCost(fixed=1, per_entry=1e-3)
         speculator.drafter = speculator.drafter if is_ours else drafter
 
     engine._loop.call(install)

@@ -23,7 +23,7 @@ class Found(NamedTuple):
 
 
 class Corpus:
-    """A ring of tokens, in which each points to the next of its own text, and a hash index.
+    """A ring of tokens, in which each points to the next of its own sequence, and a hash index.
 
     New tokens overwrite the oldest, and a new index entry whatever shared its cell. Memory is
     41 bytes for each token of capacity.
@@ -41,7 +41,7 @@ class Corpus:
     def find(self, last: Tokens, scopes: NDArray[np.int64]) -> Found:
         """Looks up the contexts that end with these tokens, each among the text of its scope."""
         places = np.maximum(last.positions[:, None] - np.arange(ORDERS[-1]), 0)
-        terms = (last.text[last.rows[:, None], places] + 1) * self._factors[:-1]
+        terms = (last.token_ids[last.rows[:, None], places] + 1) * self._factors[:-1]
         keys = terms.cumsum(1)[:, ORDERS - 1] + scopes[:, None]
         keys = (keys ^ keys >> 29) * self._factors[-1]
         cells, checks = (keys >> 16 & _SERIAL) % len(self._index), keys & ~_SERIAL

@@ -16,30 +16,30 @@ class StepCost:
     """In seconds, on an H100 or on two CPU cores. Only their ratios matter, and only to speed."""
 
     fixed: float
-    per_line: float
-    tile: int = 1  # Lines are padded to a multiple of this.
+    per_entry: float
+    tile: int = 1  # Entries are padded to a multiple of this.
     per_tile: float = 0.0
     stall: float = 0.0  # What the device idles for when the host cannot plan ahead of it.
 
     @classmethod
     def of(cls, model: Decoder) -> "StepCost":
-        """A line mostly goes to experts of its own, so it pays for reading them."""
+        """An entry mostly goes to experts of its own, so it pays for reading them."""
         layers, hidden = len(model.blocks), model.head.shape[1]
         routed = sum(3 * hidden * each.inner * each.count for each in model.mixtures)
         weights = model.head.numel() + sum(each.weight.numel() for each in model.linears)
         if not model.head.is_cuda:
             fixed = weights * 4.5e-10 + layers * 5e-4
-            per_line = model.vocab_size * 8e-9 + layers * 1e-5 + routed * 4e-10
-            return cls(fixed, per_line, 16, weights * 3.5e-10)
+            per_entry = model.vocab_size * 8e-9 + layers * 1e-5 + routed * 4e-10
+            return cls(fixed, per_entry, 16, weights * 3.5e-10)
         per_weight = model.head.itemsize / 2.8e12
-        per_line = weights * 1.3e-15 + model.vocab_size * 5e-12 + layers * 3e-7
+        per_entry = weights * 1.3e-15 + model.vocab_size * 5e-12 + layers * 3e-7
         device = weights * per_weight + layers * 22e-6
         stall = min(device, _HOST_SECONDS / 2)  # The other half runs after the launch anyway.
-        return cls(max(device, _HOST_SECONDS), per_line + routed * per_weight, stall=stall)
+        return cls(max(device, _HOST_SECONDS), per_entry + routed * per_weight, stall=stall)
 
-    def seconds(self, lines: NDArray[np.int64]) -> NDArray[np.float64]:
-        tiles = -(-lines // self.tile)
-        return np.asarray(self.fixed + self.per_line * lines + self.per_tile * tiles)
+    def seconds(self, entries: NDArray[np.int64]) -> NDArray[np.float64]:
+        tiles = -(-entries // self.tile)
+        return np.asarray(self.fixed + self.per_entry * entries + self.per_tile * tiles)
 
 
 def worthwhile_counts(

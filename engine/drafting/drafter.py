@@ -7,7 +7,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rollout.engine.scheduling.plan import Plan
-from rollout.engine.task import Task
 
 DEPTH = 15
 """The most tokens drafted for a row in one step. With the row's own they fill a matmul tile."""
@@ -18,7 +17,7 @@ class Tokens(NamedTuple):
 
     rows: NDArray[np.int64]
     positions: NDArray[np.int64]
-    text: NDArray[np.int32]  # [every row, places]
+    token_ids: NDArray[np.int32]  # [every row, positions]
 
 
 class Drafter(Protocol):
@@ -29,7 +28,7 @@ class Drafter(Protocol):
     def seconds_per_depth(self) -> float:
         """What `draft` takes for each token of its longest draft."""
 
-    def follow(self, plan: Plan[Task], hidden: Tensor) -> None:
+    def follow(self, plan: Plan, hidden: Tensor) -> None:
         """Sees each step as it is launched, and the policy's hidden states for its tokens."""
 
     def learn(self, drawn: Tokens, logprobs: NDArray[np.float32]) -> None:

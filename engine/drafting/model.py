@@ -13,13 +13,12 @@ from torch import Tensor
 
 from rollout.engine.drafting.cost import StepCost
 from rollout.engine.drafting.drafter import DEPTH, Tokens
-from rollout.engine.execution.model_runner import ModelRunner, arriving_draws
+from rollout.engine.execution.model_runner import ModelRunner
 from rollout.engine.execution.step_output import StepOutput
-from rollout.engine.scheduling.plan import LAST_DRAWN, Plan
+from rollout.engine.scheduling.plan import LAST_DRAWN, NO_LORA, Plan
 from rollout.engine.scheduling.scheduler import Limits
-from rollout.engine.task import Task
+from rollout.engine.sequence import Sequence
 from rollout.kernels.layout import PAGE, unroll
-from rollout.sampling.draw import Draw
 from rollout.sampling.params import SamplingParams
 
 _FIRST_GUESS = 0.75
@@ -32,21 +31,21 @@ class ModelDrafter:
         self._runner, self._limits = runner, limits
         cost = StepCost.of(runner.model)
         self.seconds_per_depth = max(float(cost.seconds(np.array(1))), cost.stall / 2)
-        self._draws: dict[int, Draw] = {}
-        self._computed = np.zeros(limits.rows, np.int64)  # Tokens whose KV this model has.
-        self._drafted_at = np.zeros(limits.rows, np.int64)
-        self._drafts = np.full((limits.rows, DEPTH + 1), -1, np.int32)
-        self._tallies = np.zeros((limits.rows + 1, 2))  # (hits, trials) by row, and then of all.
+        self._samples: dict[int, Sequence] = {}
+        self._computed = np.zeros(limits.table_rows, np.int64)  # Tokens whose KV this model has.
+        self._drafted_at = np.zeros(limits.table_rows, np.int64)
+        self._drafts = np.full((limits.table_rows, DEPTH + 1), -1, np.int32)
+        self._tallies = np.zeros((limits.table_rows + 1, 2))  # (hits, trials) by row, then of all.
 
-    def follow(self, plan: Plan[Task], hidden: Tensor) -> None:
-        for row, draw, _ in arriving_draws(plan):
-            self._draws[row], self._computed[row] = draw, 0
+    def follow(self, plan: Plan, hidden: Tensor) -> None:
+        for row, sample, _ in plan.new_samples():
+            self._samples[row], self._computed[row] = _unprocessed(sample), 0
             self._drafts[row], self._tallies[row] = -1, 0
 
     def learn(self, drawn: Tokens, logprobs: NDArray[np.float32]) -> None:
-        (rows, positions, text), tallies = drawn, self._tallies
+        (rows, positions, token_ids), tallies = drawn, self._tallies
         guesses = self._drafts[rows, np.clip(positions - self._drafted_at[rows], 0, DEPTH)]
-        results = np.column_stack((guesses == text[rows, positions], guesses >= 0))
+        results = np.column_stack((guesses == token_ids[rows, positions], guesses >= 0))
         np.add.at(tallies, rows, results)
         tallies[-1] += results.sum(0)
         tallies *= _FADING * _TRIALS_KEPT / np.maximum(tallies[:, 1:], _TRIALS_KEPT)
@@ -66,24 +65,24 @@ class ModelDrafter:
     ) -> NDArray[np.int32]:
         drafts, some = np.zeros((len(counts), counts.max()), np.int32), np.flatnonzero(counts)
         rows, positions = last.rows[some], last.positions[some]
-        last, counts, pages = Tokens(rows, positions, last.text), counts[some], pages[some]
+        last, counts, pages = Tokens(rows, positions, last.token_ids), counts[some], pages[some]
         self._runner.sampler.admit(
             [
-                (row, _unsteered(self._draws[row]), last.text[row, : position + 1])
+                (row, self._samples[row], last.token_ids[row, : position + 1])
                 for row, position in zip(rows.tolist(), positions.tolist(), strict=True)
             ]
         )
-        handles = [self._catch_up(last, pages)]
+        outputs = [self._catch_up(last, pages)]
         for depth in range(1, counts.max()):  # Each reads the token before it on the device.
             on = counts > depth
             unseen = np.full(on.sum(), LAST_DRAWN, np.int32)
             plan = _plan(rows[on], positions[on] + depth, np.ones_like(rows[on]), pages[on], unseen)
-            handles.append(self._run(replace(plan, drawing=np.arange(len(unseen))), last))
-        for depth, handle in enumerate(handles):
-            handle.wait()
-            drawn = handle.drawn()
+            outputs.append(self._run(replace(plan, drawing=np.arange(len(unseen))), last))
+        for depth, output in enumerate(outputs):
+            output.wait()
+            drawn = output.drawn()
             assert drawn is not None
-            drafts[some[counts > depth], depth] = np.maximum(drawn.ids[:, 0], 0)
+            drafts[some[counts > depth], depth] = np.maximum(drawn[0], 0)
 
         self._computed[rows], self._drafted_at[rows] = positions + counts, positions + 1
         is_drafted = np.arange(drafts.shape[1]) < counts[:, None]
@@ -95,12 +94,12 @@ class ModelDrafter:
         (rows, positions, _), limits = last, self._limits
         starts = self._known_prefixes(last, pages)
         # As many tokens as a decode step holds can wait for the last one, which a graph runs.
-        while (behind := positions - starts).sum() + len(rows) > limits.lines:
+        while (behind := positions - starts).sum() + len(rows) > limits.entries:
             counts = np.diff(np.minimum(behind.cumsum(), limits.step_tokens), prepend=0)
             on = counts > 0
             entry, nth = unroll(counts)
             tokens = self._known(last, rows[entry], starts[entry] + nth)
-            self._runner.launch(_plan(rows[on], starts[on], counts[on], pages[on], tokens))
+            self._runner.forward(_plan(rows[on], starts[on], counts[on], pages[on], tokens))
             starts += counts
         entry, nth = unroll(behind + 1)
         at = rows[entry], starts[entry] + nth
@@ -120,10 +119,10 @@ class ModelDrafter:
         self, last: Tokens, rows: NDArray[np.int64], positions: NDArray[np.int64]
     ) -> NDArray[np.int32]:
         """The policy's vocabulary may be padded further than this model's."""
-        return np.minimum(last.text[rows, positions], self._runner.model.vocab_size - 1)
+        return np.minimum(last.token_ids[rows, positions], self._runner.model.vocab_size - 1)
 
-    def _run(self, plan: Plan[Task], last: Tokens) -> StepOutput:
-        return self._runner.finish(plan, self._runner.launch(plan), last.text)
+    def _run(self, plan: Plan, last: Tokens) -> StepOutput:
+        return self._runner.sample(plan, self._runner.forward(plan), last.token_ids)
 
 
 def _plan(
@@ -132,15 +131,17 @@ def _plan(
     counts: NDArray[np.int64],
     pages: NDArray[np.int32],
     tokens: NDArray[np.int32],
-) -> Plan[Task]:
+) -> Plan:
     zeros = np.zeros_like(rows)
-    return Plan(rows, zeros, starts, counts, zeros, pages, tokens, drawing=zeros[:0])
+    return Plan(
+        rows, zeros, starts, counts, zeros, zeros + NO_LORA, pages, tokens, drawing=zeros[:0]
+    )
 
 
-def _unsteered(draw: Draw) -> Draw:
-    """LogitsProcessors would need each drafted token on the host before the next is drawn."""
-    own = draw.params
+def _unprocessed(sample: Sequence) -> Sequence:
+    """Logits processors would need each drafted token on the host before the next is drawn."""
+    own = sample.params
     params = SamplingParams(
         temperature=own.temperature, top_k=own.top_k, top_p=own.top_p, min_p=own.min_p
     )
-    return Draw(params, draw.seed, draw.sample_index, frozenset(), draw.prompt_length)
+    return Sequence(sample.prompt, params, seed=sample.seed, sample_index=sample.sample_index)

@@ -11,49 +11,69 @@ from rollout.engine.drafting.suffix import SuffixDrafter
 from rollout.engine.execution.worker import Worker
 from rollout.engine.scheduling.plan import Plan
 from rollout.engine.scheduling.scheduler import Scheduler
-from rollout.engine.task import Task
+from rollout.sampling.sampler import Sampler
 
 
 class Speculator:
     """Drafting needs every token so far, and the next plan needs the outcome. So a step with drafts
     overlaps no other, and the rest overlap as they do without speculation."""
 
-    def __init__(self, drafter: Drafter, cost: StepCost) -> None:
-        self.drafter, self._cost = drafter, cost
+    def __init__(self, drafter: Drafter, cost: StepCost, sampler: Sampler) -> None:
+        self.drafter, self._cost, self._sampler = drafter, cost, sampler
         self._decoding: NDArray[np.int64] | None = None  # The rows, if the last step only decoded.
 
     @classmethod
     def of(cls, worker: Worker) -> "Speculator | None":
         if not (limits := worker.limits).speculates:
             return None
-        drafter = ModelDrafter(worker.draft, limits) if worker.draft else SuffixDrafter(limits.rows)
-        return cls(drafter, StepCost.of(worker.policy.model))
+        drafter = (
+            ModelDrafter(worker.draft, limits) if worker.draft else SuffixDrafter(limits.table_rows)
+        )
+        return cls(drafter, StepCost.of(worker.policy.model), worker.policy.sampler)
 
-    def follow(self, plan: Plan[Task], hidden: Tensor) -> None:
+    def follow(self, plan: Plan, hidden: Tensor) -> None:
         self._decoding = plan.rows[plan.depths == 0] if plan.only_decodes else None
         self.drafter.follow(plan, hidden)
 
-    def is_worth_a_wait(self, scheduler: Scheduler[Task]) -> bool:
+    def learn(
+        self,
+        plan: Plan,
+        kept: NDArray[np.int64],
+        logprobs: NDArray[np.float32],
+        scheduler: Scheduler,
+    ) -> None:
+        """Takes the drawing entries whose tokens the scheduler has just kept."""
+        entries, token_ids = plan.drawing[kept], scheduler.token_ids
+        rows, positions = plan.rows[entries], plan.ends[entries]
+        if (late := plan.depths[entries] > 0).any():
+            self._sampler.accept(
+                rows[late], positions[late], token_ids[rows[late], positions[late]]
+            )
+        self.drafter.learn(Tokens(rows, positions, token_ids), logprobs[kept])
+
+    def is_worth_a_wait(self, scheduler: Scheduler) -> bool:
         """Whether the tokens so far promise drafts that repay waiting for the step in flight."""
         if (rows := self._decoding) is None:
             return False
-        last = Tokens(rows, scheduler.known_lengths(rows) - 1, scheduler.text)
+        last = Tokens(rows, scheduler.known_lengths(rows) - 1, scheduler.token_ids)
         return bool(self._counts(last, scheduler, stalls=2).any())
 
-    def extend(self, plan: Plan[Task], scheduler: Scheduler[Task]) -> Plan[Task]:
+    def extend(self, plan: Plan, scheduler: Scheduler) -> Plan:
         """No other plan may be out."""
         if not plan.only_decodes:
             return plan
-        last = Tokens(plan.rows, plan.starts, scheduler.text)
+        last = Tokens(plan.rows, plan.starts, scheduler.token_ids)
         if not (counts := self._counts(last, scheduler, stalls=1)).any():
             return plan
         plan, counts = scheduler.reserve(plan, counts)
         if not counts.any():
             return plan
-        return scheduler.add_drafts(plan, counts, self.drafter.draft(last, counts, plan.pages))
+        return scheduler.add_drafts(
+            plan, counts, self.drafter.draft(last, counts, plan.block_table)
+        )
 
-    def _counts(self, last: Tokens, scheduler: Scheduler[Task], stalls: int) -> NDArray[np.int64]:
-        if (spare := scheduler.limits.lines - len(last.rows)) == 0:
+    def _counts(self, last: Tokens, scheduler: Scheduler, stalls: int) -> NDArray[np.int64]:
+        if (spare := scheduler.limits.entries - len(last.rows)) == 0:
             return np.zeros_like(last.rows)
         chances, per_depth = self.drafter.chances(last), self.drafter.seconds_per_depth
         return worthwhile_counts(

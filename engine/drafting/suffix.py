@@ -11,9 +11,7 @@ from torch import Tensor
 
 from rollout.engine.drafting.corpus import ORDERS, Corpus, Found
 from rollout.engine.drafting.drafter import DEPTH, Tokens
-from rollout.engine.execution.model_runner import arriving_draws
 from rollout.engine.scheduling.plan import Plan
-from rollout.engine.task import Task
 
 # A token's kind is 0 for none, 1 if it was given, or from 2 up by how likely it was when drawn.
 _GIVEN = 1
@@ -39,16 +37,16 @@ class SuffixDrafter:
         self._hits, self._trials = np.zeros((2, 2, len(ORDERS), _KINDS))
         self._runs = np.empty((0, DEPTH), np.int64)
 
-    def follow(self, plan: Plan[Task], hidden: Tensor) -> None:
-        for row, draw, past in arriving_draws(plan):
-            self._scopes[row] = zlib.crc32(past[: draw.prompt_length].tobytes())
-            self._is_greedy[row], self._newest[row] = draw.params.temperature == 0, 0
+    def follow(self, plan: Plan, hidden: Tensor) -> None:
+        for row, sequence, past in plan.new_samples():
+            self._scopes[row] = zlib.crc32(sequence.prompt.tobytes())
+            self._is_greedy[row], self._newest[row] = sequence.params.temperature == 0, 0
             self._read(row, past[-min(self._corpus.capacity // 2, 1 << 15) :])
 
     def learn(self, drawn: Tokens, logprobs: NDArray[np.float32]) -> None:
-        corpus, (rows, positions, text) = self._corpus, drawn
-        tokens = text[rows, positions]
-        found = corpus.find(Tokens(rows, positions - 1, text), self._scopes[rows])
+        corpus, (rows, positions, token_ids) = self._corpus, drawn
+        tokens = token_ids[rows, positions]
+        found = corpus.find(Tokens(rows, positions - 1, token_ids), self._scopes[rows])
         order, slots = _longest(found, corpus.nowhere)
         guess = self._is_greedy[rows], order, corpus.kinds[slots]
         np.add.at(self._trials, guess, 1)
@@ -75,16 +73,16 @@ class SuffixDrafter:
     ) -> NDArray[np.int32]:
         return self._corpus.tokens[self._runs[:, : counts.max()]]
 
-    def _read(self, row: int, text: NDArray[np.int32]) -> None:
+    def _read(self, row: int, token_ids: NDArray[np.int32]) -> None:
         """Files text that a row arrives with, unless its end shows that it is filed already."""
-        corpus, scope, count = self._corpus, self._scopes[row : row + 1], len(text) - 1
+        corpus, scope, count = self._corpus, self._scopes[row : row + 1], len(token_ids) - 1
 
         def find(positions: NDArray[np.int64]) -> Found:
-            return corpus.find(Tokens(np.zeros_like(positions), positions, text[None]), scope)
+            return corpus.find(Tokens(np.zeros_like(positions), positions, token_ids[None]), scope)
 
         if count and find(np.array([count - 1])).slots[0, -1] == corpus.nowhere:
             previous = np.append(0, np.full(count - 1, -1))
-            corpus.append(text[1:], np.full(count, _GIVEN), previous, find(np.arange(count)))
+            corpus.append(token_ids[1:], np.full(count, _GIVEN), previous, find(np.arange(count)))
 
 
 def _longest(found: Found, nowhere: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:

@@ -27,14 +27,14 @@ def warmup_batches(limits: Limits, has_adapters: bool) -> list[Inputs]:
 
     The sizes are whole matmul tiles, as a tile that is taller than its matrix loads slowly.
     """
-    most = min(limits.lines, _MAX_ROWS)
+    most = min(limits.entries, _MAX_ROWS)
     sizes = (1, 16, 32, *range(64, most, 64))
     starts = {0, min(CHUNK_PAGES * PAGE, limits.length) - 1}
     return [
-        replace(Inputs.idle([1] * size, start), is_adapted=is_adapted)
+        replace(Inputs.idle([1] * size, start), has_lora=has_lora)
         for size in (most, *(size for size in reversed(sizes) if size < most))
         for start in starts
-        for is_adapted in {False, has_adapters}
+        for has_lora in {False, has_adapters}
     ]
 
 
@@ -55,7 +55,8 @@ class CudaGraphs:
     def run(self, inputs: Inputs) -> Tensor:
         """The result is valid until the next call."""
         size = self.sizes[bisect_left(self.sizes, inputs.tokens)]
-        graph, hidden = self._captured[size, self._stage(inputs.padded(size)).variant]
+        staged = self._stage(inputs.padded(size))
+        graph, hidden = self._captured[size, staged.variant]
         graph.replay()
         return hidden[: inputs.tokens]
 

@@ -7,34 +7,44 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollout.engine.cache.pages import SPARE_PAGE
-from rollout.engine.scheduling.plan import Plan
+from rollout.engine.scheduling.plan import NO_LORA, Plan
 from rollout.kernels.layout import PAGE, Spans, unroll
+
+COLUMNS = 5
+
+
+def slot_mapping(block_table: NDArray[np.int32], entries: Any, positions: Any) -> NDArray[Any]:
+    """Where in the KV pool the token at each of these positions of these entries lies."""
+    slots: NDArray[Any] = block_table[entries, positions // PAGE] * PAGE + positions % PAGE
+    return slots
 
 
 @dataclass(frozen=True)
 class Inputs:
     spans: Spans
-    columns: NDArray[np.int32]  # [(token, row, position, slot), tokens]
-    is_adapted: bool = False  # Whether any row has an adapter.
+    columns: NDArray[np.int32]  # [(token id, row, position, slot, LoRA slot), tokens]
+    has_lora: bool = False
 
     @classmethod
-    def of(cls, plan: Plan[Any]) -> "Inputs":
-        return cls._lay_out(Spans(plan.starts, plan.counts, plan.pages), plan.rows, plan.tokens)
+    def of(cls, plan: Plan) -> "Inputs":
+        spans = Spans(plan.starts, plan.counts, plan.block_table)
+        return cls._lay_out(spans, plan.token_ids, plan.rows, plan.lora_slots)
 
     @classmethod
     def idle(cls, counts: list[int], start: int = 0) -> "Inputs":
-        """Rows of these lengths that touch only the spare page."""
+        """Entries of these lengths that touch only the spare row and the spare page."""
         zeros = np.zeros(len(counts), np.int64)
-        pages = np.full((len(counts), -(-(start + max(counts)) // PAGE)), SPARE_PAGE, np.int32)
-        tokens = np.zeros(sum(counts), np.int32)
-        return cls._lay_out(Spans(zeros + start, np.array(counts), pages), zeros, tokens)
+        table = np.full((len(counts), -(-(start + max(counts)) // PAGE)), SPARE_PAGE, np.int32)
+        spans = Spans(zeros + start, np.array(counts), table)
+        return cls._lay_out(spans, np.zeros(sum(counts), np.int32), zeros, zeros + NO_LORA)
 
     @classmethod
-    def _lay_out(cls, spans: Spans, rows: NDArray[np.int64], tokens: NDArray[np.int32]) -> "Inputs":
+    def _lay_out(cls, spans: Spans, token_ids: Any, rows: Any, lora_slots: Any) -> "Inputs":
         entry, nth = unroll(spans.counts)
         positions = spans.starts[entry] + nth
-        slots = spans.pages[entry, positions // PAGE] * PAGE + positions % PAGE
-        return cls(spans, np.vstack((tokens, rows[entry], positions, slots), dtype=np.int32))
+        slots = slot_mapping(spans.pages, entry, positions)
+        columns = token_ids, rows[entry], positions, slots, lora_slots[entry]
+        return cls(spans, np.vstack(columns, dtype=np.int32), bool(lora_slots.max() > NO_LORA))
 
     @property
     def tokens(self) -> int:
@@ -44,17 +54,17 @@ class Inputs:
     def is_decode(self) -> bool:
         return self.tokens == len(self.spans.counts)
 
-    def padded(self, rows: int) -> "Inputs":
-        """Adds one-token rows at position 0 of the spare page, whose number is 0 too."""
-        extra = rows - len(self.spans.counts)
+    def padded(self, size: int) -> "Inputs":
+        """Adds one-token entries at position 0 of the spare row and page, both number 0."""
 
-        def extended(array: NDArray[Any], value: int) -> NDArray[Any]:
-            return np.concatenate((array, np.full((extra, *array.shape[1:]), value, array.dtype)))
+        def extended(array: NDArray[Any], axis: int, value: Any) -> NDArray[Any]:
+            shape = [*array.shape]
+            shape[axis] = size - self.tokens
+            return np.concatenate((array, np.full(shape, value, array.dtype)), axis)
 
-        spans = self.spans
+        starts, counts, table = vars(self.spans).values()
         spans = Spans(
-            extended(spans.starts, 0), extended(spans.counts, 1), extended(spans.pages, SPARE_PAGE)
+            extended(starts, 0, 0), extended(counts, 0, 1), extended(table, -2, SPARE_PAGE)
         )
-        return replace(
-            self, spans=spans, columns=np.ascontiguousarray(extended(self.columns.T, 0).T)
-        )
+        columns = extended(self.columns, 1, [[0]] * (COLUMNS - 1) + [[NO_LORA]])
+        return replace(self, spans=spans, columns=columns)

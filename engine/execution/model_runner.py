@@ -1,7 +1,6 @@
-"""Turns plans into launches of one model."""
+"""Runs one model on a plan: lays out its inputs, runs its layers, and samples or scores."""
 
 from collections import defaultdict
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -12,26 +11,25 @@ from rollout.engine.execution import budget
 from rollout.engine.execution.backends import for_graphs
 from rollout.engine.execution.cuda_graphs import CudaGraphs, Staged, warmup_batches
 from rollout.engine.execution.forward_context import PagedContext
-from rollout.engine.execution.inputs import Inputs
+from rollout.engine.execution.inputs import Inputs, slot_mapping
 from rollout.engine.execution.lora_pool import LoraPool
-from rollout.engine.execution.routes import Routes
 from rollout.engine.execution.scratch import Scratch
-from rollout.engine.execution.step_output import ScoredGroup, StepOutput
+from rollout.engine.execution.step_output import StepOutput
 from rollout.engine.models.layers import Decoder
 from rollout.engine.parallel.group import TPGroup
 from rollout.engine.scheduling.plan import LAST_DRAWN, Plan, ScoredRun
 from rollout.engine.scheduling.scheduler import Limits
-from rollout.engine.task import Task
 from rollout.kernels.backend import Backend
 from rollout.kernels.cuda.copies import upload, upload_into
-from rollout.sampling.draw import Draw, LogitsRows
+from rollout.kernels.layout import unroll
+from rollout.sampling.inputs import LogitsRows
 from rollout.sampling.logprobs import Report, head_logits, logit_scale, report
-from rollout.sampling.params import ScoringParams
+from rollout.sampling.params import SamplingParams, ScoringParams
 from rollout.sampling.sampler import Sampler
 
 
 class ModelRunner:
-    """A step is `launch` and then `finish`. Both queue work on the device, and neither waits."""
+    """A step is `forward` and then `sample`. Both queue work on the device, and neither waits."""
 
     def __init__(
         self,
@@ -49,9 +47,33 @@ class ModelRunner:
         self.adapters, self.team = adapters, team
         self._caches, self._tables = scratch.layer_caches(), scratch.rotary_tables.unbind()
         self._host_tables = model.rotary_tables(limits.length)
-        self._routes = Routes(scratch.routes, limits.rows) if model.mixtures else None
         self._graphs: CudaGraphs | None = None
         self.sampler = Sampler(backend, scratch.sampler_state, model.vocab_size)
+
+    def forward(self, plan: Plan) -> Tensor:
+        """Returns each token's hidden state, which is valid until the next call."""
+        if arrivals := plan.new_samples():
+            self.sampler.admit(arrivals)
+        return self.run(Inputs.of(plan), plan.copies)
+
+    def run(self, inputs: Inputs, copies: tuple[tuple[int, int], ...]) -> Tensor:
+        """The part of `forward` that every tensor-parallel rank takes."""
+        with self.team.in_step("run", inputs, copies):
+            if copies:
+                self._scratch.copy_pages(copies)
+            if self._graphs is not None and self._graphs.covers(inputs):
+                return self._graphs.run(inputs)
+            return self._stage(self._backend, inputs).forward()
+
+    def sample(self, plan: Plan, hidden: Tensor, token_ids: NDArray[np.int32]) -> StepOutput:
+        """Draws and scores. `token_ids` is as in `LogitsRows`."""
+        by_settings: defaultdict[SamplingParams, list[ScoredRun]] = defaultdict(list)
+        for run in plan.scoring:
+            by_settings[run.sequence.params].append(run)
+        scored = [(runs, self._score(plan, hidden, runs)) for runs in by_settings.values()]
+        drawn = self._draw(plan, hidden, token_ids) if len(plan.drawing) else None
+        experts = self._experts(plan) if plan.expert_counts.any() else None
+        return StepOutput(plan, drawn, scored, experts, self._stream)
 
     def restore(self) -> None:
         """Fills in what a step needs of the scratch, whose contents a sleep loses."""
@@ -65,51 +87,17 @@ class ModelRunner:
         tuned = for_graphs(self._backend)
 
         def stage(inputs: Inputs) -> Staged:
-            """Adapters overlap the product before them, which is safe only if that is ours."""
-            return self._stage(self._backend if inputs.is_adapted else tuned, inputs)
+            """LoRA kernels use programmatic dependent launch, so the GEMM before them must be
+            ours, not cuBLAS."""
+            return self._stage(self._backend if inputs.has_lora else tuned, inputs)
 
         self._graphs = CudaGraphs(stage, decodes)
 
     def drop_graphs(self) -> None:
         self._graphs = None
 
-    def launch(self, plan: Plan[Task]) -> Tensor:
-        """Returns each token's hidden state, which is valid until the next call."""
-        if arrivals := arriving_draws(plan):
-            self.sampler.admit(arrivals)
-            if self._routes is not None:
-                self._routes.admit(arrivals)
-        inputs = Inputs.of(plan)
-        if self.adapters is not None:
-            if plan.admitted:
-                self.adapters.admit(plan)
-            inputs = replace(inputs, is_adapted=self.adapters.is_used_by(plan.rows))
-        return self.run(inputs, plan.copies)
-
-    def run(self, inputs: Inputs, copies: tuple[tuple[int, int], ...]) -> Tensor:
-        """The part of a launch that every rank takes. Only rank 0 knows the rows' state."""
-        with self.team.in_step("run", inputs, copies):
-            if copies:
-                self._scratch.copy_pages(copies)
-            if self._graphs is not None and self._graphs.covers(inputs):
-                return self._graphs.run(inputs)
-            return self._stage(self._backend, inputs).forward()
-
-    def finish(self, plan: Plan[Task], hidden: Tensor, text: NDArray[np.int32]) -> StepOutput:
-        """Draws and scores. `text` is as in `LogitsRows`."""
-        by_settings: defaultdict[ScoringParams, list[ScoredRun[Task]]] = defaultdict(list)
-        for run in plan.scoring:
-            assert isinstance(run.sequence.task.settings, ScoringParams)
-            by_settings[run.sequence.task.settings].append(run)
-        scored = [self._score(plan, hidden, *group) for group in by_settings.items()]
-        drawn = self._draw(plan, hidden, text) if len(plan.drawing) else None
-        handle = StepOutput(plan, drawn, scored, self._routes.read(plan) if self._routes else None)
-        if self._stream is not None:
-            handle.track(self._stream)
-        return handle
-
     def _compile(self, decodes: list[Inputs]) -> None:
-        """Rehearses steps of many sizes, so that their kernels compile together and in advance."""
+        """Goes through warm-up batches without launching, so that their kernels compile at once."""
         backend, limits = self._backend, self._limits
         assert backend.compile_only is not None
         prefills = [min(2**power, limits.step_tokens, limits.length) for power in range(9, 14)]
@@ -120,9 +108,12 @@ class ModelRunner:
                 self.sampler.sample(logits, LogitsRows(zeros, zeros, zeros, np.empty(0, np.int32)))
 
     def _stage(self, backend: Backend, inputs: Inputs) -> Staged:
+        """Copies the inputs to their fixed addresses, from which a CUDA graph can read them."""
         scratch, team = self._scratch, self.team
         gather = team.gather if team.size > 1 else None
-        tokens, rows, positions, slots = upload_into(scratch.step_inputs, inputs.columns)
+        tokens, rows, positions, slots, lora_slots = upload_into(
+            scratch.step_inputs, inputs.columns
+        )
         attend = backend.plan_attention(
             inputs.spans, self.model.heads, scratch.attention_workspace, self._limits.length
         )
@@ -130,57 +121,57 @@ class ModelRunner:
         def forward() -> Tensor:
             resolved = torch.where(tokens == LAST_DRAWN, self.sampler.last_tokens(rows), tokens)
             adapters = None
-            if inputs.is_adapted and (pool := self.adapters):
-                slot_of = team.broadcast(pool.slots_of(rows))
+            if inputs.has_lora and (pool := self.adapters):
+                slot_of = lora_slots % (pool.slots + 1)  # To the kernels, `slots` means none.
                 adapters = backend.plan_adapters(slot_of, pool.slots), pool.by_linear
             step = PagedContext(
                 backend, self._caches, positions, slots, self._tables, attend, adapters, gather
             )
             hidden = self.model(team.broadcast(resolved), step)
-            if self._routes is not None:
-                self._routes.write(slots, step.experts)
+            if step.experts:
+                chosen = torch.stack(step.experts, 1).to(scratch.routes.dtype)
+                scratch.routes.flatten(0, 1).index_copy_(0, slots.long(), chosen)
             return hidden
 
-        return Staged(forward, 2 * attend.variant + inputs.is_adapted)
+        return Staged(forward, 2 * attend.variant + inputs.has_lora)
 
     def _logits(self, hidden: Tensor) -> Tensor:
         return head_logits(self._backend, hidden, self.model.head, self._vocab_limit)
 
-    def _draw(self, plan: Plan[Task], hidden: Tensor, text: NDArray[np.int32]) -> Report:
+    def _draw(self, plan: Plan, hidden: Tensor, token_ids: NDArray[np.int32]) -> Report:
         entries = plan.drawing
         if len(entries) < len(hidden):
             last = np.cumsum(plan.counts)[entries] - 1
             hidden = hidden.index_select(0, upload(last, self._device))
-        lines = LogitsRows(plan.rows[entries], plan.ends[entries], plan.depths[entries], text)
-        return self.sampler.sample(self._logits(hidden), lines)
+        rows = LogitsRows(plan.rows[entries], plan.ends[entries], plan.depths[entries], token_ids)
+        return self.sampler.sample(self._logits(hidden), rows)
 
-    def _score(
-        self, plan: Plan[Task], hidden: Tensor, settings: ScoringParams, runs: list[ScoredRun[Task]]
-    ) -> ScoredGroup:
-        ends = np.cumsum(plan.counts)
+    def _score(self, plan: Plan, hidden: Tensor, runs: list[ScoredRun]) -> Report:
+        """The runs have the same settings."""
+        ends, params = np.cumsum(plan.counts), runs[0].sequence.params
+        assert isinstance(params, ScoringParams)
         places = [np.arange(-len(run.targets), 0) + ends[run.entry] for run in runs]
         targets = np.concatenate([run.targets for run in runs])
         pairs = upload(np.vstack((np.concatenate(places), targets), dtype=np.int32), self._device)
-        ids = settings.logprob_token_ids
+        ids = params.logprob_token_ids
         chosen = upload(np.array([ids], np.int32), self._device) if ids else None
 
         def score(some: Tensor) -> Report:
             logits = self._logits(hidden.index_select(0, some[0]))
-            scale = logits.new_full((len(logits),), logit_scale(settings.temperature))
+            scale = logits.new_full((len(logits),), logit_scale(params.temperature))
             return report(
-                self._backend, logits, scale, some[1], top=settings.top_logprobs,
+                self._backend, logits, scale, some[1], top=params.top_logprobs,
                 chosen=None if chosen is None else chosen.expand(len(logits), -1),
-                entropy=settings.entropy,
+                entropy=params.entropy,
             )  # fmt: skip
 
         parts = pairs.split(budget.scored_rows_at_once(self._device), dim=1)
-        return ScoredGroup(runs, Report.joined([score(some) for some in parts]))
+        return Report.joined([score(some) for some in parts])
 
-
-def arriving_draws(plan: Plan[Task]) -> list[tuple[int, Draw, NDArray[np.int32]]]:
-    """The (row, draw, tokens so far) of each sample that the plan admits."""
-    return [
-        (row, job.task.settings, tokens)
-        for row, job, tokens in plan.admitted
-        if isinstance(job.task.settings, Draw)
-    ]
+    def _experts(self, plan: Plan) -> Tensor:
+        """They are kept by slot, as KV is, so a prefix hit brings its tokens' experts too."""
+        row, nth = unroll(plan.expert_counts)
+        entry = plan.drawing[row]
+        positions = plan.ends[entry] - plan.expert_counts[row] + nth
+        slots = upload(slot_mapping(plan.block_table, entry, positions), self._device)
+        return self._scratch.routes.flatten(0, 1).index_select(0, slots)

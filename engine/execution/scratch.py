@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rollout.engine.execution.inputs import COLUMNS
 from rollout.engine.execution.regions import Carver
 from rollout.engine.models.layers import Decoder
 from rollout.engine.scheduling.scheduler import Limits
@@ -36,7 +37,7 @@ class Scratch:
         scales_shape = (len(model.blocks) * fp8, limits.pages + 1, heads.kv, 2, PAGE)
         routes_shape = (limits.pages + 1, PAGE, len(mixtures), mixtures[0].count if mixtures else 0)
         has_many = any(len(each.router) > 256 for each in mixtures)
-        workspace = backend.workspace_words(heads, limits.lines, limits.length)
+        workspace = backend.workspace_words(heads, limits.entries, limits.length)
         return cls(
             kv=carver.take(kv_shape, backend.kv_dtype(model.head.dtype, fp8=fp8)),
             kv_scales=carver.take(scales_shape, model.head.dtype),
@@ -44,8 +45,8 @@ class Scratch:
             rotary_tables=carver.take(
                 (len(model.rotaries), limits.length, heads.dim), torch.float32
             ),
-            sampler_state=carver.take((limits.rows, 3), torch.int64),
-            step_inputs=carver.take((4 * limits.step_tokens,), torch.int32),
+            sampler_state=carver.take((limits.table_rows, 3), torch.int64),
+            step_inputs=carver.take((COLUMNS * limits.step_tokens,), torch.int32),
             attention_workspace=carver.take((workspace,), torch.int32),
         )
 

@@ -10,32 +10,33 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollout.engine.scheduling.plan import Plan
-from rollout.engine.sequence import Task
 
 
-def with_drafts(plan: Plan[Task], counts: NDArray[np.int64], text: NDArray[np.int32]) -> Plan[Task]:
-    """Follows each entry of a decode step with the next `counts` tokens of its row in `text`."""
+def with_drafts(plan: Plan, counts: NDArray[np.int64], token_ids: NDArray[np.int32]) -> Plan:
+    """Follows each entry of a decode step with the next `counts` of its row's `token_ids`."""
     entry = np.repeat(np.arange(len(counts)), counts + 1)
     depths = np.arange(len(entry)) - np.searchsorted(entry, entry)
     rows, starts = plan.rows[entry], plan.starts[entry] + depths
     return replace(
         plan,
         rows=rows,
-        tickets=plan.tickets[entry],
+        epochs=plan.epochs[entry],
         starts=starts,
         counts=plan.counts[entry],
         depths=depths,
-        pages=plan.pages[entry],
-        tokens=text[rows, starts],
+        lora_slots=plan.lora_slots[entry],
+        block_table=plan.block_table[entry],
+        token_ids=token_ids[rows, starts],
         drawing=np.arange(len(entry)),
+        expert_counts=plan.expert_counts[entry],
     )
 
 
 def confirmed(
-    plan: Plan[Task], drawn: NDArray[np.int32], is_broken: NDArray[np.bool_]
+    plan: Plan, drawn: NDArray[np.int32], is_broken: NDArray[np.bool_]
 ) -> NDArray[np.bool_]:
     """The entries up to which every draft of their row is the token that was drawn in its place."""
-    is_wrong = np.append(False, (plan.tokens[1:] != drawn[:-1]) | is_broken[:-1])
+    is_wrong = np.append(False, (plan.token_ids[1:] != drawn[:-1]) | is_broken[:-1])
     wrongs = is_wrong.cumsum()
     is_confirmed: NDArray[np.bool_] = wrongs == wrongs[np.arange(len(wrongs)) - plan.depths]
     return is_confirmed

@@ -1,8 +1,8 @@
 """Continuous batching: plans go out, results come back, and several plans may be out at once."""
 
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from dataclasses import dataclass, field, replace
-from typing import Generic
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,18 +10,20 @@ from numpy.typing import NDArray
 from rollout.engine.cache.pages import PagePool
 from rollout.engine.cache.prefix import Match, PrefixCache
 from rollout.engine.scheduling import drafts
-from rollout.engine.scheduling.plan import LAST_DRAWN, Plan, ScoredRun
+from rollout.engine.scheduling.plan import LAST_DRAWN, Arrival, Plan, ScoredRun
 from rollout.engine.scheduling.rows import Rows
 from rollout.engine.sequence import (
-    NO_OUTPUT,
     NO_TOKEN_LEFT,
     Ending,
     Output,
     Sequence,
-    Task,
 )
 
 _AT_LENGTH = Ending("length")
+_COUNTERS = (
+    "steps", "prompt_tokens", "cached_tokens", "generated_tokens", "scored_tokens", "preemptions",
+    "drafted_tokens", "accepted_tokens",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -37,23 +39,28 @@ class Limits:
     speculates: bool = False
 
     @property
-    def lines(self) -> int:
+    def table_rows(self) -> int:
+        """The size of an array by row, which has the spare row too."""
+        return self.rows + 1
+
+    @property
+    def entries(self) -> int:
         """The most entries in a step: a row has one, and one more for each drafted token."""
         return max(self.rows, min(64, self.step_tokens)) if self.speculates else self.rows
 
 
 @dataclass
-class _Forming(Generic[Task]):
+class _Forming:
     """A plan in the making."""
 
     budget: int
     rows: list[int] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
-    admitted: list[tuple[int, Sequence[Task], NDArray[np.int32]]] = field(default_factory=list)
+    admitted: list[Arrival] = field(default_factory=list)
     copies: list[tuple[int, int]] = field(default_factory=list)
 
 
-class Scheduler(Generic[Task]):
+class Scheduler:
     """First come, first served. When pages run out, the youngest sequence is preempted.
 
     The device runs plans in order, so a row or page may be reused while an earlier plan that
@@ -61,22 +68,21 @@ class Scheduler(Generic[Task]):
     sequence runs again, it draws that same token again.
     """
 
-    def __init__(self, limits: Limits) -> None:
-        self.limits = limits
-        self.counters: Counter[str] = Counter()
+    def __init__(self, limits: Limits, counters: dict[str, int] | None = None) -> None:
+        self.limits, self.counters = limits, counters or dict.fromkeys(_COUNTERS, 0)
         self._pool = PagePool(limits.pages)
         self._cache = PrefixCache(self._pool, limits.page_size)
-        self._rows: Rows[Task] = Rows(limits.rows, limits.length, limits.page_size)
-        self._waiting: OrderedDict[Sequence[Task], None] = OrderedDict()
+        self._rows: Rows = Rows(limits.table_rows, limits.length, limits.page_size)
+        self._waiting: OrderedDict[Sequence, None] = OrderedDict()
         # For each row that may publish pages, the keys of the tokens it was admitted with.
         self._keys: dict[int, list[bytes]] = {}
 
     @property
-    def running(self) -> list[Sequence[Task]]:
+    def running(self) -> list[Sequence]:
         return list(self._rows.sequences.values())
 
     @property
-    def waiting(self) -> list[Sequence[Task]]:
+    def waiting(self) -> list[Sequence]:
         return list(self._waiting)
 
     @property
@@ -84,21 +90,25 @@ class Scheduler(Generic[Task]):
         return not self._waiting and not self._rows.sequences
 
     @property
-    def pages_in_use(self) -> int:
-        return self._pool.size - self._pool.available
+    def token_ids(self) -> NDArray[np.int32]:
+        """[rows, positions]: each row's tokens that the host has seen, and then any drafts."""
+        return self._rows.token_ids
 
-    @property
-    def text(self) -> NDArray[np.int32]:
-        """[rows, places]: each row's tokens that the host has seen, and then any drafts."""
-        return self._rows.tokens
+    def stats(self) -> dict[str, int]:
+        pool, size = self._pool, self.limits.page_size
+        return self.counters | {
+            "running": len(self._rows.sequences),
+            "kv_tokens": pool.size * size,
+            "kv_tokens_used": (pool.size - pool.available) * size,
+        }
 
     def known_lengths(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
         return self._rows.known[rows]
 
-    def add(self, sequence: Sequence[Task]) -> None:
+    def add(self, sequence: Sequence) -> None:
         self._waiting[sequence] = None
 
-    def end(self, sequence: Sequence[Task], ending: Ending) -> None:
+    def end(self, sequence: Sequence, ending: Ending) -> None:
         """Removes a sequence, keeping its output so far."""
         sequence.ending = ending
         if sequence.row is None:
@@ -106,18 +116,16 @@ class Scheduler(Generic[Task]):
         else:
             self._retire(sequence.row)
 
-    def output(self, sequence: Sequence[Task], skip: int = 0) -> Output:
-        """What the sequence has produced, after its first `skip` tokens."""
-        if sequence.row is not None:
-            return self._rows.output(sequence.row, skip)
-        return sequence.output.after(skip)
+    def flush(self, sequence: Sequence) -> bool:
+        """Brings its `output` up to date. Returns whether that has grown."""
+        return sequence.row is not None and self._rows.flush(sequence.row) > 0
 
-    def preempt(self, sequence: Sequence[Task]) -> None:
+    def preempt(self, sequence: Sequence) -> None:
         """Takes a running sequence's row and pages, and puts it first in the queue."""
         assert sequence.row is not None
         self._retire(sequence.row)
-        if sequence.given is not None:
-            sequence.output = NO_OUTPUT
+        if sequence.completion is not None:
+            sequence.output = Output()
         self._waiting[sequence] = None
         self._waiting.move_to_end(sequence, last=False)
 
@@ -129,26 +137,24 @@ class Scheduler(Generic[Task]):
         self._keys.clear()
         self._pool.forget()
         for sequence in reversed(self.running):
-            if not (keep_drawing and sequence.given is None):
+            if not (keep_drawing and sequence.completion is None):
                 self.preempt(sequence)
 
-    def plan(self) -> Plan[Task] | None:
+    def plan(self) -> Plan | None:
         self._cache.begin_step()
         preemptions = self.counters["preemptions"]
         self._grow()
         rows = self._rows
         active = rows.unfinished()
         decoding = rows.decoding[active]
-        forming: _Forming[Task] = _Forming(self.limits.step_tokens - int(decoding.sum()))
+        forming: _Forming = _Forming(self.limits.step_tokens - int(decoding.sum()))
         for row in active[~decoding].tolist():
             self._prefill(row, forming)
         if self.counters["preemptions"] == preemptions:
             self._admit(forming)
         return self._finish_plan(active[decoding], forming)
 
-    def reserve(
-        self, plan: Plan[Task], wanted: NDArray[np.int64]
-    ) -> tuple[Plan[Task], NDArray[np.int64]]:
+    def reserve(self, plan: Plan, wanted: NDArray[np.int64]) -> tuple[Plan, NDArray[np.int64]]:
         """Finds pages for drafts after a decode step's tokens, and preempts nobody for them.
 
         Returns the plan with those pages, and how many of the tokens wanted each row has room for.
@@ -159,33 +165,31 @@ class Scheduler(Generic[Task]):
             while ends[entry] > rows.page_count[at[entry]] * size and self._pool.available:
                 rows.add_page(at[entry], self._pool.take())
         counts = np.minimum(ends, rows.page_count[at] * size) - plan.ends
-        return replace(plan, pages=rows.pages[at, : rows.page_count[at].max()]), counts
+        return replace(plan, block_table=rows.pages[at, : rows.page_count[at].max()]), counts
 
-    def add_drafts(
-        self, plan: Plan[Task], counts: NDArray[np.int64], tokens: NDArray[np.int32]
-    ) -> Plan[Task]:
+    def add_drafts(self, plan: Plan, counts: NDArray[np.int64], tokens: NDArray[np.int32]) -> Plan:
         """Takes what `reserve` returned. The result must be the only plan out until its commit."""
         entry, nth = np.nonzero(np.arange(tokens.shape[1]) < counts[:, None])
-        self.text[plan.rows[entry], plan.ends[entry] + nth] = tokens[entry, nth]
+        self.token_ids[plan.rows[entry], plan.ends[entry] + nth] = tokens[entry, nth]
         self.counters["drafted_tokens"] += len(entry)
-        return drafts.with_drafts(plan, counts, self.text)
+        return drafts.with_drafts(plan, counts, self.token_ids)
 
     def commit_draws(
         self,
-        plan: Plan[Task],
+        plan: Plan,
         tokens: NDArray[np.int32],
         logprobs: NDArray[np.float32],
         version: int,
-    ) -> tuple[NDArray[np.int64], list[Sequence[Task]]]:
+    ) -> tuple[NDArray[np.int64], list[Sequence]]:
         """Takes one token per drawing entry. Returns those kept, and the sequences that ended."""
         rows, is_broken = self._rows, np.isnan(logprobs)
         owners = plan.rows[plan.drawing]
-        holds = rows.ticket[owners] == plan.tickets[plan.drawing]
+        holds = rows.epoch[owners] == plan.epochs[plan.drawing]
         if plan.has_drafts:
             holds &= drafts.confirmed(plan, tokens, is_broken)
         kept = np.flatnonzero(holds & ~is_broken)
         at, position = owners[kept], plan.ends[plan.drawing[kept]]
-        rows.tokens[at, position] = tokens[kept]
+        rows.token_ids[at, position] = tokens[kept]
         rows.logprobs[at, position] = logprobs[kept]
         rows.versions[at, position] = version
         rows.known[at] = position + 1  # Of a row's several, the last is the one that stays.
@@ -210,24 +214,30 @@ class Scheduler(Generic[Task]):
         return kept, ended
 
     def commit_scores(
-        self, plan: Plan[Task], run: ScoredRun[Task], logprobs: NDArray[np.float32], version: int
-    ) -> bool:
-        """Takes the logprobs of one run's targets. Returns whether its sequence ended."""
+        self,
+        plan: Plan,
+        run: ScoredRun,
+        logprobs: NDArray[np.float32],
+        extras: dict[str, NDArray[Any]],
+        version: int,
+    ) -> list[Sequence]:
+        """Takes the results for one run's targets. Returns its sequence if that has ended."""
         rows, row = self._rows, plan.rows[run.entry]
+        if rows.epoch[row] != plan.epochs[run.entry]:
+            return []
+        run.sequence.output.append(**extras)
         scored = slice(rows.known[row], rows.known[row] + len(logprobs))
         rows.logprobs[row, scored], rows.versions[row, scored] = logprobs, version
         rows.known[row] = scored.stop
         self.counters["scored_tokens"] += len(logprobs)
         if scored.stop == rows.limit[row]:
             self.end(run.sequence, _AT_LENGTH)
-        return run.sequence.ending is not None
+        return [run.sequence] if run.sequence.ending else []
 
-    def sequences_of(
-        self, plan: Plan[Task], entries: NDArray[np.int64] | list[int]
-    ) -> list[Sequence[Task] | None]:
+    def sequences_of(self, plan: Plan, entries: NDArray[np.int64]) -> list[Sequence | None]:
         """Each entry's sequence, if it has kept its row since the plan was made."""
         rows = plan.rows[entries]
-        kept = np.where(self._rows.ticket[rows] == plan.tickets[entries], rows, -1)
+        kept = np.where(self._rows.epoch[rows] == plan.epochs[entries], rows, -1)
         return [self._rows.sequences.get(row) for row in kept.tolist()]
 
     def _grow(self) -> None:
@@ -236,21 +246,21 @@ class Scheduler(Generic[Task]):
         active = rows.unfinished()
         full = rows.computed[active] == rows.page_count[active] * self.limits.page_size
         for row in active[full].tolist():
-            while rows.ticket[row] and not self._pool.available:
-                self.preempt(rows.sequences[int(rows.ticket.argmax())])
+            while rows.epoch[row] and not self._pool.available:
+                self.preempt(rows.sequences[int(rows.epoch.argmax())])
                 self.counters["preemptions"] += 1
-            if rows.ticket[row]:
+            if rows.epoch[row]:
                 rows.add_page(row, self._pool.take())
 
-    def _admit(self, forming: _Forming[Task]) -> None:
+    def _admit(self, forming: _Forming) -> None:
         deferred = 0  # These start next step, and keep a row free meanwhile.
         placed = []
         for sequence in self._waiting:
             if forming.budget == 0 or self._rows.free_count == deferred:
                 break
-            tokens = sequence.tokens()
-            keys = self._cache.keys(tokens, sequence.salt()) if self.limits.prefix_cache else []
-            most = len(tokens if sequence.given is None else sequence.prompt) - 1
+            tokens = sequence.token_ids()
+            keys = self._cache.keys(tokens, sequence.cache_salt) if self.limits.prefix_cache else []
+            most = len(tokens if sequence.completion is None else sequence.prompt) - 1
             match = self._cache.match(keys, len(tokens), most)
             if match is None:
                 deferred += 1
@@ -263,11 +273,11 @@ class Scheduler(Generic[Task]):
 
     def _place(
         self,
-        sequence: Sequence[Task],
+        sequence: Sequence,
         tokens: NDArray[np.int32],
         keys: list[bytes],
         match: Match,
-        forming: _Forming[Task],
+        forming: _Forming,
     ) -> bool:
         pool = self._pool
         own = -(-len(tokens) // self.limits.page_size) - len(match.shared)
@@ -290,8 +300,8 @@ class Scheduler(Generic[Task]):
         self._prefill(row, forming)
         return True
 
-    def _prefill(self, row: int, forming: _Forming[Task]) -> None:
-        """Plans as many of the row's known tokens as fit, and publishes the pages they fill."""
+    def _prefill(self, row: int, forming: _Forming) -> None:
+        """Chunked prefill: plans as many known tokens as fit, and publishes the pages they fill."""
         rows, size = self._rows, self.limits.page_size
         start = int(rows.computed[row])
         end = min(int(rows.goal()[row]), start + forming.budget)
@@ -302,9 +312,7 @@ class Scheduler(Generic[Task]):
             filled = slice(start // size, len(keys) if end == rows.length[row] else end // size)
             self._cache.publish(keys[filled], rows.pages[row, filled].tolist())
 
-    def _finish_plan(
-        self, decoding: NDArray[np.int64], forming: _Forming[Task]
-    ) -> Plan[Task] | None:
+    def _finish_plan(self, decoding: NDArray[np.int64], forming: _Forming) -> Plan | None:
         rows = self._rows
         at = np.concatenate((decoding, np.array(forming.rows, np.int64)))
         if len(at) == 0:
@@ -323,24 +331,26 @@ class Scheduler(Generic[Task]):
         for entry in np.flatnonzero(~rows.draws[at]).tolist():
             sequence = rows.sequences[at[entry]]
             first = max(int(starts[entry]) + 1, len(sequence.prompt))
-            if len(targets := rows.tokens[at[entry], first : ends[entry] + 1]):
-                scoring.append(
-                    ScoredRun(entry, sequence, first - len(sequence.prompt), targets.copy())
-                )
+            if len(targets := rows.token_ids[at[entry], first : ends[entry] + 1]):
+                scoring.append(ScoredRun(entry, sequence, targets.copy()))
 
+        expert_counts = rows.experts_due[at[drawing]]
+        rows.experts_due[at[drawing]] = expert_counts > 0
         rows.computed[at] = ends
         rows.length[at[drawing]] += 1
         rows.decoding[at[drawing]] = True
         self.counters["steps"] += 1
         return Plan(
             rows=at,
-            tickets=rows.ticket[at],
+            epochs=rows.epoch[at],
             starts=starts,
             counts=counts,
             depths=np.zeros_like(counts),
-            pages=rows.pages[at, : rows.page_count[at].max()],
-            tokens=np.where(unseen, LAST_DRAWN, rows.tokens[owner, positions]),
+            lora_slots=rows.lora_slot[at],
+            block_table=rows.pages[at, : rows.page_count[at].max()],
+            token_ids=np.where(unseen, LAST_DRAWN, rows.token_ids[owner, positions]),
             drawing=drawing,
+            expert_counts=expert_counts,
             scoring=tuple(scoring),
             admitted=tuple(forming.admitted),
             copies=tuple(forming.copies),
@@ -348,12 +358,11 @@ class Scheduler(Generic[Task]):
 
     def _ending(self, row: int, length: int) -> Ending | None:
         rows, sequence = self._rows, self._rows.sequences[row]
-        output = rows.tokens[row, len(sequence.prompt) : length]
+        output = rows.token_ids[row, len(sequence.prompt) : length]
         if (token := int(output[-1])) in sequence.stop_ids:
             return Ending("stop", token)
-        watching = sequence.stop_text if len(output) > sequence.min_tokens else None
         try:
-            if watching and (string := watching(output)):
+            if sequence.stop_strings and (string := sequence.stop_strings(output)):
                 return Ending("stop", string)
         except Exception as error:  # The tokenizer is the user's code.
             return Ending("error", error=f"token {token} could not be decoded: {error!r}")
@@ -365,7 +374,9 @@ class Scheduler(Generic[Task]):
         pages = rows.held_pages(row)
         if self._keys.pop(row, None) is not None:
             full = min(rows.computed[row], rows.known[row]) // size
-            keys = self._cache.keys(rows.tokens[row, : full * size], rows.sequences[row].salt())
+            keys = self._cache.keys(
+                rows.token_ids[row, : full * size], rows.sequences[row].cache_salt
+            )
             self._cache.publish(keys, pages[:full])
         self._pool.release(pages)
         rows.vacate(row)

@@ -124,7 +124,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
             masks = [
                 self.vllm_generation.masks.from_trl(ids[real[cut:]]) for ids, (_, real) in pairs
             ]
-        params = ScoringParams(self.temperature, entropy=compute_entropy)
+        params = ScoringParams(temperature=self.temperature, entropy=compute_entropy)
         logprobs, entropies = [], []
         for some in (slice(start, start + size) for start in range(0, len(rows), size)):
             inputs = prompts[some], completions[some], params, masks and masks[some]

@@ -1,4 +1,4 @@
-"""Hands jobs to replicas, takes their output, and hands out again those of a replica that dies."""
+"""Hands sequences to replicas, takes their output, and moves those of a replica that dies."""
 
 import itertools
 from collections import Counter, defaultdict, deque
@@ -6,8 +6,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from rollout.engine.sequence import Ending, Output
-from rollout.engine.task import Job
+from rollout.engine.sequence import Ending, Sequence
 from rollout.errors import EngineStateError
 from rollout.kernels.layout import PAGE
 from rollout.pool.handle import Handle
@@ -15,7 +14,7 @@ from rollout.pool.messages import Piece
 from rollout.pool.router import Router
 from rollout.pool.ticket import Ticket
 
-# From its second death on, a job runs in ever smaller company. It is to blame if it dies alone.
+# From its second death on, a sequence runs in ever smaller company. If it dies alone it is blamed.
 _SUSPECT_AFTER, _BLAME_AFTER, _COMPANY_SHRINKS = 2, 3, 8
 _GAUGES = ("running", "kv_tokens", "kv_tokens_used")
 
@@ -27,7 +26,7 @@ class Dispatcher:
         self._max_running, self._prefix_cache = max_running, prefix_cache
         self.router: Router[Handle] = Router(PAGE)
         self.replicas: tuple[Handle, ...] = ()  # Replaced whole, so any thread may read it.
-        self.tickets: dict[Job, Ticket] = {}
+        self.tickets: dict[Sequence, Ticket] = {}
         self._queue: deque[list[Ticket]] = deque()
         self._out: dict[int, Ticket] = {}
         self._counts: Counter[Handle] = Counter()
@@ -42,7 +41,7 @@ class Dispatcher:
     def has_work(self, *, may_launch: bool) -> bool:
         return False  # Whatever a replica does comes as a command.
 
-    def unfinished(self) -> list[Job]:
+    def unfinished(self) -> list[Sequence]:
         return list(self.tickets)
 
     def stats(self) -> dict[str, int]:
@@ -71,17 +70,17 @@ class Dispatcher:
         self._queue.extendleft(reversed(self._groups(orphans)))
         if was_running and len(orphans) == 1 and orphans[0].deaths >= _BLAME_AFTER:
             self._blame(orphans[0], replica)
-        self.abort([each.job for each in orphans if each.is_aborted])
+        self.abort([each.sequence for each in orphans if each.is_aborted])
 
-    def add(self, jobs: Iterable[Job]) -> None:
-        tickets = {job: Ticket(job, key=next(self._keys)) for job in jobs}
+    def add(self, sequences: Iterable[Sequence]) -> None:
+        tickets = {sequence: Ticket(sequence, key=next(self._keys)) for sequence in sequences}
         self.tickets |= tickets
         self._queue.extend(self._groups(tickets.values()))
 
     def step(self, version: int, *, may_launch: bool) -> None:
         sent: defaultdict[Handle, list[Ticket]] = defaultdict(list)
         while may_launch and self._queue:
-            if group := [each for each in self._queue[0] if each.job.ending is None]:
+            if group := [each for each in self._queue[0] if each.sequence.ending is None]:
                 if not (among := [each for each in self.replicas if self._has_room(each, group)]):
                     break
                 sent[self._place(group, among)] += group
@@ -95,32 +94,34 @@ class Dispatcher:
                 continue
             ticket.take(piece)
             if piece.ending is None:
-                self._stream(ticket.job, piece.output)
+                if ticket.sequence.is_streamed:
+                    ticket.sequence.listener.progressed(ticket.sequence)
                 continue
-            job, replica = ticket.job, ticket.replica
+            sequence, replica = ticket.sequence, ticket.replica
             assert replica is not None
-            ticket.output()
-            self.router.remember(replica, self.router.keys(job.tokens(), job.salt()))
-            self._end(job, piece.ending)
+            self.router.remember(
+                replica, self.router.keys(sequence.token_ids(), sequence.cache_salt)
+            )
+            self._end(sequence, piece.ending)
 
-    def abort(self, jobs: Iterable[Job]) -> None:
-        """A job that is on a replica ends when its last piece comes."""
+    def abort(self, sequences: Iterable[Sequence]) -> None:
+        """A sequence that is on a replica ends when its last piece comes."""
         keys: defaultdict[Handle, list[int]] = defaultdict(list)
-        for job in jobs:
-            if (ticket := self.tickets.get(job)) and ticket.replica:
+        for sequence in sequences:
+            if (ticket := self.tickets.get(sequence)) and ticket.replica:
                 ticket.is_aborted = True
                 keys[ticket.replica].append(ticket.key)
-            elif job.ending is None:
-                self._end(job, Ending("abort"))
+            elif sequence.ending is None:
+                self._end(sequence, Ending("abort"))
         for replica, some in keys.items():
             replica.tell("abort", some)
 
-    def fail(self, jobs: Iterable[Job], error: BaseException) -> None:
-        for job in jobs:
-            if (ticket := self.tickets.get(job)) and ticket.replica:
+    def fail(self, sequences: Iterable[Sequence], error: BaseException) -> None:
+        for sequence in sequences:
+            if (ticket := self.tickets.get(sequence)) and ticket.replica:
                 ticket.replica.tell("abort", [ticket.key])
-            self._retire(job, Ending("error", error=str(error)))
-            job.task.listener.failed(job, error)
+            self._retire(sequence, Ending("error", error=str(error)))
+            sequence.listener.failed(sequence, error)
 
     def fail_all(self, error: BaseException) -> None:
         self.fail(self.unfinished(), error)
@@ -129,20 +130,19 @@ class Dispatcher:
         for replica in self.replicas:
             self.lose(replica, was_running=False)
 
-    def stream(self, jobs: Iterable[Job]) -> None:
-        for job in jobs:
-            if job.ending is None and job.task.streamed is None:
-                job.task.streamed = 0
-                if ticket := self.tickets.get(job):
-                    self._stream(job, ticket.output())
-                    if ticket.replica:
-                        ticket.replica.tell("follow", [ticket.key])
+    def stream(self, sequences: Iterable[Sequence]) -> None:
+        for sequence in sequences:
+            if sequence.ending is None and not sequence.is_streamed:
+                sequence.is_streamed = True
+                sequence.listener.progressed(sequence)
+                if (ticket := self.tickets.get(sequence)) and ticket.replica:
+                    ticket.replica.tell("follow", [ticket.key])
 
     def _groups(self, tickets: Iterable[Ticket]) -> list[list[Ticket]]:
         """Those of one prompt stay together, up to a batch of them."""
         alike: defaultdict[object, list[Ticket]] = defaultdict(list)
         for each in tickets:
-            alike[each.job.prompt.tobytes(), each.job.task.adapter, each.company].append(each)
+            alike[each.sequence.prompt.tobytes(), each.sequence.adapter, each.company].append(each)
         groups = []
         for some in alike.values():
             size = some[0].company or self._max_running
@@ -155,9 +155,9 @@ class Dispatcher:
         return self._counts[replica] + len(group) <= most
 
     def _place(self, group: list[Ticket], among: list[Handle]) -> Handle:
-        first, router = group[0].job, self.router
+        first, router = group[0].sequence, self.router
         charges = np.array([each.tokens_left() for each in group]) + len(first.prompt) // len(group)
-        keys = router.keys(first.prompt, first.salt())
+        keys = router.keys(first.prompt, first.cache_salt)
         replica = router.choose(among, keys, int(charges.max()))
         router.remember(replica, keys)
         for ticket, charge in zip(group, charges.tolist(), strict=True):
@@ -176,25 +176,21 @@ class Dispatcher:
     def _blame(self, culprit: Ticket, replica: Handle) -> None:
         """Its siblings under suspicion go with it, as each could cost another replica."""
         cause = f"{culprit.deaths} replicas died running this request, the last as {replica.loss}"
-        siblings = [each for each in self._suspects if each.job.prompt is culprit.job.prompt]
-        for job in [each.job for each in siblings if each.replica is None]:
-            if job.given is None:
-                self._end(job, Ending("error", error=cause))
+        siblings = [
+            each for each in self._suspects if each.sequence.prompt is culprit.sequence.prompt
+        ]
+        for sequence in [each.sequence for each in siblings if each.replica is None]:
+            if sequence.completion is None:
+                self._end(sequence, Ending("error", error=cause))
             else:
-                self.fail([job], EngineStateError(cause))
+                self.fail([sequence], EngineStateError(cause))
 
-    def _stream(self, job: Job, news: Output) -> None:
-        if job.task.streamed is not None and len(news.tokens):
-            job.task.streamed += len(news.tokens)
-            job.task.listener.progressed(job, news)
+    def _end(self, sequence: Sequence, ending: Ending) -> None:
+        self._retire(sequence, ending)
+        sequence.listener.ended(sequence)
 
-    def _end(self, job: Job, ending: Ending) -> None:
-        self._retire(job, ending)
-        job.task.listener.ended(job)
-
-    def _retire(self, job: Job, ending: Ending) -> None:
-        job.ending = ending
-        if ticket := self.tickets.pop(job, None):
-            ticket.output()
+    def _retire(self, sequence: Sequence, ending: Ending) -> None:
+        sequence.ending = ending
+        if ticket := self.tickets.pop(sequence, None):
             self._recall(ticket)
             self._suspects.discard(ticket)

@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rollout.engine.extras import Extras
 from rollout.engine.sequence import Ending, Output
-from rollout.sampling.params import SamplingParams, ScoringParams
+from rollout.sampling.params import SamplingParams
 
 
 @dataclass(frozen=True)
@@ -33,30 +32,25 @@ class Profile:
     kv_tokens: int
 
 
-class Sampling(NamedTuple):
+class Work(NamedTuple):
+    """A `Sequence`, without what each engine derives from its settings."""
+
     key: int
     prompt: NDArray[np.int32]
     params: SamplingParams
+    completion: NDArray[np.int32] | None
     seed: int
     sample_index: int
     max_tokens: int
     output: Output  # It goes on from here, as a sample that was preempted does.
-    is_followed: bool
-
-
-class Scoring(NamedTuple):
-    key: int
-    prompt: NDArray[np.int32]
-    params: ScoringParams
-    given: NDArray[np.int32] | None
+    is_streamed: bool
 
 
 class Piece(NamedTuple):
-    """What a job has gained since its last piece."""
+    """What a sequence has gained since its last piece."""
 
     key: int
     output: Output
-    extras: Extras | None
     cached_tokens: int | None
     ending: Ending | None
 

@@ -19,9 +19,8 @@ from rollout.pool.messages import (
     News,
     Profile,
     Reply,
-    Sampling,
-    Scoring,
     Stats,
+    Work,
 )
 from rollout.pool.reporter import Reporter
 from rollout.weights.transfer.transports.place import Place
@@ -74,7 +73,7 @@ class Replica:
         model.config = blueprint.config
         model.generation_config = SimpleNamespace(eos_token_id=blueprint.end_ids)
         self._engine = engine = Engine(model, tokenizer=blueprint.tokenizer, **blueprint.options)
-        self._reporter = Reporter(engine._jobs, self._outbox.put)
+        self._reporter = Reporter(engine._inputs, self._outbox.put)
         self._is_open = True
         return Profile(
             address=engine.listen(f"tcp://{self._host}:*", secret=blueprint.secret),
@@ -89,10 +88,10 @@ class Replica:
             loop = self._engine._loop
             loop.call(lambda _: self._outbox.put(Stats(loop.stats())))
 
-    def add(self, work: list[Sampling | Scoring]) -> None:
-        jobs = self._reporter.jobs_for(work)
-        self._engine._loop.post(lambda _: self._reporter.add(jobs))
-        self._engine._loop.submit(list(jobs.values()))
+    def add(self, work: list[Work]) -> None:
+        sequences = self._reporter.sequences_for(work)
+        self._engine._loop.post(lambda _: self._reporter.add(sequences))
+        self._engine._loop.submit(list(sequences.values()))
 
     def abort(self, keys: list[int]) -> None:
         self._engine._loop.post(lambda core: self._reporter.abort(core, keys))

@@ -71,7 +71,7 @@ def logprob(
             now prefers, with the shares that it now gives them.
         entropy: Returns (logprobs, entropies) instead. Both have gradients.
     """
-    params = ScoringParams(temperature, entropy=entropy)
+    params = ScoringParams(temperature=temperature, entropy=entropy)
     logprobs, entropies = score(model, prompts, completions, params, masks, experts)
     return (logprobs, entropies) if entropy else logprobs
 

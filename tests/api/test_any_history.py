@@ -140,7 +140,7 @@ class History(RuleBasedStateMachine):
             self.engine.update_weights(self.models[which].state_dict() | {"lm_head.weight": None})
 
     @precondition(lambda self: not self.paused and not self.asleep and self.whole)
-    @rule(where=st.sampled_from([(ModelRunner, "launch"), (StepOutput, "wait")]))
+    @rule(where=st.sampled_from([(ModelRunner, "forward"), (StepOutput, "wait")]))
     def fail_a_step(self, where):
         self.may_fail |= self.unfinished
         with mock.patch.object(*where, side_effect=MemoryError), pytest.raises(EngineStateError):

@@ -25,7 +25,7 @@ def raising(error):
 
 def test_a_failed_step_fails_its_requests_and_the_engine_goes_on(engine, expected, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(ModelRunner, "launch", raising(torch.OutOfMemoryError("no room")))
+        patch.setattr(ModelRunner, "forward", raising(torch.OutOfMemoryError("no room")))
         with pytest.raises(RolloutError, match="OutOfMemoryError: no room"):
             probe(engine)
         assert isinstance(engine.submit([1]).exception().__cause__, torch.OutOfMemoryError)

@@ -7,7 +7,7 @@ from rollout.engine.drafting.corpus import Corpus
 from rollout.engine.drafting.cost import StepCost, worthwhile_counts
 from rollout.engine.drafting.drafter import DEPTH, Tokens
 
-COST = StepCost(fixed=6e-3, per_line=2e-5, stall=7e-4)
+COST = StepCost(fixed=6e-3, per_entry=2e-5, stall=7e-4)
 
 
 def counts(rates, spare=256, per_depth=0.0):

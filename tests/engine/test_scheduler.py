@@ -11,11 +11,12 @@ from collections import deque
 import numpy as np
 import pytest
 
+from rollout import SamplingParams
 from rollout.engine.scheduling.plan import LAST_DRAWN
 from rollout.engine.scheduling.scheduler import Limits, Scheduler
 from rollout.engine.sequence import Ending, Sequence
 
-STOP = 2
+STOP, PARAMS = 2, SamplingParams()
 
 
 def next_token(history, salt, version):
@@ -43,14 +44,14 @@ class Device:
             self.rows[row] = sequence, tokens.tolist()
 
         def slot(entry, position):
-            page = plan.pages[entry, position // size]
+            page = plan.block_table[entry, position // size]
             assert 1 <= page <= self.limits.pages
             return page, position % size
 
-        inputs, ends = iter(plan.tokens.tolist()), plan.starts + plan.counts
+        inputs, ends = iter(plan.token_ids.tolist()), plan.starts + plan.counts
         seen = []  # Each entry's history: its row's own, or for a draft a copy that ends with it.
         for entry, row in enumerate(plan.rows):
-            drafted = plan.depths[entry] and [*seen[-1], int(plan.tokens[entry])]
+            drafted = plan.depths[entry] and [*seen[-1], int(plan.token_ids[entry])]
             seen.append(drafted or self.rows[row][1])
         for entry, history in enumerate(seen):
             for position in range(plan.starts[entry], ends[entry]):
@@ -65,7 +66,7 @@ class Device:
         for entry in plan.drawing:
             (sequence, own), history = self.rows[plan.rows[entry]], seen[entry]
             assert ends[entry] == len(history)
-            history = [*history, next_token(history, sequence.task, version)]
+            history = [*history, next_token(history, sequence.seed, version)]
             if own == history[:-1]:
                 own.append(history[-1])
             drawn.append((history[-1], logprob(history, version)))
@@ -82,9 +83,7 @@ def commit(scheduler, plan, results, version):
     drawn, scored = results
     _, ended = scheduler.commit_draws(plan, drawn[:, 0].astype(np.int32), drawn[:, 1], version)
     for run, logprobs in zip(plan.scoring, scored, strict=True):
-        (current,) = scheduler.sequences_of(plan, [run.entry])
-        if current and scheduler.commit_scores(plan, run, logprobs, version):
-            ended.append(run.sequence)
+        ended += scheduler.commit_scores(plan, run, logprobs, {}, version)
     return ended
 
 
@@ -92,29 +91,33 @@ def random_sequence(rng, length):
     prompt = np.array(rng.choices([0, 1], [4, 1], k=rng.randint(1, length - 1)), np.int32)
     room = rng.randint(1, length - len(prompt))
     if rng.random() < 0.25:
-        return Sequence(None, prompt, given=np.array(rng.choices([0, 1], [4, 1], k=room), np.int32))
-    return Sequence(rng.randrange(3), prompt, max_tokens=room, stop_ids=(STOP,) * rng.randint(0, 3))
+        return Sequence(
+            prompt, PARAMS, completion=np.array(rng.choices([0, 1], [4, 1], k=room), np.int32)
+        )
+    return Sequence(
+        prompt, PARAMS, seed=rng.randrange(3), max_tokens=room, stop_ids=(STOP,) * rng.randint(0, 3)
+    )
 
 
 def check_output(sequence):
     history, output = sequence.prompt.tolist(), sequence.output
     for token, reported, version in zip(
-        *(each.tolist() for each in vars(output).values()), strict=True
+        *(output[name].tolist() for name in ("token_ids", "logprobs", "versions")), strict=True
     ):
-        if sequence.given is None:
-            assert token == next_token(history, sequence.task, version)
+        if sequence.completion is None:
+            assert token == next_token(history, sequence.seed, version)
         history.append(token)
         assert reported == logprob(history, version)
-    assert not set(sequence.stop_ids) & set(output.tokens[:-1].tolist())
+    assert not set(sequence.stop_ids) & set(output["token_ids"][:-1].tolist())
     if sequence.ending.reason == "abort":
         return
-    if sequence.given is not None:
-        assert output.tokens.tolist() == sequence.given.tolist()
-        assert len(set(output.versions)) == 1
+    if sequence.completion is not None:
+        assert output["token_ids"].tolist() == sequence.completion.tolist()
+        assert len(set(output["versions"])) == 1
     elif history[-1] in sequence.stop_ids:
         assert sequence.ending == Ending("stop", STOP)
     else:
-        assert (sequence.ending.reason, len(output.tokens)) == ("length", sequence.max_tokens)
+        assert (sequence.ending.reason, len(output["token_ids"])) == ("length", sequence.max_tokens)
 
 
 @pytest.mark.parametrize("first_seed", range(0, 600, 100))
@@ -169,7 +172,7 @@ def run_random_history(rng):
         collect(depth - 1 if plan and not plan.has_drafts else 0)
 
     assert sorted(map(id, ended)) == sorted(map(id, added))
-    assert scheduler.pages_in_use == 0
+    assert scheduler.stats()["kv_tokens_used"] == 0
     for sequence in added:
         check_output(sequence)
     return scheduler.counters
@@ -180,7 +183,9 @@ def test_siblings_compute_their_prompt_once(prompt_length):
     limits = Limits(rows=8, step_tokens=64, length=20, pages=40, page_size=4)
     scheduler, device, computed = Scheduler(limits), Device(limits), 0
     for salt in range(8):
-        scheduler.add(Sequence(salt, np.arange(prompt_length, dtype=np.int32), max_tokens=1))
+        scheduler.add(
+            Sequence(np.arange(prompt_length, dtype=np.int32), PARAMS, seed=salt, max_tokens=1)
+        )
     while plan := scheduler.plan():
         computed += plan.counts.sum()
         commit(scheduler, plan, device.run(plan, 0), 0)

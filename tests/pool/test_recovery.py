@@ -141,13 +141,13 @@ def test_a_request_that_kills_every_replica_is_the_only_one_to_fail(w0, monkeypa
     with open_engine(w0) as engine:
         wanted = engine.generate(prompts, params)
 
-    def plan(self, real=Core._plan):
+    def plan(self, real=Core._schedule):
         planned = real(self)
         if any(job.prompt.tolist() == prompts[4] for job in self.scheduler.running):
             raise RuntimeError("an illegal memory access")
         return planned
 
-    monkeypatch.setattr(Core, "_plan", plan)
+    monkeypatch.setattr(Core, "_schedule", plan)
     with open_pool(w0, 2) as pool:
         rollouts = pool.generate(prompts, params)
         assert rollouts[:8] + rollouts[10:] == wanted[:8] + wanted[10:]

@@ -78,7 +78,7 @@ def test_health_notices_a_stuck_a_failing_and_a_dead_loop(w0, monkeypatch):
         assert (stuck.status_code, "did not answer" in stuck.text) == (503, True)
         until(lambda: http.get("/health_generate").status_code == 200)
 
-        monkeypatch.setattr("rollout.engine.core.Core._launch", fail)
+        monkeypatch.setattr("rollout.engine.core.Core._schedule", fail)
         until(lambda: "fell off" in http.get("/health_generate").text)
         assert "fell off" in http.refused(503, "/generate", **SHORT)
         assert "fell off" in http.events("/v1/completions", prompt=[1])[-1]["error"]["message"]
