@@ -24,9 +24,9 @@ class Backend:
     gate: Callable[[Tensor, bool], Tensor]
     gate_gradient: Callable[[Tensor, Tensor, bool], Tensor]
     logits: Callable[[Tensor, Tensor], Tensor]
-    add_norm: Callable[[Tensor, Tensor | None, Tensor, float, float], tuple[Tensor, Tensor]]
+    add_rms_norm: Callable[[Tensor, Tensor | None, Tensor, float, float], tuple[Tensor, Tensor]]
     route: Callable[[Tensor, int, bool, Tensor | None], tuple[Tensor, Tensor]]
-    mix: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Gather | None], Tensor]
+    moe: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Gather | None], Tensor]
     plan_adapters: Callable[[Tensor, int], Adapt]
     rotate_and_store: Callable[
         [Tensor, Tensor, Tensor, Tensor, LayerCache, HeadNorm | None], Tensor

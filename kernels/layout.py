@@ -22,8 +22,8 @@ UNIT_MASS = 2.0**40
 """Probability mass is summed as int64 in units of 1 / UNIT_MASS, so the order cannot matter."""
 
 FP8_HEADROOM, FP8_LEAST_EXPONENT = 7, 127 - 14
-"""An FP8 scale has the exponent of its largest value less the first, which puts that value between
-128 and 256. It is at least the second, as float32 stores it, which float16 can hold too."""
+"""An FP8 scale is 2**(e - FP8_HEADROOM), where e is the exponent of the head's largest value, which
+so lands in [128, 256). Its biased exponent is at least FP8_LEAST_EXPONENT, to fit in float16."""
 
 GELU_LINEAR, GELU_CUBIC = 2 * (2 / math.pi) ** 0.5, 2 * (2 / math.pi) ** 0.5 * 0.044715
 """The tanh form of GELU is x * sigmoid(GELU_LINEAR * x + GELU_CUBIC * x**3)."""
@@ -55,7 +55,7 @@ class LayerCache(NamedTuple):
 
 
 class HeadNorm(NamedTuple):
-    """An RMS norm over each query and key head, applied before the rotation."""
+    """QK-norm: an RMSNorm over each query and key head, applied before RoPE."""
 
     query: Tensor
     key: Tensor
@@ -96,10 +96,10 @@ class Attend(Protocol):
 
 
 class LowRank(NamedTuple):
-    """The adapters of one linear layer, by slot. Beyond its own rank each is zero."""
+    """The LoRA adapters of one linear layer, by slot. Beyond its own rank each is zero."""
 
-    down: Tensor  # [slots, rank, inputs]
-    up: Tensor  # [slots, outputs, rank]
+    lora_a: Tensor  # [slots, rank, inputs]
+    lora_b: Tensor  # [slots, outputs, rank]
     ranks: list[int]
 
 
@@ -114,15 +114,15 @@ class Adapt(Protocol):
         gelu: bool | None = None,
         overlap: bool = False,
     ) -> Tensor:
-        """Returns `base + up @ (down @ x)`. The inner product is rounded, and then the sum.
+        """Returns `base + lora_b @ (lora_a @ x)`. The inner product is rounded, and then the sum.
 
-        Unless `gelu` is None, the sum goes through that gate. `overlap` starts while `base` is
-        still being computed. It needs the last launch to be the back end's own `linear` for it.
+        Unless `gelu` is None, `gate` is applied to the sum. `overlap` uses programmatic dependent
+        launch, so the last launch must be the GEMM for `base`, and ours, not cuBLAS.
         """
 
 
 Gather = Callable[[Tensor], Tensor]
-"""From this rank's columns to every rank's, under tensor parallelism."""
+"""Tensor parallelism's all-gather: from this rank's columns to all ranks' side by side."""
 
 
 def unroll(counts: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:

@@ -36,11 +36,11 @@ class PagedContext:
         logits = self.backend.logits(x, layer.router)
         experts, shares = self.backend.route(logits, layer.count, layer.normalise, None)
         self.experts.append(experts)
-        return self.backend.mix(x, experts, shares, layer.gate_up, layer.down, self.gather)
+        return self.backend.moe(x, experts, shares, layer.gate_up, layer.down, self.gather)
 
     def add_norm(self, x: Tensor, residual: Tensor | None, layer: Norm) -> tuple[Tensor, Tensor]:
         x = self._whole(x, layer.weight)
-        return self.backend.add_norm(x, residual, layer.weight, layer.eps, layer.offset)
+        return self.backend.add_rms_norm(x, residual, layer.weight, layer.eps, layer.offset)
 
     def attend(self, qkv: Tensor, layer: Attention) -> Tensor:
         cache, table = self.caches[layer.index], self.rotary_tables[layer.rotary]

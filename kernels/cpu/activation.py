@@ -1,4 +1,4 @@
-"""The gated activation: SiLU, or with `gelu` the tanh form of GELU. Both are x * sigmoid(...)."""
+"""SwiGLU, or with `gelu` GeGLU in its tanh form. Both gates are x * sigmoid(...)."""
 
 import torch
 from torch import Tensor
@@ -20,11 +20,11 @@ def gate(both: Tensor, gelu: bool = False) -> Tensor:
 
 def gate_gradient(both: Tensor, gradient: Tensor, gelu: bool = False) -> Tensor:
     gates, ups = both[:, 0::2].float(), both[:, 1::2]
-    inner = growth = gates  # The latter is the gate times the former's derivative.
+    inner = growth = gates  # `growth` is the gate times the derivative of `inner`.
     if gelu:
         cubic = gates * gates * GELU_CUBIC
         inner, growth = gates * (cubic + GELU_LINEAR), gates * (3 * cubic + GELU_LINEAR)
-    share = inner.sigmoid()
-    scaled = gradient * share
-    pairs = (scaled * ups * (1 + growth * (1 - share)), scaled * gates)
+    sigmoid = inner.sigmoid()
+    scaled = gradient * sigmoid
+    pairs = (scaled * ups * (1 + growth * (1 - sigmoid)), scaled * gates)
     return torch.stack(pairs, 2).flatten(1).to(both.dtype)

@@ -91,17 +91,17 @@ def _attend(queries: Tensor, cache: LayerCache, visits: _Visits) -> Tensor:
     )
 
     # An unseen slot may hold NaN, and 0 * NaN is NaN. So the nearest seen one is read instead.
-    places = torch.arange(PAGE, dtype=torch.int32)
-    seen = places.clamp(visits.oldest, visits.newest)
-    scores.masked_fill_(seen != places, -torch.inf)
-    top = scores.new_full(visits.first_visit.shape, -torch.inf)
-    top.scatter_reduce_(0, visits.query, scores.amax(1), "amax")
-    weights = scores.sub_(top.index_select(0, visits.query)[:, None]).exp_()
+    offsets = torch.arange(PAGE, dtype=torch.int32)
+    seen = offsets.clamp(visits.oldest, visits.newest)
+    scores.masked_fill_(seen != offsets, -torch.inf)
+    row_max = scores.new_full(visits.first_visit.shape, -torch.inf)
+    row_max.scatter_reduce_(0, visits.query, scores.amax(1), "amax")
+    probs = scores.sub_(row_max.index_select(0, visits.query)[:, None]).exp_()
 
-    mixed = F.embedding_bag(
+    acc = F.embedding_bag(
         seen.add_(visits.tile * PAGE).flatten(), cache.values.view(-1, dim),
-        visits.first_visit.int() * PAGE, mode="sum", per_sample_weights=weights.flatten(),
+        visits.first_visit.int() * PAGE, mode="sum", per_sample_weights=probs.flatten(),
     )  # fmt: skip
-    tile_totals = weights.sum(1, keepdim=True)
-    total = F.embedding_bag(torch.arange(len(weights)), tile_totals, visits.first_visit, mode="sum")
-    return mixed.div_(total).view(queries.shape)
+    tile_sums = probs.sum(1, keepdim=True)
+    row_sum = F.embedding_bag(torch.arange(len(probs)), tile_sums, visits.first_visit, mode="sum")
+    return acc.div_(row_sum).view(queries.shape)

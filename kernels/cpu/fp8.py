@@ -1,7 +1,7 @@
 """FP8 KV: each head of each token in e4m3, times a power of two that depends on nothing else.
 
-A stored value times its scale is exact in bfloat16. So attention widens a tile as it loads it, and
-is from there on the same arithmetic as without FP8.
+A stored value times its scale is exact in bfloat16. So attention dequantises a tile as it loads it,
+and is from there on the same arithmetic as without FP8.
 """
 
 import torch
@@ -11,7 +11,7 @@ from rollout.kernels.layout import FP8_HEADROOM, FP8_LEAST_EXPONENT
 
 
 def through_fp8(heads: Tensor) -> Tensor:
-    """What the last dimension comes back as from the pool, in float32. It runs on any device."""
+    """Quantises each head to FP8 and back to float32, as the KV pool does. Runs on any device."""
     heads = heads.float()
     exponent = (heads.abs().amax(-1, keepdim=True).view(torch.int32) >> 23) - FP8_HEADROOM
     scale = (exponent.clamp_min(FP8_LEAST_EXPONENT) << 23).view(torch.float32)

@@ -1,4 +1,4 @@
-"""Low-rank adapters, of which each token has one or none."""
+"""Batched LoRA, where each token has one adapter or none."""
 
 from torch import Tensor
 
@@ -15,11 +15,11 @@ def plan_adapters(products: Matmul, slot_of: Tensor, slots: int) -> Adapt:
         x: Tensor, adapters: LowRank, base: Tensor, gelu: bool | None = None, overlap: bool = False
     ) -> Tensor:
         out = base.clone()
-        for tokens, down, up, rank in zip(tokens_of, *adapters, strict=True):
-            if rank and len(tokens):  # Here the padding would change the order of the sum.
-                inner = products.linear(x[tokens], down[:rank], None)
-                change = products.logits(inner, up[:, :rank].contiguous())
-                out[tokens] = (out[tokens] + change).to(out.dtype)
+        for tokens, lora_a, lora_b, rank in zip(tokens_of, *adapters, strict=True):
+            if rank and len(tokens):  # Cut to its rank: on a CPU, padding would change the bits.
+                inner = products.linear(x[tokens], lora_a[:rank], None)
+                delta = products.logits(inner, lora_b[:, :rank].contiguous())
+                out[tokens] = (out[tokens] + delta).to(out.dtype)
         return out if gelu is None else gate(out, gelu)
 
     return adapt

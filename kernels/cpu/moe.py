@@ -1,4 +1,4 @@
-"""A mixture of experts: which ones each token goes to, and what they make of it."""
+"""The MoE layer: top_k routing, and a GEMM for each expert that has tokens."""
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from rollout.kernels.layout import Gather
 
 
 def route(
-    logits: Tensor, count: int, normalise: bool, given: Tensor | None
+    logits: Tensor, top_k: int, normalise: bool, given: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """Returns each token's experts, int32 [tokens, count], and their float32 shares.
 
@@ -17,18 +17,18 @@ def route(
     lowest index first among equals. With `normalise` the softmax is over them alone.
     """
     if given is None:
-        given = (logits + 0.0).sort(descending=True, stable=True).indices[:, :count].int()
+        given = (logits + 0.0).sort(descending=True, stable=True).indices[:, :top_k].int()
     picked = logits.gather(1, given.long())
-    pool = picked if normalise else logits
-    top = pool.amax(1, keepdim=True)
-    return given, (picked - top).exp_() / (pool - top).exp_().cumsum(1)[:, -1:]
+    over = picked if normalise else logits
+    row_max = over.amax(1, keepdim=True)
+    return given, (picked - row_max).exp_() / (over - row_max).exp_().cumsum(1)[:, -1:]
 
 
-def mix(
+def moe(
     products: Matmul,
     x: Tensor,
     experts: Tensor,
-    shares: Tensor,
+    routing_weights: Tensor,
     gate_up: Tensor,
     down: Tensor,
     gather: Gather | None = None,
@@ -39,20 +39,22 @@ def mix(
     hidden, inner]. Each expert's output is rounded first. With `gather`, each weight has only some
     of an expert's outputs.
     """
-    count, chosen = experts.shape[1], experts.flatten()
+    top_k, chosen = experts.shape[1], experts.flatten()
     listed = enumerate(chosen.argsort().split(chosen.bincount().tolist()))
-    used = [(expert, slots) for expert, slots in listed if len(slots)]
+    used = [(expert, assigned) for expert, assigned in listed if len(assigned)]
 
     def grouped(rows: Tensor, weight: Tensor) -> Tensor:
         out = x.new_empty(len(chosen), weight.shape[1])
-        for expert, slots in used:
-            out[slots] = products.linear(rows[slots * len(rows) // len(out)], weight[expert], None)
+        for expert, assigned in used:
+            out[assigned] = products.linear(
+                rows[assigned * len(rows) // len(out)], weight[expert], None
+            )
         return out
 
     gates, ups = grouped(x, gate_up).chunk(2, 1)
-    between = gated(gates, ups).to(x.dtype)
-    outputs = grouped(gather(between) if gather else between, down)
-    total = torch.zeros(len(x), down.shape[1], dtype=torch.float32, device=x.device)
-    for nth in range(count):
-        total += outputs[nth::count].float() * shares[:, nth, None]
-    return total.to(x.dtype)
+    inner = gated(gates, ups).to(x.dtype)
+    outputs = grouped(gather(inner) if gather else inner, down)
+    acc = torch.zeros(len(x), down.shape[1], dtype=torch.float32, device=x.device)
+    for nth in range(top_k):
+        acc += outputs[nth::top_k].float() * routing_weights[:, nth, None]
+    return acc.to(x.dtype)

@@ -1,4 +1,4 @@
-"""RMS normalisation."""
+"""RMSNorm."""
 
 from torch import Tensor
 
@@ -10,9 +10,9 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
     return x / (variance + eps).sqrt() * (weight.float() + offset if offset else weight.float())
 
 
-def add_norm(
+def add_rms_norm(
     x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, offset: float = 0.0
 ) -> tuple[Tensor, Tensor]:
     """Returns the norm of `x + residual`, and that sum. The sum is rounded before the norm."""
-    total = x if residual is None else x + residual
-    return rms_norm(total, weight, eps, offset).to(x.dtype), total
+    summed = x if residual is None else x + residual
+    return rms_norm(summed, weight, eps, offset).to(x.dtype), summed

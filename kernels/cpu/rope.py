@@ -1,4 +1,4 @@
-"""Rotary position embedding, with the write to the KV pool."""
+"""QK-norm, RoPE and the write to the KV pool by slot mapping."""
 
 import torch
 from torch import Tensor
@@ -10,9 +10,9 @@ from rollout.kernels.layout import PAGE, HeadNorm, LayerCache
 
 def rotate_and_store(
     qkv: Tensor,
-    table: Tensor,
+    cos_sin: Tensor,
     positions: Tensor,
-    slots: Tensor,
+    slot_mapping: Tensor,
     cache: LayerCache,
     norm: HeadNorm | None,
 ) -> Tensor:
@@ -28,15 +28,15 @@ def rotate_and_store(
         query_gains = norm.query.expand(both.shape[1] - kv_heads, dim)
         gains = torch.cat((query_gains, norm.key.expand(kv_heads, dim)))
         both = rms_norm(both, gains, norm.eps, norm.offset)
-    cos, sin = table.index_select(0, positions)[:, None].chunk(2, -1)
+    cos, sin = cos_sin.index_select(0, positions)[:, None].chunk(2, -1)
     low, high = both.chunk(2, -1)
     both = torch.cat((low * cos - high * sin, high * cos + low * sin), -1).to(qkv.dtype)
     keys = both[:, -kv_heads:]
     if cache.scales is not None:  # The pool stays float32, so the scales need not be kept.
         keys, values = through_fp8(keys), through_fp8(values)
 
-    page, place = slots // PAGE, slots % PAGE
+    page, offset = slot_mapping // PAGE, slot_mapping % PAGE
     transposed_keys = cache.keys.view(-1, kv_heads, dim, PAGE)  # As attention reads them.
-    transposed_keys[page, :, :, place] = keys.float()
-    cache.values[page, :, place] = values.float()
+    transposed_keys[page, :, :, offset] = keys.float()
+    cache.values[page, :, offset] = values.float()
     return both[:, :-kv_heads]

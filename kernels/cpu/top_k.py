@@ -15,8 +15,8 @@ def likeliest(logits: Tensor, count: int) -> Tensor:
     rows, vocab = logits.shape
     if vocab % _GROUP:
         logits = F.pad(logits, (0, -vocab % _GROUP), value=-torch.inf)
-    tops = logits.view(rows, -1, _GROUP).amax(-1)
-    groups = _largest(tops, torch.arange(tops.shape[1]), count)
+    maxima = logits.view(rows, -1, _GROUP).amax(-1)
+    groups = _largest(maxima, torch.arange(maxima.shape[1]), count)
     ids = (groups[..., None] * _GROUP + torch.arange(_GROUP)).flatten(1)
     return _largest(logits.gather(1, ids), ids, count).clamp_max_(vocab - 1).int()
 

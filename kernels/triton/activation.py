@@ -1,4 +1,4 @@
-"""The gated activation: in the matmul's epilogue, and by itself for training."""
+"""SwiGLU and GeGLU: fused into the GEMM's epilogue, and as kernels of their own for training."""
 
 import torch
 import triton
@@ -20,7 +20,7 @@ def gated(gate: tl.tensor, up: tl.tensor, GELU: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _places(pairs: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+def _offsets(pairs: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """Where a program's pairs lie among the results and among the operands, with their masks."""
     row, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
     one, two = block * _PAIRS + tl.arange(0, _PAIRS), block * 2 * _PAIRS + tl.arange(0, 2 * _PAIRS)
@@ -30,7 +30,7 @@ def _places(pairs: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tenso
 @triton.jit
 def _gate(both: tl.tensor, out: tl.tensor, pairs: tl.tensor, GELU: tl.constexpr) -> None:
     await_inputs()
-    at, live, both_at, both_live = _places(pairs)
+    at, live, both_at, both_live = _offsets(pairs)
     gates, ups = tl.load(both + both_at, both_live).reshape(_PAIRS, 2).split()
     tl.store(out + at, gated(gates, ups, GELU), live)
 
@@ -40,15 +40,15 @@ def _gate_gradient(
     both: tl.tensor, gradient: tl.tensor, out: tl.tensor, pairs: tl.tensor, GELU: tl.constexpr
 ) -> None:
     await_inputs()
-    at, live, both_at, both_live = _places(pairs)
+    at, live, both_at, both_live = _offsets(pairs)
     gates, ups = tl.load(both + both_at, both_live).to(tl.float32).reshape(_PAIRS, 2).split()
     inner, growth = gates, gates
     if GELU:
         cubic = gates * gates * _CUBIC
         inner, growth = gates * (cubic + _LINEAR), gates * (3 * cubic + _LINEAR)
-    share = 1 / (tl.exp(-inner) + 1)
-    scaled = tl.load(gradient + at, live).to(tl.float32) * share
-    result = tl.interleave(scaled * ups * (1 + growth * (1 - share)), scaled * gates)
+    sigmoid = 1 / (tl.exp(-inner) + 1)
+    scaled = tl.load(gradient + at, live).to(tl.float32) * sigmoid
+    result = tl.interleave(scaled * ups * (1 + growth * (1 - sigmoid)), scaled * gates)
     tl.store(out + both_at, result, both_live)
 
 

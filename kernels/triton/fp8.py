@@ -1,4 +1,4 @@
-"""Reads a tile of an FP8 pool as the values that it stands for, which is exact."""
+"""Dequantises a tile of FP8 KV to the model's dtype, which is exact."""
 
 import triton
 import triton.language as tl
@@ -22,19 +22,19 @@ _TO_BFLOAT16 = tl.constexpr(
 
 @triton.jit
 def _tile_scales(scales: tl.tensor, written: tl.tensor) -> tl.tensor:
-    """Those of 16 bits are read in pairs, as the compiler loads nothing smaller ahead of time."""
+    """16-bit scales are read in pairs, as Triton pipelines no load of under 32 bits."""
     DTYPE: tl.constexpr = scales.dtype.element_ty
-    place = tl.arange(0, PAGE)
+    offset = tl.arange(0, PAGE)
     if tl.float32 == DTYPE:
-        own = tl.load(scales + place)
+        own = tl.load(scales + offset)
     else:
-        pairs = tl.load(scales.to(tl.pointer_type(tl.int32)) + place // 2)
-        own = (pairs >> place % 2 * 16).to(tl.int16).to(DTYPE, bitcast=True)
-    return tl.where(place < written, own, 0.0)
+        pairs = tl.load(scales.to(tl.pointer_type(tl.int32)) + offset // 2)
+        own = (pairs >> offset % 2 * 16).to(tl.int16).to(DTYPE, bitcast=True)
+    return tl.where(offset < written, own, 0.0)
 
 
 @triton.jit
-def widened(
+def from_fp8(
     block: tl.tensor, scales: tl.tensor, tile: tl.tensor, written: tl.tensor, PART: tl.constexpr
 ) -> tl.tensor:
     """A tile of keys (PART 0) or values (1) in the model's dtype."""
@@ -43,7 +43,7 @@ def widened(
         if scale.dtype == tl.float32 or not cuda_capability_geq(8, 9):
             block = block.to(scale.dtype)
         else:
-            # Impure, or the compiler would feed the dot from the bytes, in another order.
+            # Marked impure, or Triton would move it into the dot and reorder the dot's sum.
             block = tl.inline_asm_elementwise(
                 _TO_FLOAT16 if scale.dtype == tl.float16 else _TO_BFLOAT16, "=r,=r,r",
                 [block.to(tl.int8, bitcast=True)], scale.dtype, is_pure=False, pack=4,

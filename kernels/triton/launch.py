@@ -24,9 +24,10 @@ _COMPILING = ContextVar("compiling", default=False)
 
 @triton.jit
 def await_inputs() -> None:
-    """Waits until the kernel before has finished. Every kernel calls it, most of them first.
+    """Waits until the previous kernel has finished. Every kernel calls it, most of them first.
 
-    From Hopper on, a kernel is launched while the one before still runs, which hides the launch.
+    From Hopper on, kernels use programmatic dependent launch (PDL): each starts while the previous
+    one still runs, which hides the launch latency.
     """
     if cuda_capability_geq(9):
         gdc_wait()
@@ -35,14 +36,14 @@ def await_inputs() -> None:
 
 @triton.jit
 def release_next() -> None:
-    """Lets the next kernel start, without waiting for the one before."""
+    """Lets the next kernel start (PDL), without waiting for the previous one."""
     if cuda_capability_geq(9):
         gdc_launch_dependents()
 
 
 @triton.jit
 def prefetch(at: tl.tensor, live: tl.tensor) -> None:
-    """Asks for these addresses in L2. It changes no value, so it may precede `await_inputs`."""
+    """Prefetches these addresses into L2. It changes no value, so it may precede `await_inputs`."""
     if cuda_capability_geq(9):
         tl.inline_asm_elementwise(
             "{.reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0;}",

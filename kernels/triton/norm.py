@@ -1,4 +1,4 @@
-"""RMS normalisation. One program per row, so the batch cannot change the order of the sum."""
+"""Fused add and RMSNorm. One program per row, so the batch cannot change the order of the sum."""
 
 import torch
 import triton
@@ -15,8 +15,8 @@ def load_gain(at: tl.tensor, live: tl.tensor, OFFSET: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
-def _add_norm(
-    x: tl.tensor, residual: tl.tensor, weight: tl.tensor, normed: tl.tensor, total: tl.tensor,
+def _add_rms_norm(
+    x: tl.tensor, residual: tl.tensor, weight: tl.tensor, normed: tl.tensor, summed: tl.tensor,
     eps: tl.tensor, OFFSET: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs()
@@ -27,20 +27,20 @@ def _add_norm(
     row = tl.load(x + at, live, 0.0)
     if residual is not None:
         row = (row.to(tl.float32) + tl.load(residual + at, live, 0.0).to(tl.float32)).to(row.dtype)
-        tl.store(total + at, row, live)
+        tl.store(summed + at, row, live)
     wide = row.to(tl.float32)
     inverse = tl.rsqrt(tl.sum(wide * wide) / WIDTH + eps)
     tl.store(normed + at, wide * inverse * gain, live)
 
 
-def add_norm(
+def add_rms_norm(
     x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, offset: float = 0.0
 ) -> tuple[Tensor, Tensor]:
     rows, width = x.shape
     normed = torch.empty_like(x)
-    total = x if residual is None else torch.empty_like(x)
+    summed = x if residual is None else torch.empty_like(x)
     block = triton.next_power_of_2(width)
     warps = min(max(block // 512, 1), 16)
-    arguments = (x, residual, weight, normed, total, eps, offset, width, block)
-    launch(_add_norm, (rows,), *arguments, num_warps=warps)
-    return normed, total
+    arguments = (x, residual, weight, normed, summed, eps, offset, width, block)
+    launch(_add_rms_norm, (rows,), *arguments, num_warps=warps)
+    return normed, summed

@@ -1,4 +1,4 @@
-"""Head norm, rotation and the write to the KV pool, in one program per token."""
+"""QK-norm, RoPE and the write to the KV pool by slot mapping, fused in one kernel."""
 
 import triton
 import triton.language as tl
@@ -16,10 +16,10 @@ _HEADROOM, _LEAST_EXPONENT = (
 
 
 @triton.jit
-def _store_scales(sizes: tl.tensor, scales: tl.tensor, HEADS: tl.constexpr) -> tl.tensor:
+def _store_scales(magnitudes: tl.tensor, scales: tl.tensor, HEADS: tl.constexpr) -> tl.tensor:
     """Stores each head's FP8 scale, and returns one over it."""
-    head = tl.arange(0, sizes.shape[0])
-    exponent = (tl.max(sizes, 1).to(tl.int32, bitcast=True) >> 23 & 255) - _HEADROOM
+    head = tl.arange(0, magnitudes.shape[0])
+    exponent = (tl.max(magnitudes, 1).to(tl.int32, bitcast=True) >> 23 & 255) - _HEADROOM
     exponent = tl.maximum(exponent, _LEAST_EXPONENT)
     tl.store(
         scales + head * (2 * PAGE), (exponent << 23).to(tl.float32, bitcast=True), head < HEADS
@@ -65,22 +65,22 @@ def _rotate(
         tl.store(target + head * TARGET_STRIDE + HALF + pair, high * factor, live)
 
 
-@triton.jit(do_not_specialize_on_alignment=["positions", "slots"])
+@triton.jit(do_not_specialize_on_alignment=["positions", "slot_mapping"])
 def _rotate_and_store(
-    qkv: tl.tensor, table: tl.tensor, positions: tl.tensor, slots: tl.tensor, queries: tl.tensor,
-    keys: tl.tensor, values: tl.tensor, scales: tl.tensor,
+    qkv: tl.tensor, cos_sin: tl.tensor, positions: tl.tensor, slot_mapping: tl.tensor,
+    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, scales: tl.tensor,
     query_gain: tl.tensor, key_gain: tl.tensor, eps: tl.tensor,
     OFFSET: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs()
     token = tl.program_id(0).to(tl.int64)
     source = qkv + token * ((HEADS + 2 * KV_HEADS) * DIM)
-    angles = table + tl.load(positions + token).to(tl.int64) * DIM
+    angles = cos_sin + tl.load(positions + token).to(tl.int64) * DIM
     if tl.program_id(1) == 0:
         target = queries + token * (HEADS * DIM)
         _rotate(source, target, None, angles, query_gain, eps, OFFSET, HEADS, DIM, DIM)
     else:
-        slot = tl.load(slots + token).to(tl.int64)
+        slot = tl.load(slot_mapping + token).to(tl.int64)
         at = (slot // PAGE * (KV_HEADS * PAGE) + slot % PAGE) * DIM
         head = tl.arange(0, triton.next_power_of_2(KV_HEADS))[:, None]
         column = tl.arange(0, triton.next_power_of_2(DIM))[None, :]
@@ -97,9 +97,9 @@ def _rotate_and_store(
 
 def rotate_and_store(
     qkv: Tensor,
-    table: Tensor,
+    cos_sin: Tensor,
     positions: Tensor,
-    slots: Tensor,
+    slot_mapping: Tensor,
     cache: LayerCache,
     norm: HeadNorm | None,
 ) -> Tensor:
@@ -107,6 +107,6 @@ def rotate_and_store(
     tokens, heads = len(qkv), qkv.shape[1] // dim - 2 * kv_heads
     queries = qkv.new_empty(tokens, heads, dim)
     gains = norm or (None, None, 0.0, 0.0)
-    arguments = (qkv, table, positions, slots, queries, *cache, *gains, heads, kv_heads, dim)
-    launch(_rotate_and_store, (tokens, 2), *arguments, num_warps=4)
+    tensors = (qkv, cos_sin, positions, slot_mapping, queries, *cache)
+    launch(_rotate_and_store, (tokens, 2), *tensors, *gains, heads, kv_heads, dim, num_warps=4)
     return queries

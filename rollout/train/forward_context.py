@@ -61,7 +61,7 @@ class TrainingContext:
         def kernel(x: Tensor, _: Tensor, *parts: Tensor) -> Tensor:
             pairs = zip(weights, parts, strict=True)
             gate_up, down = (weight.fusion.join([part], x.dtype) for weight, part in pairs)
-            return backend.mix(x, experts, shares, gate_up, down, None)
+            return backend.moe(x, experts, shares, gate_up, down, None)
 
         formula = partial(mixture_formula, experts, layer.normalise)
         out: Tensor = Exact.apply(kernel, formula, x, logits, *(each.parts[0] for each in weights))
@@ -78,7 +78,7 @@ class TrainingContext:
         eps, offset = layer.eps, layer.offset
 
         def kernel(total: Tensor, gain: Tensor) -> Tensor:
-            return self._backend.add_norm(total, None, gain, eps, offset)[0]
+            return self._backend.add_rms_norm(total, None, gain, eps, offset)[0]
 
         def formula(total: Tensor, gain: Tensor) -> Tensor:
             return F.rms_norm(total, gain.shape, gain + offset, eps)

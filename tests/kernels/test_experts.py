@@ -4,46 +4,46 @@ import pytest
 import torch
 
 
-def exact_mixture(x, experts, shares, gate_up, down):
+def exact_moe(x, experts, weights, gate_up, down):
     gates, ups = torch.einsum("th,tkih->tki", x.double(), gate_up.double()[experts.long()]).chunk(
         2, -1
     )
     inner = torch.nn.functional.silu(gates) * ups
-    return torch.einsum("tki,tkhi,tk->th", inner, down.double()[experts.long()], shares.double())
+    return torch.einsum("tki,tkhi,tk->th", inner, down.double()[experts.long()], weights.double())
 
 
-def mixture(target, tokens, every, count, hidden, inner):
+def moe_inputs(target, tokens, num_experts, top_k, hidden, inner):
     """Expert 0 gets most tokens, and the last expert none."""
-    logits = target.randn(tokens, every, dtype=torch.float32)
+    logits = target.randn(tokens, num_experts, dtype=torch.float32)
     logits[:, 0] += 2
     logits[:, -1] = -50
-    gate_up = target.randn(every, 2 * inner, hidden, seed=1, scale=hidden**-0.5)
-    down = target.randn(every, hidden, inner, seed=2, scale=inner**-0.5)
+    gate_up = target.randn(num_experts, 2 * inner, hidden, seed=1, scale=hidden**-0.5)
+    down = target.randn(num_experts, hidden, inner, seed=2, scale=inner**-0.5)
     return (
         target.randn(tokens, hidden, seed=3),
-        *target.ops.route(logits, count, True, None),
+        *target.ops.route(logits, top_k, True, None),
         gate_up,
         down,
     )
 
 
-@pytest.mark.parametrize(("every", "count"), [(7, 3), (128, 8), (2, 2), (5, 1)])
+@pytest.mark.parametrize(("num_experts", "top_k"), [(7, 3), (128, 8), (2, 2), (5, 1)])
 @pytest.mark.parametrize("normalise", [False, True])
 def test_routing_takes_the_largest_logits_and_the_lowest_index(
-    logits_target, every, count, normalise
+    logits_target, num_experts, top_k, normalise
 ):
-    route, logits = logits_target.ops.route, logits_target.randn(6, every, scale=2)
+    route, logits = logits_target.ops.route, logits_target.randn(6, num_experts, scale=2)
     logits[1], logits[2], logits[5, 1] = logits[1].round(), 0, torch.nan
-    experts, shares = route(logits, count, normalise, None)
-    ranked = (logits + 0.0).sort(descending=True, stable=True).indices[:, :count]
+    experts, weights = route(logits, top_k, normalise, None)
+    ranked = (logits + 0.0).sort(descending=True, stable=True).indices[:, :top_k]
     assert experts[:5].tolist() == ranked[:5].tolist()
-    assert len(set(experts[5].tolist()) & set(range(every))) == count
+    assert len(set(experts[5].tolist()) & set(range(num_experts))) == top_k
     exact = logits.double().softmax(1).gather(1, ranked)
     exact = exact / exact.sum(1, keepdim=True) if normalise else exact
-    logits_target.assert_close(shares[:5], exact[:5])
-    assert torch.equal(route(logits[3:4].clone(), count, normalise, None)[1], shares[3:4])
-    assert torch.equal(route(logits, count, normalise, experts)[1][:5], shares[:5])
-    assert torch.equal(route(logits, count, normalise, experts.flip(1))[0], experts.flip(1))
+    logits_target.assert_close(weights[:5], exact[:5])
+    assert torch.equal(route(logits[3:4].clone(), top_k, normalise, None)[1], weights[3:4])
+    assert torch.equal(route(logits, top_k, normalise, experts)[1][:5], weights[:5])
+    assert torch.equal(route(logits, top_k, normalise, experts.flip(1))[0], experts.flip(1))
 
 
 @pytest.mark.parametrize(
@@ -51,11 +51,11 @@ def test_routing_takes_the_largest_logits_and_the_lowest_index(
     [(1, 5, 2, 72, 40), (40, 5, 2, 72, 136), (130, 4, 2, 40, 24), (700, 4, 3, 16, 8)],
     ids=str,
 )
-def test_a_mixture_matches_float64(target, shape):
-    x, experts, shares, gate_up, down = mixture(target, *shape)
-    exact = exact_mixture(x, experts, shares, gate_up, down)
+def test_moe_matches_float64(target, shape):
+    x, experts, weights, gate_up, down = moe_inputs(target, *shape)
+    exact = exact_moe(x, experts, weights, gate_up, down)
     gate_up[-1], down[-1] = torch.nan, torch.nan  # A tile may read past its own expert's weights.
-    target.assert_close(target.ops.mix(x, experts, shares, gate_up, down), exact)
+    target.assert_close(target.ops.moe(x, experts, weights, gate_up, down), exact)
 
 
 def test_a_token_does_not_depend_on_the_batch(target):
@@ -63,11 +63,11 @@ def test_a_token_does_not_depend_on_the_batch(target):
     if target.small:
         pytest.skip("NumPy's products depend on their shape")
     hidden, inner = (2048, 768) if target.device == "cuda" else (256, 64)
-    x, experts, shares, gate_up, down = mixture(target, 1025, 16, 4, hidden, inner)
+    x, experts, weights, gate_up, down = moe_inputs(target, 1025, 16, 4, hidden, inner)
     gate_up[:, inner:, hidden // 2 :] = gate_up[:, inner:, : hidden // 2]
     x[::2, hidden // 2 :] = -x[::2, : hidden // 2]
-    whole = target.ops.mix(x, experts, shares, gate_up, down)
+    whole = target.ops.moe(x, experts, weights, gate_up, down)
     tails = (slice(-tokens, None) for tokens in (1, 2, 17, 48, 49, 96, 97, 384, 385, 1024))
     for rows in (slice(1, 2), *tails):  # Alone: one that does not cancel, and then one that does.
-        some = [each[rows].clone() for each in (x, experts, shares)]
-        assert torch.equal(target.ops.mix(*some, gate_up, down), whole[rows]), rows
+        some = [each[rows].clone() for each in (x, experts, weights)]
+        assert torch.equal(target.ops.moe(*some, gate_up, down), whole[rows]), rows

@@ -6,17 +6,17 @@ from rollout.kernels.layout import PAGE, HeadNorm
 
 
 @pytest.mark.parametrize("width", [72, 4096])
-def test_add_norm(target, width):
+def test_add_rms_norm(target, width):
     x, residual = target.randn(9, width), target.randn(9, width, seed=1)
     gain = target.randn(width, seed=2)
-    normed, total = target.ops.add_norm(x, residual, gain, 1e-6)
+    normed, total = target.ops.add_rms_norm(x, residual, gain, 1e-6)
     assert torch.equal(total, x + residual)
     target.assert_close(normed, F.rms_norm(total.double(), (width,), gain.double(), 1e-6))
-    alone, _ = target.ops.add_norm(x[4:5], residual[4:5], gain, 1e-6)
+    alone, _ = target.ops.add_rms_norm(x[4:5], residual[4:5], gain, 1e-6)
     assert torch.equal(alone, normed[4:5])
-    target.assert_close(target.ops.add_norm(total, None, gain, 1e-6)[0], normed.double())
+    target.assert_close(target.ops.add_rms_norm(total, None, gain, 1e-6)[0], normed.double())
     from_one = F.rms_norm(x.double(), (width,), gain.double() + 1, 1e-6)
-    target.assert_close(target.ops.add_norm(x, None, gain, 1e-6, 1.0)[0], from_one)
+    target.assert_close(target.ops.add_rms_norm(x, None, gain, 1e-6, 1.0)[0], from_one)
 
 
 @pytest.mark.parametrize(

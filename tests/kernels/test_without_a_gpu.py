@@ -60,13 +60,13 @@ def launch_everything(card, dtype, has_fp8=True):
         ops.gated_linear(x, weight, None)
         ops.logits(x, weight)
     ops.gate_gradient(empty(2, 64), ops.gate(empty(2, 64)))
-    ops.add_norm(empty(2, 4096), empty(2, 4096), empty(4096), 1e-6)
+    ops.add_rms_norm(empty(2, 4096), empty(2, 4096), empty(4096), 1e-6)
     ops.gated_linear(x, weight, None, True)
     ops.gate_gradient(empty(2, 64), ops.gate(empty(2, 64), True), True)
-    ops.add_norm(empty(2, 1152), None, empty(1152), 1e-6, 1.0)
+    ops.add_rms_norm(empty(2, 1152), None, empty(1152), 1e-6, 1.0)
     for tokens in (1, 20, 4096):
         experts, shares = ops.route(empty(tokens, 8, dtype=torch.float32), 8, True, None)
-        ops.mix(empty(tokens, 2048), experts, shares, empty(8, 1536, 2048), empty(8, 2048, 768))
+        ops.moe(empty(tokens, 2048), experts, shares, empty(8, 1536, 2048), empty(8, 2048, 768))
         adapters = LowRank(empty(2, 48, 2048), empty(2, 5120, 48), [48, 48])
         adapt = ops.plan_adapters(empty(tokens, dtype=torch.int32), 2)
         adapt(empty(tokens, 2048), adapters, empty(tokens, 5120), False, tokens > 1)
@@ -117,9 +117,9 @@ def test_every_kernel_compiles_and_fits(compiled, architecture, processors, shar
     for kernel in kernels:
         assert kernel.metadata.shared <= shared_bytes, kernel.name
         if kernel.metadata.launch_pdl:  # It starts early, so it must wait before it touches memory.
-            touch = r"st\.global" if kernel.name == "_up" else r"(?:ld|st)\.global|cp\.async"
+            touch = r"st\.global" if kernel.name == "_expand" else r"(?:ld|st)\.global|cp\.async"
             events = re.findall(rf"griddepcontrol\.\w+|\b(?:{touch})", kernel.asm["ptx"])
-            if kernel.name == "_down" and events[0] == "griddepcontrol.launch_dependents":
+            if kernel.name == "_shrink" and events[0] == "griddepcontrol.launch_dependents":
                 assert "griddepcontrol.wait" in events[-2:]  # It overlaps, but may not end first.
             else:
                 assert events[0] == "griddepcontrol.wait", kernel.name

@@ -1,9 +1,9 @@
-"""Attention for rows of many tokens: one program per block of queries, merging in registers.
+"""Prefill attention: one program per block of queries, which merges its chunks in registers.
 
 A block never crosses a page. So a NaN in a later token cannot reach an earlier page's tokens
 through a masked product, and from there a request that shares that page.
 
-The work list is one int32 array: the blocks, and then the rows' page tables.
+The work list is one int32 array: the blocks, and then the rows' block tables.
 """
 
 import math
@@ -17,13 +17,13 @@ from torch import Tensor
 from rollout.kernels import layout
 from rollout.kernels.layout import Heads, LayerCache, Spans, unroll
 from rollout.kernels.triton.attention.online_softmax import (
+    add_partial_sums,
     first_visible_tile,
+    fold_full_tiles,
     fold_masked_tile,
     fold_options,
-    fold_whole_tiles,
     merge_states,
-    whole_tiles,
-    whole_total,
+    tma_descriptors,
 )
 from rollout.kernels.triton.gemm.tiling import Card
 from rollout.kernels.triton.launch import PAGE, await_inputs, launch
@@ -34,7 +34,7 @@ _BLOCK_ROWS = layout.PAGE  # Any more, and a block of one head would cross a pag
 @triton.jit
 def _prefill(
     queries: tl.tensor, keys: tl.tensor, values: tl.tensor, scales: tl.tensor,
-    whole_keys: tl.tensor_descriptor, whole_values: tl.tensor_descriptor,
+    tma_keys: tl.tensor_descriptor, tma_values: tl.tensor_descriptor,
     work: tl.tensor, out: tl.tensor,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr,
     STACKED: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
@@ -43,32 +43,32 @@ def _prefill(
     STACKS: tl.constexpr = KV_HEADS * GROUP // STACKED
     block = work + tl.program_id(0) // STACKS * 4
     first_token, start, end = tl.load(block).to(tl.int64), tl.load(block + 1), tl.load(block + 2)
-    pages = work + tl.load(block + 3)
+    block_table = work + tl.load(block + 3)
     first_head = tl.program_id(0) % STACKS * STACKED
     kv_head = first_head // GROUP
 
     row, column = tl.arange(0, ROWS), tl.arange(0, WIDTH)
     positions = start + row // STACKED
-    cells = (positions < end)[:, None] & (column < DIM)[None, :]
+    mask = (positions < end)[:, None] & (column < DIM)[None, :]
     head_at = (first_token + row // STACKED) * (KV_HEADS * GROUP) + first_head + row % STACKED
     at = head_at[:, None] * DIM + column[None, :]
-    block_queries = tl.load(queries + at, cells, 0.0)
+    block_queries = tl.load(queries + at, mask, 0.0)
 
     last_tile = start // PAGE
-    top, total, mixed, chunk_top, chunk_totals, chunk_mixed = fold_whole_tiles(
-        block_queries, positions, whole_keys, whole_values, scales,
-        pages, first_visible_tile(start, WINDOW), last_tile, kv_head, KV_HEADS, DIM, WINDOW,
+    row_max, row_sum, acc, chunk_max, chunk_sums, chunk_acc = fold_full_tiles(
+        block_queries, positions, tma_keys, tma_values, scales,
+        block_table, first_visible_tile(start, WINDOW), last_tile, kv_head, KV_HEADS, DIM, WINDOW,
     )  # fmt: skip
     # Only the block's own tile has slots that are unwritten, or later than a query.
-    own = tl.load(pages + last_tile) * KV_HEADS + kv_head
-    chunk_top, chunk_totals, chunk_mixed = fold_masked_tile(
-        chunk_top, chunk_totals, chunk_mixed, block_queries, positions,
-        keys, values, scales, own, last_tile, end, DIM, WINDOW,
+    kv_tile = tl.load(block_table + last_tile) * KV_HEADS + kv_head
+    chunk_max, chunk_sums, chunk_acc = fold_masked_tile(
+        chunk_max, chunk_sums, chunk_acc, block_queries, positions,
+        keys, values, scales, kv_tile, last_tile, end, DIM, WINDOW,
     )  # fmt: skip
-    _, total, mixed = merge_states(
-        top, total, mixed, chunk_top, whole_total(chunk_totals), chunk_mixed
+    _, row_sum, acc = merge_states(
+        row_max, row_sum, acc, chunk_max, add_partial_sums(chunk_sums), chunk_acc
     )
-    tl.store(out + at, mixed / total[:, None], cells)
+    tl.store(out + at, acc / row_sum[:, None], mask)
 
 
 def _stacked(heads: Heads) -> int:
@@ -101,7 +101,7 @@ def attend(
 ) -> None:
     """Fills the rows of `out` that the work list names."""
     stacked, width = _stacked(heads), max(16, triton.next_power_of_2(heads.dim))
-    tiles = whole_tiles(cache, width)
+    tiles = tma_descriptors(cache, width)
     launch(
         _prefill, (blocks * heads.query // stacked,), queries, *cache, *tiles, work, out,
         heads.kv, heads.group, heads.dim, window, stacked, _BLOCK_ROWS, width,

@@ -1,8 +1,8 @@
-"""cuBLAS in place of our matmul, for each shape on which it is seen to give the same bits.
+"""cuBLAS in place of our GEMM, for each shape on which it is seen to give the same bits.
 
-From 128 rows to a few hundred it is up to a fifth faster on large weights, as it can send one tile
-to two processors, which Triton cannot. It picks its kernel by shape, and some of them split the
-depth, so every shape is tried first. That suits the fixed shapes of CUDA graphs.
+From 128 rows to a few hundred it is up to a fifth faster on large weights, as it can multicast a
+tile to two SMs, which Triton cannot. It picks its kernel by shape, and some of those use split-K,
+so every shape is compared with ours first. That suits the fixed shapes of CUDA graphs.
 
 Torch's own handle is not used: the host program can change its settings and free its workspace.
 """
@@ -24,7 +24,7 @@ _FLOAT16, _BFLOAT16 = 2, 14
 
 
 def with_cublas(backend: Backend) -> Backend:
-    """Each shape must come once outside a capture. Without the library, nothing changes."""
+    """Run each shape once before capturing it in a graph. Without the library, nothing changes."""
     try:
         library = ctypes.CDLL(f"libcublas.so.{str(torch.version.cuda).partition('.')[0]}")
     except OSError:
@@ -48,7 +48,7 @@ class _Products:
     def gated_linear(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool = False
     ) -> Tensor:
-        # Ours has the gate for nothing, which outweighs the difference at the least rows.
+        # Ours fuses the activation into its epilogue, so at _LEAST_ROWS it is still the faster.
         if bias is None and len(x) > _LEAST_ROWS and self._serves(x, weight):
             return self._ours.gate(self._multiply(x, weight), gelu)
         return self._ours.gated_linear(x, weight, bias, gelu)
@@ -56,7 +56,7 @@ class _Products:
     def _serves(self, x: Tensor, weight: Tensor) -> bool:
         if x.itemsize != 2 or len(x) < _LEAST_ROWS or weight.numel() < _LEAST_WEIGHTS:
             return False
-        if x.data_ptr() % 256 or weight.data_ptr() % 256:  # The choice of kernel follows this too.
+        if x.data_ptr() % 256 or weight.data_ptr() % 256:  # cuBLAS also picks by alignment.
             return False
         if (shape := (len(x), *weight.shape)) not in self._agrees:
             self._agrees[shape] = self._try(torch.empty_like(x), torch.empty_like(weight))

@@ -1,6 +1,8 @@
-"""Matrix products with one float32 accumulator, ascending depth and no split.
+"""Batch-invariant GEMM: one float32 accumulator (`acc`) over ascending K (`depth`), loaded by TMA.
 
-Under that rule the tensor cores give the same bits for any tiling, and with the operands swapped.
+There is no split-K: it adds partial sums, and the number of splits follows the batch size, so a
+row's bits would too. Without it the tensor cores give the same bits for any tiling, and with the
+operands swapped.
 """
 
 from dataclasses import dataclass
@@ -15,16 +17,16 @@ from rollout.kernels.triton.activation import gated
 from rollout.kernels.triton.gemm.tiling import Card, choose_tiling
 from rollout.kernels.triton.launch import await_inputs, launch, prefetch
 
-_EARLY_LINES = tl.constexpr(256)  # Of 128 bytes. There is no time for more.
+_PREFETCHED_LINES = tl.constexpr(256)  # Cache lines of 128 bytes, by each first-wave program.
 _GELU = tl.constexpr(2)  # GATED is 0 for no gate, 1 for SiLU, or this.
 
 
 @triton.jit
-def _corner(
+def _tile_origin(
     tile: tl.tensor, rows: tl.tensor, columns: tl.tensor,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, BAND: tl.constexpr = 8,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """BAND row tiles run side by side, so that they read a weight tile from memory once."""
+    """Grouped launch order: BAND row tiles run side by side, and share a weight tile in L2."""
     band_tiles = BAND * tl.cdiv(columns, COLUMNS)
     band_start = tile // band_tiles * BAND
     band_height = tl.minimum(tl.cdiv(rows, ROWS) - band_start, BAND)
@@ -36,13 +38,13 @@ def _corner(
 
 @triton.jit
 def add_product(
-    total: tl.tensor, left: tl.tensor, right: tl.tensor, SWAPPED: tl.constexpr
+    acc: tl.tensor, left: tl.tensor, right: tl.tensor, SWAPPED: tl.constexpr
 ) -> tl.tensor:
     if SWAPPED:
-        total = tl.dot(right, left.T, total)
+        acc = tl.dot(right, left.T, acc)
     else:
-        total = tl.dot(left, right.T, total, input_precision="ieee")
-    return total
+        acc = tl.dot(left, right.T, acc, input_precision="ieee")
+    return acc
 
 
 @triton.jit
@@ -52,37 +54,37 @@ def _product(
 ) -> tl.tensor:  # fmt: skip
     ROWS: tl.constexpr = x.block_shape[0]
     COLUMNS: tl.constexpr = weight.block_shape[0]
-    # Hopper's fast instruction needs 64 rows on the left, so a lower tile is computed transposed.
+    # Hopper's wgmma needs 64 rows on the left, so a tile with fewer is computed transposed.
     SWAPPED: tl.constexpr = ROWS < 64 and x.dtype != tl.float32
-    total = tl.zeros((COLUMNS, ROWS) if SWAPPED else (ROWS, COLUMNS), tl.float32)
+    acc = tl.zeros((COLUMNS, ROWS) if SWAPPED else (ROWS, COLUMNS), tl.float32)
     for step in range(tl.cdiv(depth, x.block_shape[1])):
         left = x.load([first_row, step * x.block_shape[1]])
         right = weight.load([first_column, step * x.block_shape[1]])
-        total = add_product(total, left, right, SWAPPED)
-    return total.T if SWAPPED else total
+        acc = add_product(acc, left, right, SWAPPED)
+    return acc.T if SWAPPED else acc
 
 
 @triton.jit
-def _finish(
-    total: tl.tensor, bias: tl.tensor, first_column: tl.tensor, columns: tl.tensor,
+def _epilogue(
+    acc: tl.tensor, bias: tl.tensor, first_column: tl.tensor, columns: tl.tensor,
     DTYPE: tl.constexpr, GATED: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     if bias is not None:
-        column = first_column + tl.arange(0, total.shape[1])
-        total += tl.load(bias + column, column < columns, 0.0).to(tl.float32)[None, :]
+        column = first_column + tl.arange(0, acc.shape[1])
+        acc += tl.load(bias + column, column < columns, 0.0).to(tl.float32)[None, :]
     if GATED:
-        gate, up = total.to(DTYPE).reshape(total.shape[0], total.shape[1] // 2, 2).split()
-        total = gated(gate, up, GATED == _GELU)
-    return total
+        gate, up = acc.to(DTYPE).reshape(acc.shape[0], acc.shape[1] // 2, 2).split()
+        acc = gated(gate, up, GATED == _GELU)
+    return acc
 
 
 @triton.jit
 def _store(
-    total: tl.tensor, bias: tl.tensor, out: tl.tensor, first_row: tl.tensor,
+    acc: tl.tensor, bias: tl.tensor, out: tl.tensor, first_row: tl.tensor,
     first_column: tl.tensor, rows: tl.tensor, columns: tl.tensor,
     DTYPE: tl.constexpr, GATED: tl.constexpr,
 ) -> None:  # fmt: skip
-    result = _finish(total, bias, first_column, columns, DTYPE, GATED)
+    result = _epilogue(acc, bias, first_column, columns, DTYPE, GATED)
     row = first_row + tl.arange(0, result.shape[0])
     column = (first_column // 2 if GATED else first_column) + tl.arange(0, result.shape[1])
     width = columns // 2 if GATED else columns
@@ -94,18 +96,20 @@ def _store(
 def _matmul(
     x: tl.tensor_descriptor, weight: tl.tensor_descriptor, bias: tl.tensor, out: tl.tensor,
     rows: tl.tensor, columns: tl.tensor, depth: tl.tensor, GATED: tl.constexpr,
-    weight_start: tl.tensor, PROCESSORS: tl.constexpr,
+    weight_start: tl.tensor, SMS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """While the kernel before ends, memory is idle. So the first wave asks for weights then."""
+    """The first wave prefetches weights into L2 while the previous kernel is still finishing."""
     COLUMNS: tl.constexpr = weight.block_shape[0]
-    first_row, first_column = _corner(tl.program_id(0), rows, columns, x.block_shape[0], COLUMNS)
-    line = tl.arange(0, _EARLY_LINES)
+    first_row, first_column = _tile_origin(
+        tl.program_id(0), rows, columns, x.block_shape[0], COLUMNS
+    )
+    line = tl.arange(0, _PREFETCHED_LINES)
     column, at = first_column + line % COLUMNS, line // COLUMNS * 64
-    is_early = (tl.program_id(0) < PROCESSORS) & (column < columns) & (at < depth)
+    is_early = (tl.program_id(0) < SMS) & (column < columns) & (at < depth)
     prefetch(weight_start + column.to(tl.int64) * depth + at, is_early)
     await_inputs()
-    total = _product(x, weight, first_row, first_column, depth)
-    _store(total, bias, out, first_row, first_column, rows, columns, x.dtype, GATED)
+    acc = _product(x, weight, first_row, first_column, depth)
+    _store(acc, bias, out, first_row, first_column, rows, columns, x.dtype, GATED)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -119,7 +123,7 @@ def _two_part_matmul(
     ROWS: tl.constexpr = x.block_shape[0]
     WIDE: tl.constexpr = weight.block_shape[0]
     NARROW: tl.constexpr = narrow_weight.block_shape[0]
-    first_row, first_column = _corner(tl.program_id(0), rows, columns, ROWS, WIDE + NARROW)
+    first_row, first_column = _tile_origin(tl.program_id(0), rows, columns, ROWS, WIDE + NARROW)
     wide, narrow = tl.zeros((ROWS, WIDE), tl.float32), tl.zeros((ROWS, NARROW), tl.float32)
     for step in range(tl.cdiv(depth, x.block_shape[1])):
         at = step * x.block_shape[1]
@@ -145,11 +149,11 @@ def _persistent_matmul(
     # The store counts tiles for itself, which lets the compiler run the next tile's loads ahead.
     stored = tl.program_id(0) - tl.num_programs(0)
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
-        first_row, first_column = _corner(tile, rows, columns, ROWS, COLUMNS, BAND)
-        total = _product(x, weight, first_row, first_column, depth)
+        first_row, first_column = _tile_origin(tile, rows, columns, ROWS, COLUMNS, BAND)
+        acc = _product(x, weight, first_row, first_column, depth)
         stored += tl.num_programs(0)
-        first_row, first_column = _corner(stored, rows, columns, ROWS, COLUMNS, BAND)
-        result = _finish(total, bias, first_column, columns, x.dtype, GATED).to(out.dtype)
+        first_row, first_column = _tile_origin(stored, rows, columns, ROWS, COLUMNS, BAND)
+        result = _epilogue(acc, bias, first_column, columns, x.dtype, GATED).to(out.dtype)
         left, right = result.reshape(ROWS, 2, HALF).permute(0, 2, 1).split()
         column = first_column // 2 if GATED else first_column
         out.store([first_row, column], left)
@@ -189,7 +193,7 @@ class Matmul:
             half = tiling.columns // (4 if gating else 2)
             halves = TensorDescriptor.from_tensor(out, [tiling.rows, half])
             programs = min(tiles, self.card.processors)
-            band = 16 if depth <= 4096 else 8  # Its rows must stay in L2 while the weights pass.
+            band = 16 if depth <= 4096 else 8  # A band's rows of `x` must fit in L2.
             launch(_persistent_matmul, (programs,), *inputs, halves, *sizes, band, **options)
         elif wide < tiling.columns:
             narrow = TensorDescriptor.from_tensor(weight, [tiling.columns - wide, tiling.depth])

@@ -1,7 +1,7 @@
-"""Chooses the matmul's tiles. The choice affects speed only: every tiling gives the same bits.
+"""Chooses the GEMM's tiles. The choice affects speed only: every tiling gives the same bits.
 
-With few rows, a product takes as long as its busiest processor needs to read its operands. So the
-rule takes the smallest tile that still leaves no processor more than one.
+With few rows, a GEMM takes as long as its busiest SM (a processor, here) needs to read its
+operands. So the rule takes the smallest tile that still fits all the tiles in one wave.
 """
 
 from dataclasses import dataclass
@@ -56,7 +56,7 @@ _LADDERS = (
 )
 _TALL = (_SMALL, _MEDIUM, Tiling(128, 128, 64, 4, 6), _LARGE, _WIDE)
 
-# For at most so many slots per expert, on average. An expert with more takes several tiles.
+# MoE, for at most so many tokens per expert on average. An expert with more takes several tiles.
 _GROUPED = (
     (12, Tiling(16, 64, 128, 4, 3)),
     (24, Tiling(32, 64, 128, 4, 3)),
@@ -64,10 +64,10 @@ _GROUPED = (
 )
 
 
-def choose_grouped_tiling(slots: float, is_gated: bool, item_bytes: int, card: Card) -> Tiling:
-    """A gated tile has `columns` of the gates and as many of the rest."""
+def choose_grouped_tiling(tokens: float, is_gated: bool, item_bytes: int, card: Card) -> Tiling:
+    """`tokens` is per expert. A gated tile has `columns` gate and as many up columns."""
     tallest = Tiling(128, 128 if is_gated else 256, 64, 8, 4)
-    tiling = next((each for most, each in _GROUPED if slots <= most), tallest)
+    tiling = next((each for most, each in _GROUPED if tokens <= most), tallest)
     tiling = _FLOAT32 if item_bytes == 4 else tiling
     stage_bytes = (tiling.rows + tiling.columns * (1 + is_gated)) * tiling.depth * item_bytes
     return tiling._replace(stages=min(tiling.stages, card.shared_bytes // stage_bytes))
@@ -76,20 +76,20 @@ def choose_grouped_tiling(slots: float, is_gated: bool, item_bytes: int, card: C
 def choose_adapter_tilings(
     rows: int, rank: int, columns: int, item_bytes: int
 ) -> tuple[Tiling, Tiling]:
-    """For the product down to the rank, and for the one up to `columns`."""
+    """For LoRA's shrink (to the rank), and for its expand (to `columns`)."""
     ranks = min(1 << (rank - 1).bit_length(), 64)
-    down = Tiling(16, 16, 512 // item_bytes, 4, 2)  # It fits on a processor beside a matmul tile.
+    shrink = Tiling(16, 16, 512 // item_bytes, 4, 2)  # It fits on a processor beside a matmul tile.
     if rows > 512:
-        down = Tiling(64, ranks, 128 // item_bytes, 4, 5)
+        shrink = Tiling(64, ranks, 128 // item_bytes, 4, 5)
     is_small = rows * columns <= 1 << 19 or item_bytes == 4
-    return down, Tiling(16 if is_small else 64, 128, ranks, 4, 1)
+    return shrink, Tiling(16 if is_small else 64, 128, ranks, 4, 1)
 
 
 def choose_tiling(rows: int, columns: int, item_bytes: int, out: Tensor, card: Card) -> Tiling:
     tiling = _FLOAT32 if item_bytes == 4 else _preferred(rows, columns, card)
     if card.is_small:
         return _shrunk(tiling, item_bytes, card)
-    if tiling.persistent and out.shape[1] * out.itemsize % 16:  # The copy engine cannot store it.
+    if tiling.persistent and out.shape[1] * out.itemsize % 16:  # TMA needs 16-byte rows.
         return tiling._replace(persistent=False)
     if tiling == _WIDE and out.itemsize == 4:  # The output tile takes one stage's shared memory.
         return tiling._replace(stages=3)

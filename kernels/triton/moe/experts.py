@@ -1,4 +1,4 @@
-"""A mixture of experts: two grouped matmuls, and the sum of each token's slots."""
+"""The MoE layer: two grouped GEMMs, and each token's weighted sum over its top_k experts."""
 
 import triton
 import triton.language as tl
@@ -7,41 +7,41 @@ from torch import Tensor
 from rollout.kernels.layout import Gather
 from rollout.kernels.triton.gemm.tiling import Card
 from rollout.kernels.triton.launch import await_inputs, launch
-from rollout.kernels.triton.moe.grouped_gemm import grouped_product
-from rollout.kernels.triton.moe.routing import list_slots
+from rollout.kernels.triton.moe.grouped_gemm import grouped_gemm
+from rollout.kernels.triton.moe.routing import sort_by_expert
 
 _COLUMNS_AT_ONCE = tl.constexpr(1024)
 
 
 @triton.jit
 def _combine(
-    outputs: tl.tensor, shares: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, COUNT: tl.constexpr
+    outputs: tl.tensor, weights: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, TOP_K: tl.constexpr
 ) -> None:
     await_inputs()
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * _COLUMNS_AT_ONCE + tl.arange(0, _COLUMNS_AT_ONCE)
-    total = tl.zeros((_COLUMNS_AT_ONCE,), tl.float32)
-    for nth in tl.static_range(COUNT):
-        slot = token * COUNT + nth
-        output = tl.load(outputs + slot * WIDTH + column, column < WIDTH, 0.0)
-        total = tl.fma(output.to(tl.float32), tl.load(shares + slot), total)
-    tl.store(out + token * WIDTH + column, total, column < WIDTH)
+    acc = tl.zeros((_COLUMNS_AT_ONCE,), tl.float32)
+    for nth in tl.static_range(TOP_K):
+        assignment = token * TOP_K + nth
+        output = tl.load(outputs + assignment * WIDTH + column, column < WIDTH, 0.0)
+        acc = tl.fma(output.to(tl.float32), tl.load(weights + assignment), acc)
+    tl.store(out + token * WIDTH + column, acc, column < WIDTH)
 
 
-def mix(
+def moe(
     card: Card,
     x: Tensor,
     experts: Tensor,
-    shares: Tensor,
+    routing_weights: Tensor,
     gate_up: Tensor,
     down: Tensor,
     gather: Gather | None = None,
 ) -> Tensor:
-    (tokens, count), (every, hidden, _) = experts.shape, down.shape
-    slots, listing = tokens * count, list_slots(experts, every)
-    between = grouped_product(card, x, gate_up, listing, x.new_empty(slots, gate_up.shape[1] // 2))
-    between = gather(between) if gather else between
-    outputs = grouped_product(card, between, down, listing, x.new_empty(slots, hidden))
+    (tokens, top_k), (num_experts, hidden, _) = experts.shape, down.shape
+    assignments, order = tokens * top_k, sort_by_expert(experts, num_experts)
+    inner = grouped_gemm(card, x, gate_up, order, x.new_empty(assignments, gate_up.shape[1] // 2))
+    inner = gather(inner) if gather else inner
+    outputs = grouped_gemm(card, inner, down, order, x.new_empty(assignments, hidden))
     out, grid = x.new_empty(tokens, hidden), (tokens, triton.cdiv(hidden, _COLUMNS_AT_ONCE.value))
-    launch(_combine, grid, outputs, shares, out, hidden, count, num_warps=4)
+    launch(_combine, grid, outputs, routing_weights, out, hidden, top_k, num_warps=4)
     return out

@@ -1,7 +1,7 @@
-"""A matmul in which each slot has its own expert's weight.
+"""Grouped GEMM for MoE: each assignment (a token and one of its experts) has that expert's weight.
 
-It keeps the matmul's rule, so a slot's bits depend neither on its tile nor on its place there. The
-launch depends on the number of slots alone, so a CUDA graph serves any routing.
+Like our GEMM it has no split-K, so an assignment's bits depend neither on its tile nor on its place
+there. The launch depends on the number of assignments alone, so a CUDA graph serves any routing.
 """
 
 import triton
@@ -19,7 +19,7 @@ from rollout.kernels.triton.launch import await_inputs, launch
 def _tile_of(
     tile: tl.tensor, bounds: tl.tensor, EXPERTS: tl.constexpr, ROWS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """A row tile's expert, and its (start, end) in the list of slots: (0, 0) past the last tile."""
+    """A row tile's expert, and its (start, end) in `order`: (0, 0) past the last tile."""
     expert = tl.arange(0, triton.next_power_of_2(EXPERTS))
     starts = tl.load(bounds + 2 * expert, expert < EXPERTS, 0)
     ends = tl.load(bounds + 2 * expert + 1, expert < EXPERTS, 0)
@@ -36,10 +36,10 @@ def _tile_of(
 @triton.jit
 def _grouped_matmul(
     x: tl.tensor, weight: tl.tensor_descriptor, order: tl.tensor, bounds: tl.tensor, out: tl.tensor,
-    EXPERTS: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr, SLOTS_PER_ROW: tl.constexpr,
+    EXPERTS: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr, REPEATS: tl.constexpr,
     ROWS: tl.constexpr, GATED: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Fills row `slot` of `out`, WIDTH wide, from row `slot // SLOTS_PER_ROW` of `x`."""
+    """Fills row `assignment` of `out`, WIDTH wide, from row `assignment // REPEATS` of `x`."""
     await_inputs()
     COLUMNS: tl.constexpr = weight.block_shape[0]
     STEP: tl.constexpr = weight.block_shape[1]
@@ -48,36 +48,36 @@ def _grouped_matmul(
     expert, start, end = _tile_of(tl.program_id(0) // ACROSS, bounds, EXPERTS, ROWS)
     if start < end:
         listed, first_column = start + tl.arange(0, ROWS), tl.program_id(0) % ACROSS * COLUMNS
-        slot = tl.load(order + tl.minimum(listed, end - 1)).to(tl.int64)
-        rows = x + (slot // SLOTS_PER_ROW * DEPTH)[:, None]
-        top = expert * (2 * WIDTH if GATED else WIDTH) + first_column
-        total = tl.zeros((COLUMNS, ROWS) if SWAPPED else (ROWS, COLUMNS), tl.float32)
-        ups = total
+        assignment = tl.load(order + tl.minimum(listed, end - 1)).to(tl.int64)
+        rows = x + (assignment // REPEATS * DEPTH)[:, None]
+        weight_row = expert * (2 * WIDTH if GATED else WIDTH) + first_column
+        acc = tl.zeros((COLUMNS, ROWS) if SWAPPED else (ROWS, COLUMNS), tl.float32)
+        ups = acc
         for at in range(0, DEPTH, STEP):
             within = (at + tl.arange(0, STEP))[None, :]
             left = tl.load(rows + within, (listed < end)[:, None] & (within < DEPTH), 0.0)
-            total = add_product(total, left, weight.load([top, at]), SWAPPED)
+            acc = add_product(acc, left, weight.load([weight_row, at]), SWAPPED)
             if GATED:
-                ups = add_product(ups, left, weight.load([top + WIDTH, at]), SWAPPED)
+                ups = add_product(ups, left, weight.load([weight_row + WIDTH, at]), SWAPPED)
         if GATED:
-            total = gated(total.to(weight.dtype), ups.to(weight.dtype), False)
+            acc = gated(acc.to(weight.dtype), ups.to(weight.dtype), False)
         column = (first_column + tl.arange(0, COLUMNS))[None, :]
-        cells = (listed < end)[:, None] & (column < WIDTH)
-        tl.store(out + slot[:, None] * WIDTH + column, total.T if SWAPPED else total, cells)
+        mask = (listed < end)[:, None] & (column < WIDTH)
+        tl.store(out + assignment[:, None] * WIDTH + column, acc.T if SWAPPED else acc, mask)
 
 
-def grouped_product(
-    card: Card, x: Tensor, weight: Tensor, listing: tuple[Tensor, Tensor], out: Tensor
+def grouped_gemm(
+    card: Card, x: Tensor, weight: Tensor, order: tuple[Tensor, Tensor], out: Tensor
 ) -> Tensor:
-    """Fills the listed rows of `out`, through the gate if it is half as wide."""
-    (slots, width), every = out.shape, len(weight)
+    """`order` is from `sort_by_expert`. If `out` is half as wide, the activation is fused in."""
+    (assignments, width), experts = out.shape, len(weight)
     is_gated = weight.shape[1] != width
-    tiling = choose_grouped_tiling(slots / every, is_gated, x.itemsize, card)
-    most_tiles = min(slots, (slots + every * (tiling.rows - 1)) // tiling.rows)
+    tiling = choose_grouped_tiling(assignments / experts, is_gated, x.itemsize, card)
+    most_tiles = min(assignments, (assignments + experts * (tiling.rows - 1)) // tiling.rows)
     tiles = TensorDescriptor.from_tensor(weight.flatten(0, 1), [tiling.columns, tiling.depth])
     launch(
         _grouped_matmul, (most_tiles * triton.cdiv(width, tiling.columns),),
-        x, tiles, *listing, out, every, width, x.shape[1], slots // len(x),
+        x, tiles, *order, out, experts, width, x.shape[1], assignments // len(x),
         tiling.rows, is_gated, num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
     return out

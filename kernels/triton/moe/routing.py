@@ -1,6 +1,6 @@
-"""Chooses each token's experts, and lists the slots expert by expert.
+"""MoE routing: each token's top_k experts and routing weights, and a sort by expert.
 
-Slot `token * count + nth` is a token's `nth` expert.
+Assignment `token * top_k + nth` is a token's `nth` expert.
 """
 
 import torch
@@ -12,48 +12,50 @@ from rollout.kernels.triton.launch import await_inputs, launch
 from rollout.kernels.triton.sampling.logprobs import exact_sum
 from rollout.kernels.triton.sampling.top_k import LAST_RANK, ranks_of
 
-_SLOTS_AT_ONCE = tl.constexpr(2048)
+_BLOCK = tl.constexpr(2048)
 
 
 @triton.jit(do_not_specialize_on_alignment=["experts"])
 def _route(
-    logits: tl.tensor, experts: tl.tensor, shares: tl.tensor,
-    EXPERTS: tl.constexpr, COUNT: tl.constexpr, NORMALISE: tl.constexpr, GIVEN: tl.constexpr,
+    logits: tl.tensor, experts: tl.tensor, weights: tl.tensor,
+    EXPERTS: tl.constexpr, TOP_K: tl.constexpr, NORMALISE: tl.constexpr, GIVEN: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs()
     token = tl.program_id(0).to(tl.int64)
     expert = tl.arange(0, triton.next_power_of_2(EXPERTS))
-    nth = tl.arange(0, triton.next_power_of_2(COUNT))
+    nth = tl.arange(0, triton.next_power_of_2(TOP_K))
     row = tl.load(logits + token * EXPERTS + expert, expert < EXPERTS, float("-inf"))
     if GIVEN:
-        chosen = tl.load(experts + token * COUNT + nth, nth < COUNT, 0)
+        chosen = tl.load(experts + token * TOP_K + nth, nth < TOP_K, 0)
     else:
         chosen, ranks = nth * 0, ranks_of(row, expert, EXPERTS)
-        for place in tl.static_range(COUNT):
+        for place in tl.static_range(TOP_K):
             best = tl.max(ranks)
             chosen = tl.where(nth == place, EXPERTS - best.to(tl.int32), chosen)
             ranks = tl.where(ranks == best, LAST_RANK, ranks)
-        tl.store(experts + token * COUNT + nth, chosen, nth < COUNT)
-    picked = tl.load(logits + token * EXPERTS + chosen, nth < COUNT, float("-inf"))
-    pool = picked if NORMALISE else row
-    top = tl.max(pool)
-    share = tl.exp(picked - top) / exact_sum(tl.exp(pool - top))
-    tl.store(shares + token * COUNT + nth, share, nth < COUNT)
+        tl.store(experts + token * TOP_K + nth, chosen, nth < TOP_K)
+    picked = tl.load(logits + token * EXPERTS + chosen, nth < TOP_K, float("-inf"))
+    over = picked if NORMALISE else row
+    row_max = tl.max(over)
+    weight = tl.exp(picked - row_max) / exact_sum(tl.exp(over - row_max))
+    tl.store(weights + token * TOP_K + nth, weight, nth < TOP_K)
 
 
-@triton.jit(do_not_specialize=["slots"], do_not_specialize_on_alignment=["experts"])
-def _list_slots(experts: tl.tensor, order: tl.tensor, bounds: tl.tensor, slots: tl.tensor) -> None:
-    """One program per expert. Each counts the slots before its own, so it needs no other."""
+@triton.jit(do_not_specialize=["assignments"], do_not_specialize_on_alignment=["experts"])
+def _sort_by_expert(
+    experts: tl.tensor, order: tl.tensor, bounds: tl.tensor, assignments: tl.tensor
+) -> None:
+    """One program per expert. Each counts the lower experts' assignments, so none waits."""
     await_inputs()
-    expert, lane = tl.program_id(0), tl.arange(0, _SLOTS_AT_ONCE)
+    expert, lane = tl.program_id(0), tl.arange(0, _BLOCK)
     before = lane * 0
-    for first in range(0, slots, _SLOTS_AT_ONCE):
-        owner = tl.load(experts + first + lane, first + lane < slots, expert)
+    for first in range(0, assignments, _BLOCK):
+        owner = tl.load(experts + first + lane, first + lane < assignments, expert)
         before += (owner < expert).to(tl.int32)
     end = tl.sum(before)
     tl.store(bounds + 2 * expert, end)
-    for first in range(0, slots, _SLOTS_AT_ONCE):
-        owner = tl.load(experts + first + lane, first + lane < slots, -1)
+    for first in range(0, assignments, _BLOCK):
+        owner = tl.load(experts + first + lane, first + lane < assignments, -1)
         is_own = (owner == expert).to(tl.int32)
         tl.store(order + end + tl.cumsum(is_own) - 1, first + lane, is_own > 0)
         end += tl.sum(is_own)
@@ -61,17 +63,17 @@ def _list_slots(experts: tl.tensor, order: tl.tensor, bounds: tl.tensor, slots: 
 
 
 def route(
-    logits: Tensor, count: int, normalise: bool, given: Tensor | None
+    logits: Tensor, top_k: int, normalise: bool, given: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    (tokens, every), shares = logits.shape, logits.new_empty(len(logits), count)
-    experts = torch.empty_like(shares, dtype=torch.int32) if given is None else given
-    settings = (every, count, normalise, given is not None)
-    launch(_route, (tokens,), logits, experts, shares, *settings, num_warps=1)
-    return experts, shares
+    (tokens, num_experts), weights = logits.shape, logits.new_empty(len(logits), top_k)
+    experts = torch.empty_like(weights, dtype=torch.int32) if given is None else given
+    settings = (num_experts, top_k, normalise, given is not None)
+    launch(_route, (tokens,), logits, experts, weights, *settings, num_warps=1)
+    return experts, weights
 
 
-def list_slots(experts: Tensor, every: int) -> tuple[Tensor, Tensor]:
-    """Returns the slots in order of their experts, and each expert's (start, end) among them."""
-    order, bounds = experts.new_empty(experts.numel()), experts.new_empty(every, 2)
-    launch(_list_slots, (every,), experts, order, bounds, len(order), num_warps=8)
+def sort_by_expert(experts: Tensor, num_experts: int) -> tuple[Tensor, Tensor]:
+    """Returns the assignments in order of expert, and each expert's (start, end) among them."""
+    order, bounds = experts.new_empty(experts.numel()), experts.new_empty(num_experts, 2)
+    launch(_sort_by_expert, (num_experts,), experts, order, bounds, len(order), num_warps=8)
     return order, bounds

@@ -37,11 +37,11 @@ def _tile_sums(
     ids = tile * _TILE + tl.arange(0, _TILE)
     tile_logits = tl.load(logits + row * VOCAB + ids, ids < VOCAB, float("-inf"))
     scaled = _scaled(tile_logits, scale, cutoff, row)
-    top = tl.max(scaled)
-    shifted = scaled - tl.where(top == float("-inf"), 0.0, top)
+    tile_max = tl.max(scaled)
+    shifted = scaled - tl.where(tile_max == float("-inf"), 0.0, tile_max)
     mass = tl.exp(shifted)
     at = sums + (row * tl.num_programs(1) + tile) * 3
-    tl.store(at, top)
+    tl.store(at, tile_max)
     tl.store(at + 1, exact_sum(mass))
     if ENTROPY:
         tl.store(at + 2, exact_sum(tl.where(mass > 0, -shifted * mass, 0.0)))
@@ -51,17 +51,17 @@ def _tile_sums(
 def _row_sums(
     sums: tl.tensor, row: tl.tensor, TILES: tl.constexpr, ENTROPY: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Returns the row's top, its total mass and, if asked, its mass times distance from the top."""
+    """Returns the row's max, its sum of exp(x - max) and, if asked, that of (max - x) times it."""
     tile = tl.arange(0, triton.next_power_of_2(TILES))
     at = sums + (row * TILES + tile) * 3
-    tops, totals = tl.load(at, tile < TILES, float("-inf")), tl.load(at + 1, tile < TILES, 0.0)
-    top = tl.max(tops)
-    weight = tl.exp(tops - top)
-    spread = top
+    maxima, tile_sums = tl.load(at, tile < TILES, float("-inf")), tl.load(at + 1, tile < TILES, 0.0)
+    row_max = tl.max(maxima)
+    weight = tl.exp(maxima - row_max)
+    spread = row_max
     if ENTROPY:
-        spreads = tl.load(at + 2, tile < TILES, 0.0) + totals * (top - tops)
+        spreads = tl.load(at + 2, tile < TILES, 0.0) + tile_sums * (row_max - maxima)
         spread = exact_sum(tl.where(weight > 0, spreads * weight, 0.0))
-    return top, exact_sum(totals * weight), spread
+    return row_max, exact_sum(tile_sums * weight), spread
 
 
 @triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["scale", "cutoff", "ids"])
@@ -71,12 +71,12 @@ def _pick_logprobs(
 ) -> None:  # fmt: skip
     await_inputs()
     row = tl.program_id(0).to(tl.int64)
-    top, total, _ = _row_sums(sums, row, TILES, False)
+    row_max, row_sum, _ = _row_sums(sums, row, TILES, False)
     for first in range(0, count, 32):
         nth = first + tl.arange(0, 32)
         chosen = tl.load(ids + row * count + nth, nth < count, -1)
         picked = tl.load(logits + row * VOCAB + chosen, chosen >= 0, float("nan"))
-        result = (_scaled(picked, scale, cutoff, row) - top) - tl.log(total)
+        result = (_scaled(picked, scale, cutoff, row) - row_max) - tl.log(row_sum)
         tl.store(out + row * count + nth, result, nth < count)
 
 
@@ -84,8 +84,8 @@ def _pick_logprobs(
 def _entropy(sums: tl.tensor, out: tl.tensor, TILES: tl.constexpr) -> None:
     await_inputs()
     row = tl.program_id(0).to(tl.int64)
-    _, total, spread = _row_sums(sums, row, TILES, True)
-    tl.store(out + row, tl.log(total) + spread / total)
+    _, row_sum, spread = _row_sums(sums, row, TILES, True)
+    tl.store(out + row, tl.log(row_sum) + spread / row_sum)
 
 
 def _sums(logits: Tensor, scale: Tensor, cutoff: Tensor | None, for_entropy: bool) -> Tensor:

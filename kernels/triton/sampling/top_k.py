@@ -34,13 +34,13 @@ def ranks_of(values: tl.tensor, ids: tl.tensor, VOCAB: tl.constexpr) -> tl.tenso
 
 @triton.jit(do_not_specialize=["count"])
 def _likeliest(
-    logits: tl.tensor, group_tops: tl.tensor, out: tl.tensor, count: tl.tensor,
+    logits: tl.tensor, group_max: tl.tensor, out: tl.tensor, count: tl.tensor,
     VOCAB: tl.constexpr, GROUPS: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs()
     row, group = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(GROUPS))
-    tops = tl.load(group_tops + row * GROUPS + group, group < GROUPS, 0.0)
-    best_left = ranks_of(tops, group * GROUP, VOCAB)
+    maxima = tl.load(group_max + row * GROUPS + group, group < GROUPS, 0.0)
+    best_left = ranks_of(maxima, group * GROUP, VOCAB)
     taken = tl.full((), 2**63 - 1, tl.int64)
     for nth in range(count):
         best = (VOCAB - tl.max(best_left).to(tl.int32)) // GROUP
@@ -62,7 +62,7 @@ def group_maxima(logits: Tensor) -> Tensor:
 
 
 def likeliest(logits: Tensor, count: int) -> Tensor:
-    (rows, vocab), tops = logits.shape, group_maxima(logits)
+    (rows, vocab), maxima = logits.shape, group_maxima(logits)
     out = logits.new_empty(rows, count, dtype=torch.int32)
-    launch(_likeliest, (rows,), logits, tops, out, count, vocab, tops.shape[1], num_warps=4)
+    launch(_likeliest, (rows,), logits, maxima, out, count, vocab, maxima.shape[1], num_warps=4)
     return out
