@@ -14,7 +14,7 @@ from rollout.weights.low_rank import joined_factors, rows_of
 from rollout.weights.peft_settings import HOW_TO_MERGE
 
 Joined = Mapping[str, tuple[Tensor, Tensor]]
-"""(down, up) on the host, by the name of each `Linear` that an adapter changes."""
+"""(lora_a, lora_b) on the host, by the name of each `Linear` that an adapter changes."""
 
 
 @dataclass(eq=False)
@@ -87,10 +87,13 @@ def join(lora: Lora, model: Decoder, layout: Layout, most_rank: int) -> Joined:
             f"{name_list(others)}; {HOW_TO_MERGE}"
         )
     for name, factors in lora.items():
-        (outputs, inputs), rank = layout.shape(name) or (), sum(len(each.down) for each in factors)
-        for down, up, _ in factors:
-            if (*down.shape, *up.shape) != (len(down), inputs, outputs, len(down)):
-                shapes = f"{list(up.shape)} and {list(down.shape)}"
+        (outputs, inputs), rank = (
+            layout.shape(name) or (),
+            sum(len(each.lora_a) for each in factors),
+        )
+        for lora_a, lora_b, _ in factors:
+            if (*lora_a.shape, *lora_b.shape) != (len(lora_a), inputs, outputs, len(lora_a)):
+                shapes = f"{list(lora_b.shape)} and {list(lora_a.shape)}"
                 raise WeightError(f"factors of {shapes} do not fit {name}, {[outputs, inputs]}")
         if rank > most_rank:
             raise WeightError(f"{name} has rank {rank}, over max_adapter_rank={most_rank}")
@@ -103,6 +106,6 @@ def join(lora: Lora, model: Decoder, layout: Layout, most_rank: int) -> Joined:
             for factors in lora[name]
         ]
         if placed:
-            down, up = joined_factors(placed, len(linear.weight), linear.weight.dtype)
-            joined[linear.name] = down.cpu(), up.cpu()
+            lora_a, lora_b = joined_factors(placed, len(linear.weight), linear.weight.dtype)
+            joined[linear.name] = lora_a.cpu(), lora_b.cpu()
     return joined

@@ -47,7 +47,7 @@ def whole(tensor: Tensor) -> Tensor:
 
 
 def row_count(shape: tuple[int, ...]) -> int:
-    """A tensor is written, and sent, by rows. Those of a stack of matrices are counted through."""
+    """A tensor is written, and sent, by rows. A stack of experts has the rows of all of them."""
     return shape[0] * shape[1] if len(shape) == 3 else shape[0]
 
 

@@ -25,10 +25,10 @@ _FACTOR = re.compile(r"(.*)\.lora_([AB])\.weight")
 
 
 class Factors(NamedTuple):
-    """They add `scale * up @ down` to a weight."""
+    """They add `scale * lora_b @ lora_a` to a weight."""
 
-    down: Tensor  # [rank, inputs]
-    up: Tensor  # [outputs, rank]
+    lora_a: Tensor  # [rank, inputs]
+    lora_b: Tensor  # [outputs, rank]
     scale: float
 
 
@@ -62,8 +62,8 @@ def module_lora(module: nn.Module, read: Reader = whole) -> Lora:
                 raise WeightError(
                     f"the adapter on {name} is not plain LoRA on a linear layer; {HOW_TO_MERGE}"
                 )
-            down, up = read(layer.lora_A[adapter].weight), read(layer.lora_B[adapter].weight)
-            factors = Factors(down, up, layer.scaling[adapter])
+            lora_a, lora_b = read(layer.lora_A[adapter].weight), read(layer.lora_B[adapter].weight)
+            factors = Factors(lora_a, lora_b, layer.scaling[adapter])
             lora.setdefault(adapted_name(layer, prefix), []).append(factors)
     return lora
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rollout.weights.lora import Factors
 
-RANK_STEP = 16  # What one tensor-core instruction sums, so that more padding changes no bit.
+RANK_STEP = 16  # The K of one tensor-core instruction, so that more padding changes no bit.
 
 
 def padded_rank(rank: int) -> int:
@@ -27,16 +27,16 @@ def rows_of(size: Sequence[int], stride: Sequence[int], offset: int) -> Tensor:
 def joined_factors(
     parts: Sequence[tuple[Tensor, Factors]], height: int, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    """One (down, up) for the factors of some rows each, with the scales in `up`.
+    """One (lora_a, lora_b) from the factors of some rows each, with the scales in lora_b.
 
     A factor is rounded before it is scaled, so it is the same if mixed precision got there first.
     """
-    downs, ups = [], []
-    for rows, (down, up, scale) in parts:
-        scaled = (up.to(dtype).float() * scale).to(dtype)
-        at = rows.to(up.device, non_blocking=True)
-        ups.append(scaled.new_zeros(height, len(down)).index_copy(0, at, scaled))
-        downs.append(down.to(dtype))
-    rank = sum(map(len, downs))
+    all_a, all_b = [], []
+    for rows, (lora_a, lora_b, scale) in parts:
+        scaled = (lora_b.to(dtype).float() * scale).to(dtype)
+        at = rows.to(lora_b.device, non_blocking=True)
+        all_b.append(scaled.new_zeros(height, len(lora_a)).index_copy(0, at, scaled))
+        all_a.append(lora_a.to(dtype))
+    rank = sum(map(len, all_a))
     padding = padded_rank(rank) - rank
-    return F.pad(torch.cat(downs), (0, 0, 0, padding)), F.pad(torch.cat(ups, 1), (0, padding))
+    return F.pad(torch.cat(all_a), (0, 0, 0, padding)), F.pad(torch.cat(all_b, 1), (0, padding))

@@ -107,22 +107,23 @@ def _with_trained_tokens(
 
 
 def _with_lora(load: Callable[[], Tensor], layer: Any, adapters: list[str], read: Reader) -> Tensor:
-    total = load().float()
-    with torch.autocast(total.device.type, enabled=False):
+    merged = load().float()
+    with torch.autocast(merged.device.type, enabled=False):
         for name in adapters:
-            total = total + _product(layer, name, read, total.shape) * layer.scaling[name]
-    return total
+            merged = merged + _delta(layer, name, read, merged.shape) * layer.scaling[name]
+    return merged
 
 
-def _product(layer: Any, name: str, read: Reader, shape: torch.Size) -> Tensor:
+def _delta(layer: Any, name: str, read: Reader, shape: torch.Size) -> Tensor:
     """`B @ A` in float32, in the shape of the weight."""
     if name in layer.lora_embedding_A:
-        up, down = layer.lora_embedding_B[name], layer.lora_embedding_A[name]
-        return (read(up).float() @ read(down).float()).T
-    up, down = read(layer.lora_B[name].weight).float(), read(layer.lora_A[name].weight).float()
+        lora_b, lora_a = layer.lora_embedding_B[name], layer.lora_embedding_A[name]
+        return (read(lora_b).float() @ read(lora_a).float()).T
+    lora_a = read(layer.lora_A[name].weight).float()
+    lora_b = read(layer.lora_B[name].weight).float()
     if len(shape) == 2:
-        return up @ down
+        return lora_b @ lora_a
     # For experts, A is [experts * rank, inputs] and B is [outputs, rank * experts].
-    ups = up.unflatten(1, (-1, shape[0])).permute(2, 0, 1).contiguous()
-    product: Tensor = ups @ down.unflatten(0, (shape[0], -1))
-    return product if getattr(layer, "_did_swap_in_out_features", False) else product.mT
+    all_b = lora_b.unflatten(1, (-1, shape[0])).permute(2, 0, 1).contiguous()
+    delta: Tensor = all_b @ lora_a.unflatten(0, (shape[0], -1))
+    return delta if getattr(layer, "_did_swap_in_out_features", False) else delta.mT

@@ -5,7 +5,7 @@ import re
 _WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "base_layer"}
 _PREFIXES = ("module.", "base_model.model.")
 
-# Mixtral's and Granite's names for a mixture of experts become Qwen's, in this order.
+# Mixtral's and Granite's names for MoE tensors become Qwen's, in this order.
 _RENAMES = tuple(
     (re.compile(old), new)
     for old, new in {
@@ -22,7 +22,7 @@ _FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
 def plain_name(name: str) -> str:
-    """Takes out what DDP, FSDP, checkpointing, compile and PEFT add, and renames a mixture's."""
+    """Takes out what DDP, FSDP, checkpointing, compile and PEFT add, and renames MoE tensors."""
     name = ".".join(part for part in name.split(".") if part not in _WRAPPERS)
     while prefix := next((each for each in _PREFIXES if name.startswith(each)), None):
         name = name.removeprefix(prefix)
@@ -32,7 +32,7 @@ def plain_name(name: str) -> str:
 
 
 def part_names(name: str, shape: tuple[int, ...]) -> list[str]:
-    """For all experts in one tensor, the names of its equal parts from the top down. Else none."""
+    """For a tensor of all experts, the names of its equal parts from the top down. Else none."""
     owner, _, kind = name.rpartition(".")
     if len(shape) != 3 or not owner.endswith("experts") or kind not in _FUSED:
         return []

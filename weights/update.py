@@ -109,7 +109,7 @@ class Update:
         _refuse({_MISSING: list(needed - self.complete_targets)})
 
     def missing_after_failure(self) -> frozenset[str]:
-        """The names to write before old and new values can no longer be mixed."""
+        """The names that must be written before the weights are all of one version again."""
         names = frozenset(self._layout.targets)
         return names - self.complete_targets or names
 

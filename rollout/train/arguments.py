@@ -22,7 +22,7 @@ _WITHOUT_EFFECT = {
 
 
 def check_arguments(decoder: nn.Module, options: Mapping[str, Any]) -> None:
-    """None and False ask for nothing, so any keyword may have them."""
+    """A keyword that is None or False is ignored."""
     given = {name for name, value in options.items() if value is not None and value is not False}
     if given & _CACHE:
         raise RequestError(
@@ -39,7 +39,7 @@ def check_arguments(decoder: nn.Module, options: Mapping[str, Any]) -> None:
 
 
 def check_boundaries(options: Mapping[str, Any], lengths: NDArray[np.int64]) -> None:
-    """A packing collator describes the sequences again. It must agree with `position_ids`."""
+    """A packing collator's `cu_seq_lens` and `seq_idx` must agree with `position_ids`."""
     for name in _BOUNDARIES:
         if (given := options.get(name)) is not None:
             found = unroll(lengths)[0] if name == "seq_idx" else np.append(0, np.cumsum(lengths))

@@ -38,14 +38,18 @@ class PackedAttention:
         self._backend, self._heads, self._tables = backend, heads, rotary_tables
         self._lengths, self._fp8 = lengths.tolist(), fp8
         device, tiles = rotary_tables.device, -(-lengths // PAGE)
-        pages = ((np.cumsum(tiles) - tiles)[:, None] + np.arange(tiles.max())).astype(np.int32)
+        block_table = ((np.cumsum(tiles) - tiles)[:, None] + np.arange(tiles.max())).astype(
+            np.int32
+        )
         sequence, positions = unroll(lengths)
         self._pages = int(tiles.sum())
         self._positions = upload(positions.astype(np.int32), device)
-        self._slots = upload((pages[sequence, 0] * PAGE + positions).astype(np.int32), device)
+        self._slot_mapping = upload(
+            (block_table[sequence, 0] * PAGE + positions).astype(np.int32), device
+        )
         self._offsets = upload(np.append(0, np.cumsum(lengths)).astype(np.int32), device)
 
-        spans = Spans(np.zeros_like(lengths), lengths, pages)
+        spans = Spans(np.zeros_like(lengths), lengths, block_table)
         words = backend.workspace_words(heads, spans.leading_singles, 1)
         workspace = torch.empty(words, dtype=torch.int32, device=device)
         self._attend = backend.plan_attention(spans, heads, workspace, 1)
@@ -58,11 +62,11 @@ class PackedAttention:
         cache = LayerCache(keys, values, scales)
         norm = HeadNorm(gains[0], gains[1], layer.eps, layer.offset) if gains else None
         queries = self._backend.rotate_and_store(
-            qkv, self._tables[layer.rotary], self._positions, self._slots, cache, norm
+            qkv, self._tables[layer.rotary], self._positions, self._slot_mapping, cache, norm
         )
-        mixed = queries.new_empty(queries.shape)
-        self._attend(queries, cache, layer.window, mixed)
-        return mixed
+        out = queries.new_empty(queries.shape)
+        self._attend(queries, cache, layer.window, out)
+        return out
 
     def formula(self, layer: Settings, qkv: Tensor, *gains: Tensor) -> Tensor:
         heads, window, table = self._heads, layer.window, self._tables[layer.rotary]
@@ -87,14 +91,14 @@ class PackedAttention:
         return torch.cat([_one_sequence(q, k, v, window) for q, k, v in zip(*split, strict=True)])
 
     def _flash(self, queries: Tensor, keys: Tensor, values: Tensor, window: int | None) -> Tensor:
-        """The operator behind torch's public attention functions takes lengths and a window."""
+        """Varlen FlashAttention. Unlike torch's public functions it takes lengths and a window."""
         longest = max(self._lengths)
-        mixed: Tensor = torch.ops.aten._flash_attention_forward(
+        out: Tensor = torch.ops.aten._flash_attention_forward(
             queries, keys, values, self._offsets, self._offsets, longest, longest,
             dropout_p=0.0, is_causal=True, return_debug_mask=False,
             window_size_left=window and window - 1, window_size_right=window and 0,
         )[0]  # fmt: skip
-        return mixed
+        return out
 
 
 def _one_sequence(queries: Tensor, keys: Tensor, values: Tensor, window: int | None) -> Tensor:
@@ -102,7 +106,7 @@ def _one_sequence(queries: Tensor, keys: Tensor, values: Tensor, window: int | N
     if window is not None and window < length:
         visible = queries.new_ones(length, length, dtype=torch.bool).tril().triu(1 - window)
     queries, keys, values = (each.transpose(0, 1)[None] for each in (queries, keys, values))
-    mixed = F.scaled_dot_product_attention(
+    out = F.scaled_dot_product_attention(
         queries, keys, values, visible, is_causal=visible is None, enable_gqa=True
     )
-    return mixed[0].transpose(0, 1)
+    return out[0].transpose(0, 1)

@@ -1,4 +1,4 @@
-"""A mixture of experts in torch's terms, for its gradient, and the routing to replay."""
+"""The MoE layer in plain torch, for its gradient, and the checks of a routing to replay."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -13,25 +13,25 @@ from rollout.engine.models.layers import Decoder
 from rollout.errors import RequestError
 
 
-def mixture_formula(
+def moe_formula(
     experts: Tensor, normalise: bool, x: Tensor, logits: Tensor, gate_up: Tensor, down: Tensor
 ) -> Tensor:
     chosen = experts.long()
-    shares = (
+    routing_weights = (
         logits.gather(1, chosen).softmax(1) if normalise else logits.softmax(1).gather(1, chosen)
     )
     owners, order = chosen.flatten().sort()
-    every = torch.arange(len(down), device=x.device)
-    ends = torch.searchsorted(owners, every, right=True, out_int32=True)
+    num_experts = torch.arange(len(down), device=x.device)
+    ends = torch.searchsorted(owners, num_experts, right=True, out_int32=True)
     rows = x.index_select(0, order // experts.shape[1])
     gates, ups = F.grouped_mm(rows, gate_up.to(x.dtype).mT, offs=ends).chunk(2, 1)
     outputs = F.grouped_mm(F.silu(gates) * ups, down.to(x.dtype).mT, offs=ends)
     by_token = outputs.index_select(0, order.argsort()).view(*experts.shape, -1)
-    return (by_token * shares[..., None].to(x.dtype)).sum(1)
+    return (by_token * routing_weights[..., None].to(x.dtype)).sum(1)
 
 
 def checked_experts(given: Iterable[Any], lengths: list[int], model: Decoder) -> NDArray[np.int32]:
-    """[layers, tokens, slots] for sequences of these lengths, end to end."""
+    """[MoE layers, tokens, top_k] for sequences of these lengths, end to end."""
     if not (mixtures := model.mixtures):
         raise RequestError("experts were given, but the model has no mixture of experts")
     if not isinstance(given, Iterable) or len(given := list(given)) != len(lengths):
@@ -39,7 +39,7 @@ def checked_experts(given: Iterable[Any], lengths: list[int], model: Decoder) ->
             f"experts must be a list, with an array for each of {len(lengths)} completions"
         )
     arrays = [np.asarray(each.cpu() if isinstance(each, Tensor) else each) for each in given]
-    every = len(mixtures[0].router)
+    num_experts = len(mixtures[0].router)
     for index, (array, length) in enumerate(zip(arrays, lengths, strict=True)):
         shape = [length, len(mixtures), mixtures[0].count]
         if list(array.shape) != shape or array.dtype.kind not in "iu":
@@ -47,6 +47,6 @@ def checked_experts(given: Iterable[Any], lengths: list[int], model: Decoder) ->
                 f"experts {index} must be integers of shape {shape}, for every token but the "
                 f"completion's last, not {array.dtype} of shape {list(array.shape)}"
             )
-        if array.min() < 0 or array.max() >= every:
-            raise RequestError(f"experts {index} names an expert outside 0 to {every - 1}")
+        if array.min() < 0 or array.max() >= num_experts:
+            raise RequestError(f"experts {index} names an expert outside 0 to {num_experts - 1}")
     return np.ascontiguousarray(np.concatenate(arrays).swapaxes(0, 1), dtype=np.int32)

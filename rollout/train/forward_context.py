@@ -13,13 +13,13 @@ from rollout.engine.models.layers import Attention, Linear, MoE, Norm
 from rollout.kernels.backend import Backend
 from rollout.kernels.layout import LowRank
 from rollout.train.attention import PackedAttention, Settings
-from rollout.train.experts import mixture_formula
-from rollout.train.gradients import Exact, Gate, Join, Product
+from rollout.train.experts import moe_formula
+from rollout.train.gradients import Exact, Gate, Gemm, Join
 
 
 @contextmanager
 def as_on_the_engine(device: torch.device) -> Iterator[None]:
-    """The engine's thread has no autocast, and its GPU as the current one."""
+    """Turns autocast off and makes the device current, as on the engine's thread."""
     gpu = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
     with gpu, torch.autocast(device.type, enabled=False):
         yield
@@ -35,7 +35,7 @@ class TrainingContext:
         attention: PackedAttention | None = None,
         experts: Tensor | None = None,
     ) -> None:
-        """`experts` is [mixtures, tokens, slots], if the routing is replayed."""
+        """`experts` is [MoE layers, tokens, top_k], if the routing is replayed."""
         self._backend = backend
         self._attention = attention
         self._experts = experts
@@ -43,7 +43,7 @@ class TrainingContext:
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
         weight: Any = layer.weight
         bias = None if layer.bias is None else _joined(layer.bias, x.dtype)
-        out: Tensor = Product.apply(self._backend.linear, x, bias, weight.fusion, *weight.parts)
+        out: Tensor = Gemm.apply(self._backend.linear, x, bias, weight.fusion, *weight.parts)
         if weight.factors is not None:
             out = Exact.apply(self._adapted, _adapted_formula, out, x, *weight.factors)
         return out
@@ -55,15 +55,17 @@ class TrainingContext:
     def mix(self, x: Tensor, layer: MoE) -> Tensor:
         backend, logits = self._backend, self.logits(x, layer.router)
         given = None if self._experts is None else self._experts[layer.index]
-        experts, shares = backend.route(logits.detach(), layer.count, layer.normalise, given)
+        experts, routing_weights = backend.route(
+            logits.detach(), layer.count, layer.normalise, given
+        )
         weights: tuple[Any, ...] = (layer.gate_up, layer.down)
 
         def kernel(x: Tensor, _: Tensor, *parts: Tensor) -> Tensor:
             pairs = zip(weights, parts, strict=True)
             gate_up, down = (weight.fusion.join([part], x.dtype) for weight, part in pairs)
-            return backend.moe(x, experts, shares, gate_up, down, None)
+            return backend.moe(x, experts, routing_weights, gate_up, down, None)
 
-        formula = partial(mixture_formula, experts, layer.normalise)
+        formula = partial(moe_formula, experts, layer.normalise)
         out: Tensor = Exact.apply(kernel, formula, x, logits, *(each.parts[0] for each in weights))
         return out
 
@@ -71,20 +73,20 @@ class TrainingContext:
         def multiply(x: Tensor, whole: Tensor, _: None) -> Tensor:
             return self._backend.logits(x, whole)
 
-        out: Tensor = Product.apply(multiply, x, None, weight.fusion, *weight.parts)
+        out: Tensor = Gemm.apply(multiply, x, None, weight.fusion, *weight.parts)
         return out
 
     def add_norm(self, x: Tensor, residual: Tensor | None, layer: Norm) -> tuple[Tensor, Tensor]:
         eps, offset = layer.eps, layer.offset
 
-        def kernel(total: Tensor, gain: Tensor) -> Tensor:
-            return self._backend.add_rms_norm(total, None, gain, eps, offset)[0]
+        def kernel(summed: Tensor, gain: Tensor) -> Tensor:
+            return self._backend.add_rms_norm(summed, None, gain, eps, offset)[0]
 
-        def formula(total: Tensor, gain: Tensor) -> Tensor:
-            return F.rms_norm(total, gain.shape, gain + offset, eps)
+        def formula(summed: Tensor, gain: Tensor) -> Tensor:
+            return F.rms_norm(summed, gain.shape, gain + offset, eps)
 
-        total = x if residual is None else x + residual
-        return Exact.apply(kernel, formula, total, _joined(layer.weight, x.dtype)), total
+        summed = x if residual is None else x + residual
+        return Exact.apply(kernel, formula, summed, _joined(layer.weight, x.dtype)), summed
 
     def attend(self, qkv: Tensor, layer: Attention) -> Tensor:
         attention, norm = self._attention, layer.head_norm
@@ -95,13 +97,13 @@ class TrainingContext:
         out: Tensor = Exact.apply(kernel, formula, qkv, *gains)
         return out
 
-    def _adapted(self, out: Tensor, x: Tensor, down: Tensor, up: Tensor) -> Tensor:
+    def _adapted(self, out: Tensor, x: Tensor, lora_a: Tensor, lora_b: Tensor) -> Tensor:
         adapt = self._backend.plan_adapters(x.new_zeros(len(x), dtype=torch.int32), 1)
-        return adapt(x, LowRank(down[None], up[None], [len(down)]), out)
+        return adapt(x, LowRank(lora_a[None], lora_b[None], [len(lora_a)]), out)
 
 
-def _adapted_formula(out: Tensor, x: Tensor, down: Tensor, up: Tensor) -> Tensor:
-    return out + x @ down.T @ up.T
+def _adapted_formula(out: Tensor, x: Tensor, lora_a: Tensor, lora_b: Tensor) -> Tensor:
+    return out + x @ lora_a.T @ lora_b.T
 
 
 def _joined(weight: Any, dtype: torch.dtype) -> Tensor:

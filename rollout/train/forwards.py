@@ -63,7 +63,7 @@ def causal_lm(
     hidden = self.model(*inputs, experts=experts, **options).last_hidden_state
     hidden = scaled(hidden, getattr(self, MARK).arithmetic.model.logit_scale)
     if scored is not None:
-        return head(hidden[0].index_select(0, upload(scored.places, hidden.device)), scored)
+        return head(hidden[0].index_select(0, upload(scored.indices, hidden.device)), scored)
     kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
     logits, loss = head(hidden[:, kept], None), None
     if labels is not None:
@@ -98,9 +98,9 @@ def decoder(
     if embedded is None:
         embedded = _call_as(self.embed_tokens, _embed, aligned, input_ids)
     (rows, length, width), device = embedded.shape, embedded.device
-    places, lengths = find_sequences((rows, length), attention_mask, position_ids)
+    indices, lengths = find_sequences((rows, length), attention_mask, position_ids)
     check_boundaries(options, lengths)
-    real = upload(places, device) if len(places) < rows * length else None
+    real = upload(indices, device) if len(indices) < rows * length else None
     hidden = embedded.flatten(0, 1) if real is None else embedded.flatten(0, 1)[real]
     arithmetic, routing = aligned.arithmetic, None if experts is None else upload(experts, device)
     with as_on_the_engine(device):
@@ -145,8 +145,8 @@ def _adapter_dtypes(layer: Any) -> set[str]:
 
 
 def _call_as(module: Any, forward: Callable[..., Any], aligned: Aligned, *inputs: Any) -> Any:
-    """Calls the module with this `forward`, set for the call alone. A lasting one would not last:
-    transformers resets that of every norm whenever it looks for faster kernels."""
+    """Calls the module, hooks and all, with this `forward` set for the one call. It cannot stay
+    set: transformers resets every norm's `forward` whenever it looks for faster kernels."""
     own = vars(module).get("forward")
     vars(module)["forward"] = partial(forward, module, aligned)
     try:

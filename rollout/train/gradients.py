@@ -16,79 +16,79 @@ class Join(Function):
     """For the small tensors, whose fused copy may as well be kept."""
 
     @staticmethod
-    def forward(context: Any, fusion: Fusion, dtype: torch.dtype, *parts: Tensor) -> Tensor:
-        context.fusion = fusion
+    def forward(ctx: Any, fusion: Fusion, dtype: torch.dtype, *parts: Tensor) -> Tensor:
+        ctx.fusion = fusion
         return fusion.join(parts, dtype).clone()
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> Any:
-        return None, None, *context.fusion.split(gradient.contiguous())
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        return None, None, *ctx.fusion.split(gradient.contiguous())
 
 
-class Product(Function):
+class Gemm(Function):
     """`multiply(x, weight, bias)`, where the weight is `parts` joined."""
 
     @staticmethod
     def forward(
-        context: Any,
+        ctx: Any,
         multiply: Callable[[Tensor, Tensor, Tensor | None], Tensor],
         x: Tensor,
         bias: Tensor | None,
         fusion: Fusion,
         *parts: Tensor,
     ) -> Tensor:
-        context.fusion, context.dtype = fusion, x.dtype
-        context.save_for_backward(x if any(context.needs_input_grad[4:]) else None, *parts)
+        ctx.fusion, ctx.dtype = fusion, x.dtype
+        ctx.save_for_backward(x if any(ctx.needs_input_grad[4:]) else None, *parts)
         return multiply(x, fusion.join(parts, x.dtype), bias)
 
     @staticmethod
     @once_differentiable
-    def backward(context: Any, gradient: Tensor) -> Any:
+    def backward(ctx: Any, gradient: Tensor) -> Any:
         (x, *parts), fusion, wanted = (
-            context.saved_tensors,
-            context.fusion,
-            context.needs_input_grad,
+            ctx.saved_tensors,
+            ctx.fusion,
+            ctx.needs_input_grad,
         )
-        gradient = gradient.to(context.dtype)
-        of_x = gradient @ fusion.join(parts, context.dtype) if wanted[1] else None
+        gradient = gradient.to(ctx.dtype)
+        of_x = gradient @ fusion.join(parts, ctx.dtype) if wanted[1] else None
         of_parts = [None] * len(parts) if x is None else fusion.split(gradient.T @ x)
         return None, of_x, gradient.sum(0) if wanted[2] else None, None, *of_parts
 
 
 class Gate(Function):
     @staticmethod
-    def forward(context: Any, backend: Backend, both: Tensor, gelu: bool) -> Tensor:
-        context.backend, context.gelu = backend, gelu
-        context.save_for_backward(both)
+    def forward(ctx: Any, backend: Backend, both: Tensor, gelu: bool) -> Tensor:
+        ctx.backend, ctx.gelu = backend, gelu
+        ctx.save_for_backward(both)
         return backend.gate(both, gelu)
 
     @staticmethod
     @once_differentiable
-    def backward(context: Any, gradient: Tensor) -> Any:
-        (both,) = context.saved_tensors
-        return None, context.backend.gate_gradient(both, gradient.contiguous(), context.gelu), None
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        (both,) = ctx.saved_tensors
+        return None, ctx.backend.gate_gradient(both, gradient.contiguous(), ctx.gelu), None
 
 
 class Exact(Function):
-    """The value of `kernel`, with the gradient of `formula`: the same function in torch's terms.
+    """The value of `kernel`, with the gradient of `formula`: the same function in plain torch.
 
     The backward pass runs the formula afresh, so nothing but the inputs is kept.
     """
 
     @staticmethod
     def forward(
-        context: Any, kernel: Callable[..., Tensor], formula: Callable[..., Tensor], *inputs: Tensor
+        ctx: Any, kernel: Callable[..., Tensor], formula: Callable[..., Tensor], *inputs: Tensor
     ) -> Tensor:
-        context.formula = formula
-        context.save_for_backward(*inputs)
+        ctx.formula = formula
+        ctx.save_for_backward(*inputs)
         return kernel(*inputs)
 
     @staticmethod
     @once_differentiable
-    def backward(context: Any, gradient: Tensor) -> Any:
-        pairs = zip(context.saved_tensors, context.needs_input_grad[2:], strict=True)
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        pairs = zip(ctx.saved_tensors, ctx.needs_input_grad[2:], strict=True)
         inputs = [each.detach().requires_grad_(is_wanted) for each, is_wanted in pairs]
         with torch.enable_grad(), torch.autocast(gradient.device.type, enabled=False):
-            result = context.formula(*inputs)
+            result = ctx.formula(*inputs)
         found = iter(torch.autograd.grad(result, [x for x in inputs if x.requires_grad], gradient))
         return None, None, *(next(found) if each.requires_grad else None for each in inputs)

@@ -20,19 +20,19 @@ from rollout.train.fusion import Fusion, Weight
 
 @dataclass(frozen=True)
 class Scored:
-    """Asks for logprobs in place of logits: of `targets`, each after the token at its `places`."""
+    """Asks for logprobs in place of logits: of `targets`, each after its token in `indices`."""
 
-    places: NDArray[np.int64]
+    indices: NDArray[np.int64]
     targets: NDArray[np.int32]
     params: ScoringParams
     mask: Mask | None
-    masks_entropy: bool  # Or else the mask limits the logprobs alone.
+    masks_entropy: bool  # If not, the mask applies to the logprobs only.
 
 
-def _logits(context: Any, hidden: Tensor, rows: slice, weight: Tensor) -> Tensor:
-    logits = head_logits(context.backend, hidden[rows], weight, context.vocab_limit)
-    if context.mask is not None:
-        apply_mask(context.mask[rows], logits)
+def _logits(ctx: Any, hidden: Tensor, rows: slice, weight: Tensor) -> Tensor:
+    logits = head_logits(ctx.backend, hidden[rows], weight, ctx.vocab_limit)
+    if ctx.mask is not None:
+        apply_mask(ctx.mask[rows], logits)
     return logits
 
 
@@ -59,7 +59,7 @@ class Head(Function):
 
     @staticmethod
     def forward(
-        context: Any,
+        ctx: Any,
         backend: Backend,
         scored: Scored,
         vocab_limit: int | None,
@@ -68,45 +68,45 @@ class Head(Function):
         part: Tensor,
     ) -> tuple[Tensor, Tensor]:
         params, targets = scored.params, upload(scored.targets, hidden.device)
-        context.backend, context.fusion = backend, fusion
-        context.mask, context.vocab_limit = scored.mask, vocab_limit
-        context.scale = logit_scale(params.temperature)
-        context.set_materialize_grads(False)
+        ctx.backend, ctx.fusion = backend, fusion
+        ctx.mask, ctx.vocab_limit = scored.mask, vocab_limit
+        ctx.scale = logit_scale(params.temperature)
+        ctx.set_materialize_grads(False)
         weight = fusion.join([part], hidden.dtype)
         logprobs = torch.zeros_like(targets, dtype=torch.float32)
         entropy = torch.zeros_like(logprobs)
         for rows in _blocks(hidden):
-            logits = _logits(context, hidden, rows, weight)
-            scale = logits.new_full((len(logits),), context.scale)
+            logits = _logits(ctx, hidden, rows, weight)
+            scale = logits.new_full((len(logits),), ctx.scale)
             result = report(backend, logits, scale, targets[rows], entropy=params.entropy)
             logprobs[rows] = result.logprobs[:, 0]
             if result.entropy is not None:
                 entropy[rows] = result.entropy
-        context.save_for_backward(targets, hidden, part, entropy)
+        ctx.save_for_backward(targets, hidden, part, entropy)
         return logprobs, entropy
 
     @staticmethod
     @once_differentiable
-    def backward(context: Any, of_logprobs: Tensor | None, of_entropy: Tensor | None) -> Any:
-        (targets, hidden, part, entropy), scale = context.saved_tensors, context.scale
-        weight = context.fusion.join([part], hidden.dtype)
+    def backward(ctx: Any, of_logprobs: Tensor | None, of_entropy: Tensor | None) -> Any:
+        (targets, hidden, part, entropy), scale = ctx.saved_tensors, ctx.scale
+        weight = ctx.fusion.join([part], hidden.dtype)
         of_logprobs = torch.zeros_like(entropy) if of_logprobs is None else of_logprobs
         of_hidden = torch.empty_like(hidden)
-        is_trained = context.needs_input_grad[5]
+        is_trained = ctx.needs_input_grad[5]
         of_weight = torch.zeros_like(weight, dtype=torch.float32) if is_trained else None
         for rows in _blocks(hidden):
-            logits = _logits(context, hidden, rows, weight)
-            chances = (logits if scale == 1 else logits.mul_(scale)).softmax(1)
+            logits = _logits(ctx, hidden, rows, weight)
+            probs = (logits if scale == 1 else logits.mul_(scale)).softmax(1)
             del logits
             spread = None
             if of_entropy is not None:  # The derivative of H by a logit is -p (log p + H).
-                spread = torch.special.entr(chances).addcmul_(chances, -entropy[rows, None])
+                spread = torch.special.entr(probs).addcmul_(probs, -entropy[rows, None])
                 spread *= scale * of_entropy[rows, None]
-            places = targets[rows, None].long()
-            chances.scatter_(1, places, chances.gather(1, places) - 1)
-            of_logits = torch.empty_like(chances, dtype=hidden.dtype)
-            torch.mul(chances, -scale * of_logprobs[rows, None], out=of_logits)
-            del chances
+            indices = targets[rows, None].long()
+            probs.scatter_(1, indices, probs.gather(1, indices) - 1)
+            of_logits = torch.empty_like(probs, dtype=hidden.dtype)
+            torch.mul(probs, -scale * of_logprobs[rows, None], out=of_logits)
+            del probs
             if spread is not None:
                 of_logits += spread
             of_hidden[rows] = of_logits @ weight

@@ -11,7 +11,7 @@ from rollout.kernels.layout import unroll
 def find_sequences(
     shape: tuple[int, int], attention_mask: Tensor | None, position_ids: Tensor | None
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Returns the flat places of the real tokens, and the lengths of the sequences they form.
+    """Returns the flat indices of the real tokens, and the lengths of the sequences they form.
 
     A sequence starts at a row's first real token, and wherever `position_ids` is 0.
     """

@@ -68,7 +68,7 @@ def logprob(
             for each token some ids or None, or None. With a rollout's mask the result is its
             `filtered` logprobs.
         experts: Each completion's `Rollout.experts`. Its tokens go to those, whatever the router
-            now prefers, with the shares that it now gives them.
+            now prefers, with the routing weights that it now gives them.
         entropy: Returns (logprobs, entropies) instead. Both have gradients.
     """
     params = ScoringParams(temperature=temperature, entropy=entropy)
@@ -103,8 +103,8 @@ def score(
     lengths, counts = np.array([len(each) for each in inputs]), [len(each) for _, each in pairs]
     sequence, nth = unroll(np.array(counts))
     targets = np.concatenate([completion for _, completion in pairs])
-    places = (np.cumsum(lengths) - counts)[sequence] + nth
-    scored = Scored(places, targets, params, mask, masks_entropy)
+    indices = (np.cumsum(lengths) - counts)[sequence] + nth
+    scored = Scored(indices, targets, params, mask, masks_entropy)
     device = next(root.parameters()).device
     logprobs, entropies = model(
         input_ids=torch.from_numpy(np.concatenate(inputs)[None]).to(device, torch.int64),
