@@ -111,7 +111,7 @@ def test_every_kernel_compiles_and_fits(compiled, architecture, processors, shar
 
     kernels = compiled(architecture)
     launch_everything(Card(processors, shared_bytes), torch.bfloat16, has_fp8=architecture > 80)
-    sources = "".join(path.read_text() for path in Path(launch.__file__).parent.glob("*.py"))
+    sources = "".join(path.read_text() for path in Path(launch.__file__).parent.rglob("*.py"))
     unused = set(re.findall(r"\blaunch\(\s*(_\w+)", sources)) - {each.name for each in kernels}
     assert unused == (set() if architecture == 90 else {"_persistent_matmul", "_two_part_matmul"})
     for kernel in kernels:
