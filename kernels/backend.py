@@ -1,13 +1,7 @@
-"""The table of operations that a back end supplies.
+"""The operations that a back end supplies. `kernels/cpu` and `kernels/triton` implement them."""
 
-One rule binds them all: the bits of an output row depend on that row's inputs alone, never on
-the number of rows, their order or their neighbours. `kernels/cpu` documents each operation, and
-`kernels/triton` has the same file names and signatures.
-"""
-
-from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor
@@ -15,33 +9,114 @@ from torch import Tensor
 from rollout.kernels.layout import Adapt, Attend, Gather, HeadNorm, Heads, LayerCache, Spans
 
 
-@dataclass(frozen=True)
-class Backend:
-    fixed_kv_dtype: torch.dtype | None  # Holds the KV pool's values, however they were rounded.
-    compile_only: Callable[[], AbstractContextManager[None]] | None
-    linear: Callable[[Tensor, Tensor, Tensor | None], Tensor]
-    gated_linear: Callable[[Tensor, Tensor, Tensor | None, bool], Tensor]
-    gate: Callable[[Tensor, bool], Tensor]
-    gate_gradient: Callable[[Tensor, Tensor, bool], Tensor]
-    logits: Callable[[Tensor, Tensor], Tensor]
-    add_rms_norm: Callable[[Tensor, Tensor | None, Tensor, float, float], tuple[Tensor, Tensor]]
-    route: Callable[[Tensor, int, bool, Tensor | None], tuple[Tensor, Tensor]]
-    moe: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Gather | None], Tensor]
-    plan_adapters: Callable[[Tensor, int], Adapt]
-    rotate_and_store: Callable[
-        [Tensor, Tensor, Tensor, Tensor, LayerCache, HeadNorm | None], Tensor
-    ]
-    workspace_words: Callable[[Heads, int, int], int]
-    plan_attention: Callable[[Spans, Heads, Tensor, int], Attend]
-    cutoffs: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
-    draw: Callable[[Tensor, Tensor, Tensor | None, Tensor], Tensor]
-    advance: Callable[[Tensor, Tensor, Tensor, Tensor], None]
-    logprobs: Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
-    entropy: Callable[[Tensor, Tensor], Tensor]
-    likeliest: Callable[[Tensor, int], Tensor]
+class Backend(Protocol):
+    """Every operation is batch-invariant: an output row's bits depend on that row's inputs alone.
+
+    Activations have the model's dtype. Logits [rows, vocab], and `scale` [rows], which is one over
+    the temperature, are float32. Ids are int32.
+    """
+
+    # cuBLAS and FlashInfer stand in for Triton's positional-only operations, by `replace`.
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
+    def compile_only(self) -> AbstractContextManager[None]:
+        """Inside, operations only compile their kernels, if they have any to compile."""
 
     def kv_dtype(self, dtype: torch.dtype, *, fp8: bool) -> torch.dtype:
-        return self.fixed_kv_dtype or (torch.float8_e4m3fn if fp8 else dtype)
+        """In which the KV pool holds the keys and values of a model of this dtype."""
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, /) -> Tensor:
+        """x [tokens, in] @ weight [out, in].T + bias [out], summed in float32 and rounded once."""
+
+    def gated_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool, /) -> Tensor:
+        """`gate(linear(...))`, with the same bits: [tokens, out / 2]."""
+
+    def gate(self, both: Tensor, gelu: bool = False) -> Tensor:
+        """SwiGLU or GeGLU of [tokens, 2 * n], whose even columns are the gates of the odd ones."""
+
+    def gate_gradient(self, both: Tensor, gradient: Tensor, gelu: bool = False) -> Tensor:
+        """The gradient of `both`, from the gradient [tokens, n] of `gate(both)`."""
+
+    def logits(self, x: Tensor, weight: Tensor) -> Tensor:
+        """x [tokens, in] @ weight [out, in].T, left in float32."""
+
+    def add_rms_norm(
+        self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, offset: float = 0.0
+    ) -> tuple[Tensor, Tensor]:
+        """The RMSNorm of `x + residual` [tokens, hidden] with a gain of `weight + offset`, and that
+        sum. The sum is rounded before the norm."""
+
+    def route(
+        self, logits: Tensor, top_k: int, normalise: bool, given: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """Each token's experts and their float32 routing weights, both [tokens, top_k].
+
+        The experts are those `given`, or else those with the largest `logits` [tokens, experts],
+        largest first and the lowest index among equals. With `normalise` the softmax is over them.
+        """
+
+    def moe(
+        self,
+        x: Tensor,  # [tokens, hidden]
+        experts: Tensor,  # [tokens, top_k]
+        routing_weights: Tensor,  # [tokens, top_k]
+        gate_up: Tensor,  # [experts, 2 * inner, hidden], the gates above the ups
+        down: Tensor,  # [experts, hidden, inner]
+        gather: Gather | None = None,  # Between the GEMMs, if the weights are one rank's rows.
+    ) -> Tensor:
+        """Rounds each expert's output, and adds them by weight in float32, first choice first."""
+
+    def plan_adapters(self, slot_of: Tensor, slots: int) -> Adapt:
+        """Prepares one step's LoRA. `slot_of` [tokens] is an adapter slot, or `slots` for none."""
+
+    def rotate_and_store(
+        self,
+        qkv: Tensor,  # [tokens, (query heads + 2 * KV heads) * dim]
+        cos_sin: Tensor,  # float32 [positions, dim]: cosines, then sines
+        positions: Tensor,  # [tokens]
+        slot_mapping: Tensor,  # [tokens], each page * PAGE + offset
+        cache: LayerCache,
+        norm: HeadNorm | None,
+    ) -> Tensor:
+        """Applies QK-norm and RoPE, stores K and V, and returns Q [tokens, query heads, dim]."""
+
+    def workspace_words(self, heads: Heads, max_rows: int, max_length: int, /) -> int:
+        """How many int32 words `plan_attention` needs for steps within these limits."""
+
+    def plan_attention(
+        self, spans: Spans, heads: Heads, workspace: Tensor, max_length: int, /
+    ) -> Attend:
+        """Prepares one step. The result is valid until the workspace is given to the next step."""
+
+    def cutoffs(
+        self, logits: Tensor, scale: Tensor, top_k: Tensor, top_p: Tensor, log_min_p: Tensor
+    ) -> Tensor:
+        """The least logit [rows] that the filters keep, so ties are kept or cut together.
+
+        Top-p counts within the mass that top-k kept. The filters are [rows], and are off at
+        `top_k == 0`, `top_p == 1` and `log_min_p == -inf`.
+        """
+
+    def draw(self, logits: Tensor, scale: Tensor, cutoff: Tensor | None, keys: Tensor) -> Tensor:
+        """One id per row from softmax(logits * scale) over the logits >= cutoff; -1 if all -inf.
+
+        Scale 0 is greedy, and ties go to the lowest id. `keys`, int64 [rows, 2], decide the noise.
+        """
+
+    def advance(self, state: Tensor, rows: Tensor, positions: Tensor, tokens: Tensor) -> None:
+        """Appends a token to some rows of `state`, int64 [rows, (stream, history, last token)]."""
+
+    def logprobs(self, logits: Tensor, scale: Tensor, ids: Tensor, cutoff: Tensor | None) -> Tensor:
+        """log_softmax(logits * scale) over the logits >= cutoff, at `ids` [rows, k].
+
+        It is NaN at an id of -1, and in a row with a NaN, a +inf or nothing but -inf.
+        """
+
+    def entropy(self, logits: Tensor, scale: Tensor) -> Tensor:
+        """Of each row's softmax(logits * scale), in nats: [rows]."""
+
+    def likeliest(self, logits: Tensor, count: int) -> Tensor:
+        """Ids [rows, count] by falling logit, the lowest id first among equals."""
 
 
 def backend_for(device: torch.device) -> Backend:
@@ -52,4 +127,4 @@ def backend_for(device: torch.device) -> Backend:
         return triton.backend()
     from rollout.kernels import cpu
 
-    return cpu.backend()
+    return cpu.CpuBackend()

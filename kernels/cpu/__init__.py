@@ -1,10 +1,11 @@
 """Vectorised torch operations, arranged so that every reduction has a fixed shape."""
 
-from functools import partial
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 
 import torch
+from torch import Tensor
 
-from rollout.kernels.backend import Backend
 from rollout.kernels.cpu import (
     activation,
     attention,
@@ -20,27 +21,37 @@ from rollout.kernels.cpu import (
 )
 
 
-def backend() -> Backend:
-    products = matmul.Matmul()
-    return Backend(
-        fixed_kv_dtype=torch.float32,
-        compile_only=None,
-        linear=products.linear,
-        gated_linear=products.gated_linear,
-        gate=activation.gate,
-        gate_gradient=activation.gate_gradient,
-        logits=products.logits,
-        add_rms_norm=norm.add_rms_norm,
-        route=moe.route,
-        moe=partial(moe.moe, products),
-        plan_adapters=partial(lora.plan_adapters, products),
-        rotate_and_store=rope.rotate_and_store,
-        workspace_words=attention.workspace_words,
-        plan_attention=attention.plan_attention,
-        cutoffs=filters.cutoffs,
-        draw=sample.draw,
-        advance=sample.advance,
-        logprobs=logprobs.logprobs,
-        entropy=logprobs.entropy,
-        likeliest=top_k.likeliest,
-    )
+@dataclass(frozen=True)
+class CpuBackend:
+    products: matmul.Matmul = field(default_factory=matmul.Matmul)
+
+    compile_only = nullcontext[None]
+    gate = staticmethod(activation.gate)
+    gate_gradient = staticmethod(activation.gate_gradient)
+    add_rms_norm = staticmethod(norm.add_rms_norm)
+    route = staticmethod(moe.route)
+    moe = moe.moe  # This and the next are methods: they call the back end's GEMMs.
+    plan_adapters = lora.plan_adapters
+    rotate_and_store = staticmethod(rope.rotate_and_store)
+    workspace_words = staticmethod(attention.workspace_words)
+    plan_attention = staticmethod(attention.plan_attention)
+    cutoffs = staticmethod(filters.cutoffs)
+    draw = staticmethod(sample.draw)
+    advance = staticmethod(sample.advance)
+    entropy = staticmethod(logprobs.entropy)
+    logprobs = staticmethod(logprobs.logprobs)
+    likeliest = staticmethod(top_k.likeliest)
+
+    def kv_dtype(self, dtype: torch.dtype, *, fp8: bool) -> torch.dtype:
+        return torch.float32  # It holds keys and values however they were rounded.
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return self.products.linear(x, weight, bias)
+
+    def gated_linear(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool = False
+    ) -> Tensor:
+        return self.products.gated_linear(x, weight, bias, gelu)
+
+    def logits(self, x: Tensor, weight: Tensor) -> Tensor:
+        return self.products.logits(x, weight)

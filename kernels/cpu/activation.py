@@ -14,7 +14,6 @@ def gated(gate: Tensor, up: Tensor, gelu: bool = False) -> Tensor:
 
 
 def gate(both: Tensor, gelu: bool = False) -> Tensor:
-    """`gate(linear(...))` has the bits of `gated_linear(...)`. Training needs what lies between."""
     return gated(both[:, 0::2], both[:, 1::2], gelu).to(both.dtype)
 
 

@@ -12,11 +12,6 @@ from rollout.kernels.layout import UNIT_MASS
 def cutoffs(
     logits: Tensor, scale: Tensor, top_k: Tensor, top_p: Tensor, log_min_p: Tensor
 ) -> Tensor:
-    """Returns the least logit that each row keeps, so tokens that tie are kept or cut together.
-
-    `scale` is one over the temperature. Top-p counts within the mass that top-k kept. A filter is
-    off at `top_k == 0`, `top_p == 1` and `log_min_p == -inf`.
-    """
     cutoff = logits.amax(-1) + log_min_p / scale
     for row in ((top_k > 0) | (top_p < 1)).nonzero().flatten().tolist():
         ranked = torch.from_numpy(-np.sort(-logits[row].numpy()))

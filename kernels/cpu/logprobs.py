@@ -5,17 +5,12 @@ from torch import Tensor
 
 
 def logprobs(logits: Tensor, scale: Tensor, ids: Tensor, cutoff: Tensor | None) -> Tensor:
-    """Returns log_softmax(logits * scale) at `ids` [rows, k], over the logits >= cutoff.
-
-    The result is NaN at an id of -1, and in a row with a NaN, a +inf or nothing but -inf.
-    """
     shifted = _shifted(logits, scale, cutoff)
     picked = shifted.gather(1, ids.long().clamp_min(0)).masked_fill_(ids < 0, torch.nan)
     return picked - _row_sums(shifted.exp_()).log().float()[:, None]
 
 
 def entropy(logits: Tensor, scale: Tensor) -> Tensor:
-    """Returns the entropy of each row's softmax(logits * scale), in nats."""
     shifted = _shifted(logits, scale, None)
     mass = shifted.exp()
     total = _row_sums(mass)

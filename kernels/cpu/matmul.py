@@ -21,18 +21,15 @@ class Matmul:
         self._verified: dict[tuple[object, ...], bool] = {}
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """x @ weight.T + bias, summed in float32 and rounded once."""
         return self._transposed(x, weight, bias).T.contiguous().to(x.dtype)
 
     def gated_linear(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool = False
     ) -> Tensor:
-        """The activation of `linear`, whose even outputs are the gates of its odd ones."""
         both = self._transposed(x, weight, bias).to(x.dtype)
         return gated(both[0::2], both[1::2], gelu).T.contiguous().to(x.dtype)
 
     def logits(self, x: Tensor, weight: Tensor) -> Tensor:
-        """x @ weight.T, left in float32."""
         return self._transposed(x, weight, None).T.contiguous()
 
     def _transposed(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

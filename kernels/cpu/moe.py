@@ -3,19 +3,14 @@
 import torch
 from torch import Tensor
 
+from rollout.kernels.backend import Backend
 from rollout.kernels.cpu.activation import gated
-from rollout.kernels.cpu.matmul import Matmul
 from rollout.kernels.layout import Gather
 
 
 def route(
     logits: Tensor, top_k: int, normalise: bool, given: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """Returns each token's experts, int32 [tokens, count], and their float32 shares.
-
-    They are those `given`, or else those with the largest logits: from the largest down, and the
-    lowest index first among equals. With `normalise` the softmax is over them alone.
-    """
     if given is None:
         given = (logits + 0.0).sort(descending=True, stable=True).indices[:, :top_k].int()
     picked = logits.gather(1, given.long())
@@ -25,7 +20,7 @@ def route(
 
 
 def moe(
-    products: Matmul,
+    backend: Backend,
     x: Tensor,
     experts: Tensor,
     routing_weights: Tensor,
@@ -33,12 +28,6 @@ def moe(
     down: Tensor,
     gather: Gather | None = None,
 ) -> Tensor:
-    """Adds up each token's experts by their shares, in float32 and in the order of its slots.
-
-    `gate_up` is [experts, 2 * inner, hidden], the gates above the rest, and `down` is [experts,
-    hidden, inner]. Each expert's output is rounded first. With `gather`, each weight has only some
-    of an expert's outputs.
-    """
     top_k, chosen = experts.shape[1], experts.flatten()
     listed = enumerate(chosen.argsort().split(chosen.bincount().tolist()))
     used = [(expert, assigned) for expert, assigned in listed if len(assigned)]
@@ -46,7 +35,7 @@ def moe(
     def grouped(rows: Tensor, weight: Tensor) -> Tensor:
         out = x.new_empty(len(chosen), weight.shape[1])
         for expert, assigned in used:
-            out[assigned] = products.linear(
+            out[assigned] = backend.linear(
                 rows[assigned * len(rows) // len(out)], weight[expert], None
             )
         return out

@@ -13,6 +13,5 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
 def add_rms_norm(
     x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, offset: float = 0.0
 ) -> tuple[Tensor, Tensor]:
-    """Returns the norm of `x + residual`, and that sum. The sum is rounded before the norm."""
     summed = x if residual is None else x + residual
     return rms_norm(summed, weight, eps, offset).to(x.dtype), summed

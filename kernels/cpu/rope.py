@@ -16,11 +16,6 @@ def rotate_and_store(
     cache: LayerCache,
     norm: HeadNorm | None,
 ) -> Tensor:
-    """Rotates queries and keys, writes keys and values to their slots, and returns the queries.
-
-    A row of `qkv` is the query, key and value heads end to end. A row of `table` is a position's
-    cosines and then its sines. Slot `s` is place `s % PAGE` of page `s // PAGE`.
-    """
     _, kv_heads, _, dim = cache.keys.shape
     heads = qkv.view(len(qkv), -1, dim)
     both, values = heads[:, :-kv_heads].float(), heads[:, -kv_heads:]

@@ -19,11 +19,6 @@ def gumbel(bits: Tensor) -> Tensor:
 
 
 def draw(logits: Tensor, scale: Tensor, cutoff: Tensor | None, keys: Tensor) -> Tensor:
-    """Draws one int32 id per row from softmax(logits * scale), among logits >= cutoff.
-
-    A row with scale 0 is greedy. `keys` is int64 [rows, 2] and alone decides the noise. Ties go
-    to the lowest id. A row in which every logit is -inf gives -1.
-    """
     at_once = max(1, _LOGITS_AT_ONCE // logits.shape[1])
     parts = [slice(first, first + at_once) for first in range(0, len(logits), at_once)]
     return torch.cat(
@@ -45,7 +40,6 @@ def _draw(logits: Tensor, scale: Tensor, cutoff: Tensor | None, keys: Tensor) ->
 
 
 def advance(state: Tensor, rows: Tensor, positions: Tensor, tokens: Tensor) -> None:
-    """Appends a token to some rows of `state`, int64 [rows, (stream, history, last token)]."""
     tokens = tokens.clamp_min(0)
     state[rows, 1] += torch.from_numpy(history_terms(positions.numpy(), tokens.numpy()))
     state[rows, 2] = tokens.long()

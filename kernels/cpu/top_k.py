@@ -8,10 +8,7 @@ _GROUP = 128
 
 
 def likeliest(logits: Tensor, count: int) -> Tensor:
-    """Each row's ids by falling logit, the lowest id first among equals.
-
-    They lie within the `count` groups that have the largest maxima, so only those are ranked.
-    """
+    """They lie within the `count` groups with the largest maxima, so only those are ranked."""
     rows, vocab = logits.shape
     if vocab % _GROUP:
         logits = F.pad(logits, (0, -vocab % _GROUP), value=-torch.inf)

@@ -1,39 +1,67 @@
 """Triton kernels for NVIDIA GPUs."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
+import torch
+from torch import Tensor
+
 from rollout.kernels.backend import Backend
-from rollout.kernels.triton import activation, lora, norm, rope
+from rollout.kernels.layout import Attend, Gather, Heads, Spans
+from rollout.kernels.triton import activation, launch, lora, norm, rope
 from rollout.kernels.triton.attention import paged
-from rollout.kernels.triton.gemm import matmul
+from rollout.kernels.triton.gemm.matmul import Matmul
 from rollout.kernels.triton.gemm.tiling import Card
-from rollout.kernels.triton.launch import compile_only
-from rollout.kernels.triton.moe import experts, routing
+from rollout.kernels.triton.moe import routing
+from rollout.kernels.triton.moe.experts import fused_moe
 from rollout.kernels.triton.sampling import filters, logprobs, sample, top_k
 
 
+@dataclass(frozen=True)
+class TritonBackend:
+    products: Matmul
+    # cuBLAS may stand in for the first two of these, and FlashInfer for the others.
+    linear: Callable[[Tensor, Tensor, Tensor | None], Tensor]
+    gated_linear: Callable[[Tensor, Tensor, Tensor | None, bool], Tensor]
+    workspace_words: Callable[[Heads, int, int], int]
+    plan_attention: Callable[[Spans, Heads, Tensor, int], Attend]
+
+    compile_only = staticmethod(launch.compile_only)
+    gate = staticmethod(activation.gate)
+    gate_gradient = staticmethod(activation.gate_gradient)
+    add_rms_norm = staticmethod(norm.add_rms_norm)
+    route = staticmethod(routing.route)
+    plan_adapters = staticmethod(lora.plan_adapters)
+    rotate_and_store = staticmethod(rope.rotate_and_store)
+    cutoffs = staticmethod(filters.cutoffs)
+    draw = staticmethod(sample.draw)
+    advance = staticmethod(sample.advance)
+    entropy = staticmethod(logprobs.entropy)
+    logprobs = staticmethod(logprobs.logprobs)
+    likeliest = staticmethod(top_k.likeliest)
+
+    def kv_dtype(self, dtype: torch.dtype, *, fp8: bool) -> torch.dtype:
+        return torch.float8_e4m3fn if fp8 else dtype
+
+    def logits(self, x: Tensor, weight: Tensor) -> Tensor:
+        return self.products.logits(x, weight)
+
+    def moe(
+        self,
+        x: Tensor,
+        experts: Tensor,
+        routing_weights: Tensor,
+        gate_up: Tensor,
+        down: Tensor,
+        gather: Gather | None = None,
+    ) -> Tensor:
+        return fused_moe(self.products.card, x, experts, routing_weights, gate_up, down, gather)
+
+
 def backend(card: Card | None = None) -> Backend:
-    card = card or Card.current()
-    products = matmul.Matmul(card)
-    return Backend(
-        fixed_kv_dtype=None,
-        compile_only=compile_only,
-        linear=products.linear,
-        gated_linear=products.gated_linear,
-        gate=activation.gate,
-        gate_gradient=activation.gate_gradient,
-        logits=products.logits,
-        add_rms_norm=norm.add_rms_norm,
-        route=routing.route,
-        moe=partial(experts.moe, card),
-        plan_adapters=lora.plan_adapters,
-        rotate_and_store=rope.rotate_and_store,
-        workspace_words=paged.workspace_words,
-        plan_attention=partial(paged.plan_attention, card=card),
-        cutoffs=filters.cutoffs,
-        draw=sample.draw,
-        advance=sample.advance,
-        logprobs=logprobs.logprobs,
-        entropy=logprobs.entropy,
-        likeliest=top_k.likeliest,
+    products = Matmul(card or Card.current())
+    plan = partial(paged.plan_attention, card=products.card)
+    return TritonBackend(
+        products, products.linear, products.gated_linear, paged.workspace_words, plan
     )

@@ -28,7 +28,7 @@ def _combine(
     tl.store(out + token * WIDTH + column, acc, column < WIDTH)
 
 
-def moe(
+def fused_moe(
     card: Card,
     x: Tensor,
     experts: Tensor,
