@@ -8,10 +8,10 @@ from torch import Tensor
 from rollout.engine.models.layers import Decoder
 from rollout.errors import RequestError, WeightError
 from rollout.weights.entry import name_list
-from rollout.weights.layout import Layout
 from rollout.weights.lora import Lora
 from rollout.weights.low_rank import joined_factors, rows_of
 from rollout.weights.peft_settings import HOW_TO_MERGE
+from rollout.weights.store import WeightStore
 
 Joined = Mapping[str, tuple[Tensor, Tensor]]
 """(lora_a, lora_b) on the host, by the name of each `Linear` that an adapter changes."""
@@ -66,7 +66,7 @@ class Adapters:
         self.by_name = {name: each for name, each in self.by_name.items() if each is not adapter}
 
 
-def linear_parts(model: Decoder, layout: Layout) -> dict[str, list[str]]:
+def linear_parts(model: Decoder, layout: WeightStore) -> dict[str, list[str]]:
     """By each `Linear`'s name, the targets in its weight. The model must be on the meta device."""
     names = {id(each.weight): each.name for each in model.linears}
     parts: dict[str, list[str]] = {name: [] for name in names.values()}
@@ -76,7 +76,7 @@ def linear_parts(model: Decoder, layout: Layout) -> dict[str, list[str]]:
     return parts
 
 
-def join(lora: Lora, model: Decoder, layout: Layout, most_rank: int) -> Joined:
+def join(lora: Lora, model: Decoder, layout: WeightStore, most_rank: int) -> Joined:
     """Checks an adapter against a model on the meta device, and copies it to the host."""
     parts = linear_parts(model, layout)
     if unknown := [name for name in lora if layout.shape(name) is None]:

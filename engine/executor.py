@@ -16,7 +16,7 @@ from rollout.engine.options import Options
 from rollout.engine.parallel.group import TPGroup
 from rollout.errors import EngineStateError
 from rollout.weights.checksums import checksums
-from rollout.weights.layout import Layout
+from rollout.weights.store import WeightStore
 from rollout.weights.update import Update
 
 
@@ -29,9 +29,9 @@ class Executor(Protocol):
 
     loop: Loop[Any]
     adapters: Adapters
-    outline: tuple[Decoder, Layout]  # The whole model, on the meta device.
-    layout: Layout  # What an update writes.
-    serves_from_layout: bool  # If not, it goes on generating until the update is published.
+    outline: tuple[Decoder, WeightStore]  # The whole model, on the meta device.
+    store: WeightStore  # What an update writes.
+    serves_from_store: bool  # If not, it goes on generating until the update is published.
     fingerprint: str
     max_model_len: int
 
@@ -53,7 +53,7 @@ class Executor(Protocol):
         """Wakes all of these, or raises and wakes none."""
 
     def publish(self, update: Update, in_flight: str) -> None:
-        """Makes what was written to `layout` the weights that serve."""
+        """Makes what was written to `store` the weights that serve."""
 
     def store_adapter(self, adapter: Adapter, factors: Joined | None, version: int) -> None:
         """Without factors, it unloads the adapter."""
@@ -69,7 +69,7 @@ class Executor(Protocol):
 class LocalExecutor:
     """This process's device, and under tensor parallelism those of the other ranks."""
 
-    serves_from_layout = True
+    serves_from_store = True
 
     def __init__(
         self, config: Any, options: Options, draft: StoredModel | None, team: TPGroup
@@ -82,7 +82,7 @@ class LocalExecutor:
     def start(self) -> None:
         (loop := self.loop).start()
         worker = loop.batcher.worker
-        self.outline, self.layout = worker.outline, worker.layout
+        self.outline, self.store = worker.outline, worker.store
         self.max_model_len = worker.limits.length
         worker.team.when_broken(lambda: loop.post(id))  # Any command wakes the loop, to find out.
 
@@ -98,7 +98,7 @@ class LocalExecutor:
 
     def sleep(self, level: int) -> None:
         state = self.loop.state
-        has_values = len(state.missing) < len(self.layout.targets) and WEIGHTS not in state.asleep
+        has_values = len(state.missing) < len(self.store.targets) and WEIGHTS not in state.asleep
         self.loop.call(lambda core: core.scheduler.invalidate_kv())
         self.loop.call(
             lambda core: core.worker.discard() if level == 2 else core.worker.offload(has_values)
@@ -125,8 +125,8 @@ class LocalExecutor:
         self.loop.call(store)
 
     def checksums(self) -> dict[str, str]:
-        found = checksums(((e.name, e.load()) for e in self.layout.entries()), self.layout.dtype)
-        self.layout.wait_for_copies()
+        found = checksums(((e.name, e.load()) for e in self.store.entries()), self.store.dtype)
+        self.store.wait_for_copies()
         return found
 
     def owns(self, thread: threading.Thread) -> bool:

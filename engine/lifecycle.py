@@ -50,8 +50,8 @@ class Lifecycle:
 
     def start(self) -> None:
         self.executor.start()
-        self.layout = self.executor.layout
-        self.loop.change(missing=frozenset(self.layout.targets))
+        self.store = self.executor.store
+        self.loop.change(missing=frozenset(self.store.targets))
         self._control.start()
 
     def abort(self) -> None:
@@ -89,7 +89,7 @@ class Lifecycle:
             )
 
         def sleep() -> None:
-            missing = self.layout.targets if level == 2 else self.loop.state.missing
+            missing = self.store.targets if level == 2 else self.loop.state.missing
             self.executor.sleep(level)
             self.loop.change(asleep=frozenset(TAGS), missing=frozenset(missing))
 
@@ -109,7 +109,7 @@ class Lifecycle:
         self, options: UpdateOptions, write: Callable[[Update], None], *, by_sender: bool = False
     ) -> int:
         """Calls `write` on this thread and its stream. If that fails, no mix of weights serves."""
-        device, had_grad = self.layout.device, torch.is_grad_enabled()
+        device, had_grad = self.store.device, torch.is_grad_enabled()
         stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         ready: SafeFuture[Update | None] = SafeFuture()
         failure: str | None = "the caller was interrupted"
@@ -117,8 +117,8 @@ class Lifecycle:
 
         def transact(turn: _Turn[int]) -> int:
             self.loop.state.require_weights_awake()
-            update = Update(self.layout, options, self.loop.state.version)
-            with self._frozen(at_once=self.executor.serves_from_layout):
+            update = Update(self.store, options, self.loop.state.version)
+            with self._frozen(at_once=self.executor.serves_from_store):
                 self._writer = caller
                 ready.set_result(update)
                 with turn.caller:  # Free once the caller has finished writing, in whatever way.
@@ -141,7 +141,7 @@ class Lifecycle:
             try:
                 torch.set_grad_enabled(False)
                 write(update)
-                self.layout.wait_for_copies()
+                self.store.wait_for_copies()
                 update.check_complete()
                 torch.set_grad_enabled(had_grad)
                 failure = None
@@ -241,7 +241,7 @@ class Lifecycle:
         if (
             threading.current_thread() is self._writer
         ):  # The control thread is waiting for this one.
-            if within_update and self.executor.serves_from_layout:
+            if within_update and self.executor.serves_from_store:
                 return command(turn)
             raise EngineStateError("the weights are in use by an update on this very thread")
         try:
@@ -281,7 +281,7 @@ class Lifecycle:
         try:
             self.executor.publish(update, in_flight)
         except Exception as error:
-            self._record_failure(frozenset(self.layout.targets), str(error))
+            self._record_failure(frozenset(self.store.targets), str(error))
             raise
         missing = self.loop.state.missing - update.complete_targets
         self.loop.change(version=update.version, missing=missing, broken_transfer=None)

@@ -355,13 +355,13 @@ class Engine:
             length = executor.max_model_len
             self._inputs = InputProcessor(
                 Vocabulary(found.config.vocab_size, found.tokenizer, length), found.end_ids, length,
-                seed, executor.adapters, has_experts=bool(executor.outline[0].mixtures),
+                seed, executor.adapters, has_experts=bool(executor.outline[0].moe_layers),
                 vocab_limit=vocab_limit,
             )  # fmt: skip
             if load == "checkpoint":
                 self._update(read_source(found.weights), first)
             elif load == "random":
-                self._update(random_entries(executor.layout, seed), first)
+                self._update(random_entries(executor.store, seed), first)
         except BaseException as error:
             self.close()
             if isinstance(error, WeightError):
@@ -369,7 +369,7 @@ class Engine:
             raise
 
     def _update(self, entries: Entries, options: UpdateOptions) -> int:
-        Update(self._lifecycle.layout, options).check_source(entries)
+        Update(self._lifecycle.store, options).check_source(entries)
         return self._lifecycle.update(options, lambda update: update.write_source(entries))
 
     def _devices(self, device: object, tensor_parallel: object) -> list[torch.device]:

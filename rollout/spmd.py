@@ -114,7 +114,7 @@ class GroupEngine(Engine):
         def act() -> int:
             if isinstance(entries, list) and not any(each.collective for each in entries):
                 return self._update(entries, settings)
-            Update(self._lifecycle.layout, settings).check_source(entries, may_gather=False)
+            Update(self._lifecycle.store, settings).check_source(entries, may_gather=False)
             return self._update(self._in_turn(unread), settings)
 
         with torch.no_grad():
@@ -189,7 +189,7 @@ class GroupEngine(Engine):
     def _in_turn(self, entries: Iterator[Entry]) -> Iterator[Entry]:
         """No rank starts the trainer's next gather while one of ours is unfinished."""
         while True:
-            self._lifecycle.layout.wait_for_copies()
+            self._lifecycle.store.wait_for_copies()
             self._calls.send()
             if (entry := next(entries, None)) is None:
                 return

@@ -15,10 +15,10 @@ from rollout.weights.checkpoint import checkpoint_entries
 from rollout.weights.entry import Entry, tensor_entry
 from rollout.weights.files import has_adapter
 from rollout.weights.hub import base_folder
-from rollout.weights.layout import Layout
 from rollout.weights.modules import module_entries
 from rollout.weights.peft_folder import load_peft_model
 from rollout.weights.peft_settings import check_live_settings
+from rollout.weights.store import WeightStore
 
 Source: TypeAlias = (
     nn.Module | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]] | str | os.PathLike[str]
@@ -57,16 +57,16 @@ def join_gathers(entries: Iterator[Entry]) -> None:
                 entry.load()
 
 
-def random_entries(layout: Layout, seed: int) -> list[Entry]:
+def random_entries(store: WeightStore, seed: int) -> list[Entry]:
     """Normal(0, 0.02), with norm weights of 1. Leaves the global generators alone."""
-    generator = torch.Generator(layout.device).manual_seed(seed % 2**64)
+    generator = torch.Generator(store.device).manual_seed(seed % 2**64)
 
     def make(entry: Entry) -> Tensor:
-        tensor = torch.empty(entry.shape, dtype=layout.dtype, device=layout.device)
+        tensor = torch.empty(entry.shape, dtype=store.dtype, device=store.device)
         is_norm = entry.name.endswith("norm.weight")
         return tensor.fill_(1) if is_norm else tensor.normal_(0, 0.02, generator=generator)
 
-    return [replace(each, load=partial(make, each)) for each in layout.entries()]
+    return [replace(each, load=partial(make, each)) for each in store.entries()]
 
 
 def _pair_entry(pair: object) -> Entry:

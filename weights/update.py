@@ -10,8 +10,8 @@ from torch import Tensor
 from rollout import checks
 from rollout.errors import WeightError
 from rollout.weights.entry import Entry, as_rows, name_list, row_count
-from rollout.weights.layout import Layout
 from rollout.weights.sources import Entries
+from rollout.weights.store import WeightStore
 
 Manifest = Sequence[tuple[str, tuple[int, ...]]]
 
@@ -34,9 +34,9 @@ class UpdateOptions:
 class Update:
     """Copies tensors in place, on the caller's thread and stream, whole or some rows at a time."""
 
-    def __init__(self, layout: Layout, options: UpdateOptions, old_version: int = 0) -> None:
+    def __init__(self, store: WeightStore, options: UpdateOptions, old_version: int = 0) -> None:
         self.version = old_version + 1 if options.version is None else options.version
-        self._layout = layout
+        self._store = store
         self._partial = options.partial
         self._rows_written: dict[str, int] = {}
         self._writer: dict[str, str] = {}  # By target. Of tied names, the first to come writes.
@@ -47,25 +47,25 @@ class Update:
 
     @property
     def complete_targets(self) -> set[str]:
-        written, shape = self._rows_written.items(), self._layout.shape
+        written, shape = self._rows_written.items(), self._store.shape
         whole = {name for name, rows in written if rows == row_count(shape(name) or ())}
         return {target for target, name in self._writer.items() if name in whole}
 
     def check(self, manifest: Manifest, *, whole: bool) -> None:
         """Refuses unknown, repeated and misshapen names, and if `whole`, missing ones."""
-        layout, unknown, misshapen = self._layout, [], []
+        store, unknown, misshapen = self._store, [], []
         for name, shape in manifest:
-            if (wanted := layout.shape(name)) is None:
+            if (wanted := store.shape(name)) is None:
                 unknown.append(name)
             elif shape != wanted:
                 misshapen.append(f"{name} is {list(shape)}, not {list(wanted)}")
         # A tied name may come beside its leader, so here it counts as a target of its own.
-        parts = (layout.covered(name) if name in layout.fused else [name] for name, _ in manifest)
+        parts = (store.covered(name) if name in store.fused else [name] for name, _ in manifest)
         counts = Counter(each for some in parts for each in some)
         twice = [name for name, count in counts.items() if count > 1 or self._has_come(name)]
         missing: Iterable[str] = ()
         if whole and not self._partial:
-            missing = layout.targets.keys() - {layout.ties.get(name, name) for name in counts}
+            missing = store.targets.keys() - {store.ties.get(name, name) for name in counts}
         _refuse(
             {
                 "unknown names": unknown,
@@ -79,7 +79,7 @@ class Update:
         """Refuses all that can be known without consuming the source."""
         if isinstance(entries, list):
             self.check([(entry.name, entry.shape) for entry in entries], whole=True)
-            check_ties(entries, self._layout.ties, self._layout.dtype, may_gather=may_gather)
+            check_ties(entries, self._store.ties, self._store.dtype, may_gather=may_gather)
 
     def write_source(self, entries: Entries) -> None:
         for entry in entries:
@@ -89,32 +89,32 @@ class Update:
     def accepts_rows(self, name: str, shape: tuple[int, ...], first: int, count: int) -> bool:
         """Whether these are the next rows that `write` would put in place."""
         is_next = first == self._rows_written.get(name, 0)
-        return is_next and shape == self._layout.shape(name) and first + count <= row_count(shape)
+        return is_next and shape == self._store.shape(name) and first + count <= row_count(shape)
 
     def write(self, name: str, rows: Tensor) -> None:
         """Writes the next rows of a tensor that `check` has accepted."""
         first, rows = self._rows_written.get(name, 0), as_rows(rows)
         if first == 0:
-            for target in self._layout.covered(name):
+            for target in self._store.covered(name):
                 self._writer.setdefault(target, name)
-        if (writer := self._writer.get(self._layout.ties.get(name, name), name)) == name:
-            self._layout.write(name, first, rows)
-        elif not same_values(self._layout.read(name)[first : first + len(rows)], rows):
+        if (writer := self._writer.get(self._store.ties.get(name, name), name)) == name:
+            self._store.write(name, first, rows)
+        elif not same_values(self._store.read(name)[first : first + len(rows)], rows):
             self._rows_written.clear()  # Neither copy can be trusted, nor can what came with them.
             raise _tie_error(writer, name)
         self._rows_written[name] = first + len(rows)
 
     def check_complete(self) -> None:
-        needed = self._writer.keys() if self._partial else self._layout.targets.keys()
+        needed = self._writer.keys() if self._partial else self._store.targets.keys()
         _refuse({_MISSING: list(needed - self.complete_targets)})
 
     def missing_after_failure(self) -> frozenset[str]:
         """The names that must be written before the weights are all of one version again."""
-        names = frozenset(self._layout.targets)
+        names = frozenset(self._store.targets)
         return names - self.complete_targets or names
 
     def _has_come(self, name: str) -> bool:
-        return name in self._rows_written or self._writer.get(name) in self._layout.fused
+        return name in self._rows_written or self._writer.get(name) in self._store.fused
 
 
 def check_ties(

@@ -25,7 +25,7 @@ class StepCost:
     def of(cls, model: Decoder) -> "StepCost":
         """An entry mostly goes to experts of its own, so it pays for reading them."""
         layers, hidden = len(model.blocks), model.head.shape[1]
-        routed = sum(3 * hidden * each.inner * each.count for each in model.mixtures)
+        routed = sum(3 * hidden * each.inner * each.top_k for each in model.moe_layers)
         weights = model.head.numel() + sum(each.weight.numel() for each in model.linears)
         if not model.head.is_cuda:
             fixed = weights * 4.5e-10 + layers * 5e-4

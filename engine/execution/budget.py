@@ -92,6 +92,6 @@ def _forward_bytes(model: Decoder, limits: Limits, device: torch.device) -> int:
     hidden, column = model.head.shape[1], limits.step_tokens * model.head.itemsize
     widths = 2 * len(model.blocks[0].attention.qkv.weight)
     widths += max(each.mlps_per_token * (2 * each.mlp.inner + hidden) for each in model.blocks)
-    widths += 6 * sum(each.count for each in model.mixtures)  # The experts chosen, and stacked.
+    widths += 6 * sum(each.top_k for each in model.moe_layers)  # The experts chosen, and stacked.
     logit_rows = max(4 * limits.entries, min(scored_rows_at_once(device), limits.step_tokens))
     return 5 * hidden * column + max(widths * column, 4 * logit_rows * model.vocab_size)

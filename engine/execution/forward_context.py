@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from rollout.engine.models.layers import Attention, Linear, MoE, Norm
+from rollout.engine.models.layers import Attention, Linear, MoE, RMSNorm
 from rollout.kernels.backend import Backend
 from rollout.kernels.layout import Adapt, Attend, Gather, LayerCache, LowRank
 
@@ -18,7 +18,7 @@ class PagedContext:
     caches: Sequence[LayerCache]
     positions: Tensor
     slots: Tensor
-    rotary_tables: Sequence[Tensor]
+    rope_tables: Sequence[Tensor]
     attention: Attend
     adapters: tuple[Adapt, Mapping[str, LowRank]] | None
     gather: Gather | None
@@ -32,18 +32,20 @@ class PagedContext:
             return self._adapted(x, layer, gelu)
         return self.backend.gated_linear(x, layer.weight, layer.bias, gelu)
 
-    def mix(self, x: Tensor, layer: MoE) -> Tensor:
+    def moe(self, x: Tensor, layer: MoE) -> Tensor:
         logits = self.backend.logits(x, layer.router)
-        experts, shares = self.backend.route(logits, layer.count, layer.normalise, None)
+        experts, shares = self.backend.route(logits, layer.top_k, layer.normalise, None)
         self.experts.append(experts)
         return self.backend.moe(x, experts, shares, layer.gate_up, layer.down, self.gather)
 
-    def add_norm(self, x: Tensor, residual: Tensor | None, layer: Norm) -> tuple[Tensor, Tensor]:
+    def add_rms_norm(
+        self, x: Tensor, residual: Tensor | None, layer: RMSNorm
+    ) -> tuple[Tensor, Tensor]:
         x = self._whole(x, layer.weight)
         return self.backend.add_rms_norm(x, residual, layer.weight, layer.eps, layer.offset)
 
     def attend(self, qkv: Tensor, layer: Attention) -> Tensor:
-        cache, table = self.caches[layer.index], self.rotary_tables[layer.rotary]
+        cache, table = self.caches[layer.index], self.rope_tables[layer.rotary]
         queries = self.backend.rotate_and_store(
             qkv, table, self.positions, self.slots, cache, layer.head_norm
         )

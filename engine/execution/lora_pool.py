@@ -14,8 +14,8 @@ from rollout.engine.execution.regions import Carver
 from rollout.engine.models.layers import Decoder
 from rollout.engine.options import Options
 from rollout.kernels.layout import LowRank
-from rollout.weights.layout import Layout
 from rollout.weights.low_rank import padded_rank
+from rollout.weights.store import WeightStore
 
 OwnRows = Callable[[Tensor], slice | NDArray[np.int64]]
 """The rows of a weight that this rank holds."""
@@ -23,7 +23,12 @@ OwnRows = Callable[[Tensor], slice | NDArray[np.int64]]
 
 class LoraPool:
     def __init__(
-        self, carver: Carver, model: Decoder, layout: Layout, own_rows: OwnRows, options: Options
+        self,
+        carver: Carver,
+        model: Decoder,
+        layout: WeightStore,
+        own_rows: OwnRows,
+        options: Options,
     ) -> None:
         """`model` is whole, on the meta device."""
         self.slots = slots = options.max_adapters

@@ -45,8 +45,8 @@ class ModelRunner:
         self.model, self._backend, self._scratch, self._limits = model, backend, scratch, limits
         self._vocab_limit, self._stream, self._device = vocab_limit, stream, model.head.device
         self.adapters, self.team = adapters, team
-        self._caches, self._tables = scratch.layer_caches(), scratch.rotary_tables.unbind()
-        self._host_tables = model.rotary_tables(limits.length)
+        self._caches, self._tables = scratch.layer_caches(), scratch.rope_tables.unbind()
+        self._host_tables = model.rope_tables(limits.length)
         self._graphs: CudaGraphs | None = None
         self.sampler = Sampler(backend, scratch.sampler_state, model.vocab_size)
 
@@ -77,7 +77,7 @@ class ModelRunner:
 
     def restore(self) -> None:
         """Fills in what a step needs of the scratch, whose contents a sleep loses."""
-        self._scratch.rotary_tables.copy_(self._host_tables)
+        self._scratch.rope_tables.copy_(self._host_tables)
         if self.adapters is not None:
             self.adapters.restore()
 

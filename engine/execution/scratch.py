@@ -22,8 +22,8 @@ PAGES_COPIED_AT_ONCE = 16
 class Scratch:
     kv: Tensor  # [layers, (keys, values), pages, kv heads, PAGE, dim]
     kv_scales: Tensor  # [layers, pages, kv heads, (keys, values), PAGE], or without FP8 no layers
-    routes: Tensor  # [pages, PAGE, mixtures, experts per token]
-    rotary_tables: Tensor
+    routes: Tensor  # [pages, PAGE, moe_layers, experts per token]
+    rope_tables: Tensor
     sampler_state: Tensor
     step_inputs: Tensor
     attention_workspace: Tensor
@@ -32,19 +32,22 @@ class Scratch:
     def carve(
         cls, carver: Carver, model: Decoder, backend: Backend, limits: Limits, *, fp8: bool
     ) -> "Scratch":
-        heads, mixtures = model.heads, model.mixtures
+        heads, moe_layers = model.heads, model.moe_layers
         kv_shape = (len(model.blocks), 2, limits.pages + 1, heads.kv, PAGE, heads.dim)
         scales_shape = (len(model.blocks) * fp8, limits.pages + 1, heads.kv, 2, PAGE)
-        routes_shape = (limits.pages + 1, PAGE, len(mixtures), mixtures[0].count if mixtures else 0)
-        has_many = any(len(each.router) > 256 for each in mixtures)
+        routes_shape = (
+            limits.pages + 1,
+            PAGE,
+            len(moe_layers),
+            moe_layers[0].top_k if moe_layers else 0,
+        )
+        has_many = any(len(each.router) > 256 for each in moe_layers)
         workspace = backend.workspace_words(heads, limits.entries, limits.length)
         return cls(
             kv=carver.take(kv_shape, backend.kv_dtype(model.head.dtype, fp8=fp8)),
             kv_scales=carver.take(scales_shape, model.head.dtype),
             routes=carver.take(routes_shape, torch.int16 if has_many else torch.uint8),
-            rotary_tables=carver.take(
-                (len(model.rotaries), limits.length, heads.dim), torch.float32
-            ),
+            rope_tables=carver.take((len(model.ropes), limits.length, heads.dim), torch.float32),
             sampler_state=carver.take((limits.table_rows, 3), torch.int64),
             step_inputs=carver.take((COLUMNS * limits.step_tokens,), torch.int32),
             attention_workspace=carver.take((workspace,), torch.int32),

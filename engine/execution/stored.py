@@ -10,17 +10,17 @@ from rollout.engine.execution.regions import Carver, HostRegion
 from rollout.engine.models.layers import Decoder
 from rollout.engine.models.registry import build_model
 from rollout.errors import ModelError
-from rollout.weights.layout import Layout
 from rollout.weights.sources import Entries, random_entries
+from rollout.weights.store import WeightStore
 from rollout.weights.update import Update, UpdateOptions
 
 
-def declare(config: Any, carver: Carver, dtype: torch.dtype) -> tuple[Decoder, Layout]:
-    layout = Layout(lambda shape: carver.take(shape, dtype))
+def declare(config: Any, carver: Carver, dtype: torch.dtype) -> tuple[Decoder, WeightStore]:
+    layout = WeightStore(lambda shape: carver.take(shape, dtype))
     return build_model(config, layout), layout
 
 
-def outline_of(config: Any) -> tuple[Decoder, Layout]:
+def outline_of(config: Any) -> tuple[Decoder, WeightStore]:
     """The model on the meta device. A config that passes here can be declared anywhere."""
     try:
         return declare(config, Carver(), torch.float32)

@@ -20,11 +20,11 @@ from rollout.engine.execution.stored import StoredModel, declare
 from rollout.engine.models.layers import Decoder
 from rollout.engine.options import Options
 from rollout.engine.parallel.group import TPGroup
-from rollout.engine.parallel.layout import ShardedLayout
 from rollout.engine.parallel.shard import Shards
+from rollout.engine.parallel.sharded_store import ShardedStore
 from rollout.errors import ModelError
 from rollout.kernels.backend import Backend
-from rollout.weights.layout import Layout
+from rollout.weights.store import WeightStore
 
 
 class Worker:
@@ -142,12 +142,12 @@ class Worker:
             self.memory.close()
             self._return_cached_blocks()
 
-    def _declare(self, config: Any, carver: Carver) -> tuple[Decoder, Layout]:
+    def _declare(self, config: Any, carver: Carver) -> tuple[Decoder, WeightStore]:
         """This rank's part of the policy."""
         if self._shards is None:
             return declare(config, carver, self.outline[1].dtype)
         model, tensors = self._shards.declare(carver)
-        return model, ShardedLayout(self.outline[1], self._shards, tensors, self.team)
+        return model, ShardedStore(self.outline[1], self._shards, tensors, self.team)
 
     def _adapter_pool(self, carver: Carver, options: Options) -> LoraPool | None:
         def own_rows(weight: Tensor) -> Any:
@@ -158,7 +158,7 @@ class Worker:
         return LoraPool(carver, *self.outline, own_rows, options)
 
     def _place(self, config: Any, backends: list[Backend], options: Options) -> None:
-        policy, self.layout = self._declare(config, Carver(self.memory.weights))
+        policy, self.store = self._declare(config, Carver(self.memory.weights))
         rest, placed = Carver(self.memory.kv), [(policy, options.vocab_limit)]
         if (draft := self._stored_draft) is not None:
             # It must propose no id that the policy lacks.

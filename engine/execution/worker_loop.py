@@ -86,7 +86,7 @@ def follow(team: TPGroup, device: torch.device) -> None:
 
 def _obey(worker: Worker, command: str, *arguments: Any) -> None:
     """A command is the name of the method that rank 0 is in."""
-    owner = next(each for each in (worker, worker.policy, worker.layout) if hasattr(each, command))
+    owner = next(each for each in (worker, worker.policy, worker.store) if hasattr(each, command))
     getattr(owner, command)(*arguments)
 
 

@@ -11,12 +11,12 @@ from rollout.engine.models.layers import (
     GatedMLP,
     Linear,
     MoE,
-    Norm,
+    RMSNorm,
 )
-from rollout.engine.models.rope import rotary_from
+from rollout.engine.models.rope import rope_from
 from rollout.errors import ModelError
 from rollout.kernels.layout import HeadNorm, Heads
-from rollout.weights.layout import Layout
+from rollout.weights.store import WeightStore
 
 _IS_GELU = {"silu": False, "swish": False, "gelu_pytorch_tanh": True}
 
@@ -50,17 +50,17 @@ class Traits:
     logit_scale: float = 1.0
 
 
-def declare_decoder(config: Any, layout: Layout, traits: Traits) -> Decoder:
+def declare_decoder(config: Any, layout: WeightStore, traits: Traits) -> Decoder:
     dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     heads = Heads(config.num_attention_heads, config.num_key_value_heads, dim)
     if heads.query % heads.kv:
         raise ModelError(f"num_key_value_heads={heads.kv} does not divide {heads.query} heads")
     rotations = traits.rotations or [config.rope_parameters] * len(traits.windows)
     distinct = [each for nth, each in enumerate(rotations) if each not in rotations[:nth]]
-    rotaries = [rotary_from(each, dim, config.max_position_embeddings) for each in distinct]
+    ropes = [rope_from(each, dim, config.max_position_embeddings) for each in distinct]
     if traits.score_scale is not None:  # The rotation scales both a query and a key.
         gain = (traits.score_scale * dim**0.5) ** 0.5
-        rotaries = [replace(each, magnitude=each.magnitude * gain) for each in rotaries]
+        ropes = [replace(each, magnitude=each.magnitude * gain) for each in ropes]
 
     table = (config.vocab_size, config.hidden_size)
     embedding = layout.single("model.embed_tokens.weight", *table)
@@ -73,9 +73,7 @@ def declare_decoder(config: Any, layout: Layout, traits: Traits) -> Decoder:
     else:
         head = layout.single("lm_head.weight", *table)
     norm = _norm(config, layout, traits, "model.norm")
-    return Decoder(
-        embedding, blocks, norm, head, rotaries, traits.embedding_scale, traits.logit_scale
-    )
+    return Decoder(embedding, blocks, norm, head, ropes, traits.embedding_scale, traits.logit_scale)
 
 
 def require_unset(settings: Mapping[str, Any], names: Sequence[str]) -> None:
@@ -97,9 +95,9 @@ def windows_by_layer_type(config: Any) -> list[int | None]:
 
 
 def _block(
-    config: Any, layout: Layout, traits: Traits, index: int, heads: Heads, rotary: int
+    config: Any, layout: WeightStore, traits: Traits, index: int, heads: Heads, rotary: int
 ) -> Block:
-    def norm(name: str) -> Norm:
+    def norm(name: str) -> RMSNorm:
         return _norm(config, layout, traits, f"model.layers.{index}.{name}_layernorm")
 
     first, attention = norm("input"), _attention(config, layout, traits, index, heads, rotary)
@@ -117,13 +115,13 @@ def _block(
     return Block(first, attention, second, mlp, None, None, traits.residual_scale)
 
 
-def _norm(config: Any, layout: Layout, traits: Traits, name: str) -> Norm:
+def _norm(config: Any, layout: WeightStore, traits: Traits, name: str) -> RMSNorm:
     weight = layout.single(f"{name}.weight", config.hidden_size)
-    return Norm(weight, config.rms_norm_eps, traits.gain_offset)
+    return RMSNorm(weight, config.rms_norm_eps, traits.gain_offset)
 
 
 def _attention(
-    config: Any, layout: Layout, traits: Traits, index: int, heads: Heads, rotary: int
+    config: Any, layout: WeightStore, traits: Traits, index: int, heads: Heads, rotary: int
 ) -> Attention:
     name = f"model.layers.{index}.self_attn"
     counts = {"q": heads.query, "k": heads.kv, "v": heads.kv}
@@ -146,7 +144,7 @@ def _attention(
     return Attention(index, heads, qkv, output, head_norm, traits.windows[index], rotary)
 
 
-def _mlp(config: Any, layout: Layout, traits: Traits, index: int) -> GatedMLP | MoE:
+def _mlp(config: Any, layout: WeightStore, traits: Traits, index: int) -> GatedMLP | MoE:
     name, hidden, experts = f"model.layers.{index}.mlp", config.hidden_size, traits.experts
     gelu = _IS_GELU.get(activation := getattr(config, traits.activation_setting))
     if gelu is None or (gelu and experts):
@@ -161,7 +159,7 @@ def _mlp(config: Any, layout: Layout, traits: Traits, index: int) -> GatedMLP | 
                 f"{name}.experts.gate_up_proj", experts.count, 2 * experts.inner, hidden
             ),
             down=layout.experts(f"{name}.experts.down_proj", experts.count, hidden, experts.inner),
-            count=count,
+            top_k=count,
             normalise=experts.normalise,
         )
     gate, up, inner, bias = f"{name}.gate_proj", f"{name}.up_proj", config.intermediate_size, None
@@ -175,6 +173,6 @@ def _mlp(config: Any, layout: Layout, traits: Traits, index: int) -> GatedMLP | 
     return GatedMLP(Linear(f"{name}.gate_up_proj", weight, bias), down, gelu)
 
 
-def _linear(layout: Layout, name: str, height: int, width: int, bias: bool) -> Linear:
+def _linear(layout: WeightStore, name: str, height: int, width: int, bias: bool) -> Linear:
     weight = layout.single(f"{name}.weight", height, width)
     return Linear(name, weight, layout.single(f"{name}.bias", height) if bias else None)

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from rollout.engine.models.rope import Rotary
+from rollout.engine.models.rope import RoPE
 from rollout.kernels.layout import HeadNorm, Heads
 
 
@@ -16,10 +16,10 @@ class ForwardContext(Protocol):
 
     def linear(self, x: Tensor, layer: "Linear") -> Tensor: ...
     def gated_linear(self, x: Tensor, layer: "Linear", gelu: bool) -> Tensor: ...
-    def mix(self, x: Tensor, layer: "MoE") -> Tensor: ...
+    def moe(self, x: Tensor, layer: "MoE") -> Tensor: ...
     def attend(self, qkv: Tensor, layer: "Attention") -> Tensor: ...
-    def add_norm(
-        self, x: Tensor, residual: Tensor | None, layer: "Norm"
+    def add_rms_norm(
+        self, x: Tensor, residual: Tensor | None, layer: "RMSNorm"
     ) -> tuple[Tensor, Tensor]: ...
 
 
@@ -31,7 +31,7 @@ class Linear:
 
 
 @dataclass(frozen=True)
-class Norm:
+class RMSNorm:
     weight: Tensor
     eps: float
     offset: float  # Added to the weight.
@@ -67,13 +67,13 @@ class GatedMLP:
 
 @dataclass(frozen=True)
 class MoE:
-    """Each token goes to `count` experts, and none is ever dropped."""
+    """Each token goes to `top_k` experts, and none is ever dropped."""
 
     index: int  # Among the model's mixtures.
     router: Tensor
     gate_up: Tensor  # [experts, 2 * inner, hidden]
     down: Tensor  # [experts, hidden, inner]
-    count: int
+    top_k: int
     normalise: bool
 
     @property
@@ -81,17 +81,17 @@ class MoE:
         return self.down.shape[2]
 
     def __call__(self, x: Tensor, step: ForwardContext) -> Tensor:
-        return step.mix(x, self)
+        return step.moe(x, self)
 
 
 @dataclass(frozen=True)
 class Block:
-    attention_norm: Norm
+    attention_norm: RMSNorm
     attention: Attention
-    mlp_norm: Norm
+    mlp_norm: RMSNorm
     mlp: GatedMLP | MoE
-    attention_output_norm: Norm | None
-    mlp_output_norm: Norm | None
+    attention_output_norm: RMSNorm | None
+    mlp_output_norm: RMSNorm | None
     residual_scale: float
 
     @property
@@ -102,28 +102,30 @@ class Block:
 
     @property
     def mlps_per_token(self) -> int:
-        return self.mlp.count if isinstance(self.mlp, MoE) else 1
+        return self.mlp.top_k if isinstance(self.mlp, MoE) else 1
 
     def __call__(
         self, x: Tensor, residual: Tensor | None, step: ForwardContext
     ) -> tuple[Tensor, Tensor]:
         """The hidden state is `x + residual`, going in and coming out. The next norm adds them."""
-        x, residual = step.add_norm(x, residual, self.attention_norm)
+        x, residual = step.add_rms_norm(x, residual, self.attention_norm)
         x = self._output(self.attention(x, step), self.attention_output_norm, step)
-        x, residual = step.add_norm(x, residual, self.mlp_norm)
+        x, residual = step.add_rms_norm(x, residual, self.mlp_norm)
         return self._output(self.mlp(x, step), self.mlp_output_norm, step), residual
 
-    def _output(self, x: Tensor, norm: Norm | None, step: ForwardContext) -> Tensor:
-        return scaled(x if norm is None else step.add_norm(x, None, norm)[0], self.residual_scale)
+    def _output(self, x: Tensor, norm: RMSNorm | None, step: ForwardContext) -> Tensor:
+        return scaled(
+            x if norm is None else step.add_rms_norm(x, None, norm)[0], self.residual_scale
+        )
 
 
 @dataclass(frozen=True)
 class Decoder:
     embedding: Tensor
     blocks: Sequence[Block]
-    norm: Norm
+    norm: RMSNorm
     head: Tensor
-    rotaries: Sequence[Rotary]
+    ropes: Sequence[RoPE]
     embedding_scale: float
     logit_scale: float
 
@@ -133,7 +135,7 @@ class Decoder:
 
     @property
     def max_positions(self) -> int:
-        return min(each.max_positions for each in self.rotaries)
+        return min(each.max_positions for each in self.ropes)
 
     @property
     def heads(self) -> Heads:
@@ -141,15 +143,15 @@ class Decoder:
         return heads
 
     @property
-    def mixtures(self) -> list[MoE]:
+    def moe_layers(self) -> list[MoE]:
         return [block.mlp for block in self.blocks if isinstance(block.mlp, MoE)]
 
     @property
     def linears(self) -> list[Linear]:
         return [linear for block in self.blocks for linear in block.linears]
 
-    def rotary_tables(self, positions: int) -> Tensor:
-        return torch.stack([each.table(positions) for each in self.rotaries])
+    def rope_tables(self, positions: int) -> Tensor:
+        return torch.stack([each.table(positions) for each in self.ropes])
 
     def scaled_embeddings(self, x: Tensor) -> Tensor:
         """The factor is rounded to the dtype, as it was when Gemma was trained."""
@@ -162,7 +164,7 @@ class Decoder:
         x, residual = self.scaled_embeddings(self.embedding.index_select(0, tokens)), None
         for block in self.blocks:
             x, residual = block(x, residual, step)
-        return scaled(step.add_norm(x, residual, self.norm)[0], self.logit_scale)
+        return scaled(step.add_rms_norm(x, residual, self.norm)[0], self.logit_scale)
 
 
 def scaled(x: Tensor, factor: float) -> Tensor:

@@ -19,9 +19,9 @@ from rollout.engine.models.families import (
 )
 from rollout.engine.models.layers import Decoder
 from rollout.errors import ModelError
-from rollout.weights.layout import Layout
+from rollout.weights.store import WeightStore
 
-FAMILIES: Mapping[str, Callable[[Any, Layout], Decoder]] = MappingProxyType(
+FAMILIES: Mapping[str, Callable[[Any, WeightStore], Decoder]] = MappingProxyType(
     {
         "gemma3_text": gemma3.build,
         "granitemoe": granitemoe.build,
@@ -48,7 +48,7 @@ def check_model_type(model_type: object) -> None:
         raise ModelError(f"model_type={model_type!r} is not supported; {', '.join(FAMILIES)} are")
 
 
-def build_model(config: Any, layout: Layout) -> Decoder:
+def build_model(config: Any, layout: WeightStore) -> Decoder:
     check_model_type(config.model_type)
     if config.architectures and not any("ForCausalLM" in name for name in config.architectures):
         raise ModelError(f"architectures={config.architectures} has no causal language model")

@@ -13,7 +13,7 @@ from rollout.errors import ModelError
 
 
 @dataclass(frozen=True)
-class Rotary:
+class RoPE:
     frequencies: Tensor  # float32 [dim / 2], in radians per position
     max_positions: int
     magnitude: float = 1.0
@@ -26,7 +26,7 @@ class Rotary:
         return torch.from_numpy(table.astype(np.float32))
 
 
-def rotary_from(settings: Mapping[str, Any], dim: int, max_positions: int) -> Rotary:
+def rope_from(settings: Mapping[str, Any], dim: int, max_positions: int) -> RoPE:
     """`settings` is a transformers config's `rope_parameters`."""
     if (share := settings.get("partial_rotary_factor")) not in (None, 1):
         raise ModelError(f"partial_rotary_factor={share} is not supported")
@@ -35,11 +35,11 @@ def rotary_from(settings: Mapping[str, Any], dim: int, max_positions: int) -> Ro
     plain = 1 / settings["rope_theta"] ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim)
     match kind := settings.get("rope_type", "default"):
         case "default":
-            return Rotary(plain, max_positions)
+            return RoPE(plain, max_positions)
         case "linear":
-            return Rotary(plain / settings["factor"], max_positions)
+            return RoPE(plain / settings["factor"], max_positions)
         case "llama3":
-            return Rotary(_llama3(plain, settings), max_positions)
+            return RoPE(_llama3(plain, settings), max_positions)
         case "yarn":
             return _yarn(plain, settings, max_positions)
         case "longrope":
@@ -62,16 +62,16 @@ def _llama3(plain: Tensor, settings: Mapping[str, Any]) -> Tensor:
     return _blend(plain, settings["factor"], slowed)
 
 
-def _longrope(plain: Tensor, settings: Mapping[str, Any], max_positions: int) -> Rotary:
+def _longrope(plain: Tensor, settings: Mapping[str, Any], max_positions: int) -> RoPE:
     """Within the original context only. One token more changes the rotation of all before it."""
     original = settings["original_max_position_embeddings"]
     factor = settings.get("factor") or max_positions / original
     magnitude = settings.get("attention_factor") or (1 + math.log(max(factor, 1), original)) ** 0.5
     slowed = plain / torch.tensor(settings["short_factor"], dtype=torch.float32)
-    return Rotary(slowed, min(original, max_positions), magnitude)
+    return RoPE(slowed, min(original, max_positions), magnitude)
 
 
-def _yarn(plain: Tensor, settings: Mapping[str, Any], max_positions: int) -> Rotary:
+def _yarn(plain: Tensor, settings: Mapping[str, Any], max_positions: int) -> RoPE:
     """The same idea, with a ramp over the pairs' indexes, and larger attention scores."""
     original = settings["original_max_position_embeddings"]
     factor = settings.get("factor") or max_positions / original
@@ -94,4 +94,4 @@ def _yarn(plain: Tensor, settings: Mapping[str, Any], max_positions: int) -> Rot
         above, below = settings.get("mscale"), settings.get("mscale_all_dim")
         magnitude = gain(above) / gain(below) if above and below else gain(1)
     reach = max(max_positions, int(original * factor))
-    return Rotary(_blend(plain, factor, slowed), reach, magnitude)
+    return RoPE(_blend(plain, factor, slowed), reach, magnitude)

@@ -32,7 +32,7 @@ class Shards:
             self._cut_linear(linear, ((len(linear.weight), size),))
         for block in model.blocks:
             self._cut_linear(block.attention.qkv, ((heads.query * heads.dim, size), kv, kv))
-        for mixture in model.mixtures:
+        for mixture in model.moe_layers:
             self._cut_experts(mixture)
 
     def rows(self, whole: Tensor, rank: int) -> NDArray[np.int64] | None:

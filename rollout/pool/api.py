@@ -67,7 +67,7 @@ class EnginePool(Engine):
         """Gathers each sharded tensor once, whatever happens, as the other ranks' senders do."""
         unread = iter(entries)
         try:
-            Update(self._lifecycle.layout, options).check_source(entries, may_gather=False)
+            Update(self._lifecycle.store, options).check_source(entries, may_gather=False)
             return self._lifecycle.update(options, lambda update: update.write_source(unread))
         except Exception:
             with suppress(Exception):

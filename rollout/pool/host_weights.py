@@ -11,7 +11,7 @@ from rollout.engine.execution.regions import Carver, HostRegion
 from rollout.engine.execution.stored import declare
 from rollout.engine.models.registry import build_model
 from rollout.kernels.cuda import driver
-from rollout.weights.layout import Layout
+from rollout.weights.store import WeightStore
 
 
 class HostWeights:
@@ -21,8 +21,8 @@ class HostWeights:
         with torch.inference_mode(False):  # The tensors outlive the caller's mode.
             self._region = HostRegion(sizer.size)
             carver = Carver(self._region)
-            self.layout: Layout = _Contiguous(lambda shape: carver.take(shape, dtype))
-            build_model(config, self.layout)
+            self.store: WeightStore = _Contiguous(lambda shape: carver.take(shape, dtype))
+            build_model(config, self.store)
         self._pinned_for: torch.device | None = None
 
     def pin(self, device: torch.device) -> None:
@@ -33,7 +33,7 @@ class HostWeights:
         self._pinned_for = device
 
     def tensors(self, names: Collection[str] | None = None) -> dict[str, Tensor]:
-        targets = self.layout.targets
+        targets = self.store.targets
         return {name: each for name, each in targets.items() if names is None or name in names}
 
     def close(self) -> None:
@@ -43,7 +43,7 @@ class HostWeights:
         self._region.close()
 
 
-class _Contiguous(Layout):
+class _Contiguous(WeightStore):
     """No kernel reads these tensors, so each can be one run of bytes, which copies fastest."""
 
     def interleaved(self, even: str, odd: str, height: int, *rest: int) -> Tensor:

@@ -77,7 +77,7 @@ class Replica:
         self._is_open = True
         return Profile(
             address=engine.listen(f"tcp://{self._host}:*", secret=blueprint.secret),
-            gpu=Place.of(engine._lifecycle.layout.device).gpu,
+            gpu=Place.of(engine._lifecycle.store.device).gpu,
             fingerprint=engine.fingerprint,
             max_model_len=engine.max_model_len,
             kv_tokens=engine.stats()["kv_tokens"],

@@ -30,7 +30,7 @@ _LONGEST_BACKOFF_SECONDS = 30
 class Supervisor:
     """The pool's `Executor`."""
 
-    serves_from_layout = False
+    serves_from_store = False
     fingerprint: str
     max_model_len: int
 
@@ -47,7 +47,7 @@ class Supervisor:
         self._spawn, self._options, self._blueprint = spawn, options, blueprint
         self._resources, self.adapters = resources, Adapters(options.engine["max_adapters"])
         self.loop, self._weights, self._broadcaster = loop, weights, broadcaster
-        self.layout, self.outline = weights.layout, weights.outline
+        self.store, self.outline = weights.store, weights.outline
         self._slots: dict[int, Handle] = {}
         self._keepers: list[threading.Thread] = []
         self._closing = threading.Event()
@@ -126,7 +126,7 @@ class Supervisor:
         found = self._ask("call", "checksums")
         if any(each != found[0] for each in found):
             raise EngineStateError("the replicas' weights differ: call update_weights()")
-        return found[0] if found else checksums(self._weights.tensors(), self.layout.dtype)
+        return found[0] if found else checksums(self._weights.tensors(), self.store.dtype)
 
     def owns(self, thread: threading.Thread) -> bool:
         readers = [each.reader for each in list(self._slots.values())]

@@ -42,9 +42,7 @@ class Arithmetic:
             )
         if device not in self._tables or self._tables[device].shape[1] < longest:
             with torch.inference_mode(False):  # It is kept, and a later call may need gradients.
-                self._tables[device] = self.model.rotary_tables(2 ** longest.bit_length()).to(
-                    device
-                )
+                self._tables[device] = self.model.rope_tables(2 ** longest.bit_length()).to(device)
         return PackedAttention(
             lengths, self.model.heads, self._tables[device], self.backend(device), fp8=self._fp8
         )

@@ -30,14 +30,14 @@ class PackedAttention:
         self,
         lengths: NDArray[np.int64],
         heads: Heads,
-        rotary_tables: Tensor,
+        rope_tables: Tensor,
         backend: Backend,
         *,
         fp8: bool,
     ) -> None:
-        self._backend, self._heads, self._tables = backend, heads, rotary_tables
+        self._backend, self._heads, self._tables = backend, heads, rope_tables
         self._lengths, self._fp8 = lengths.tolist(), fp8
-        device, tiles = rotary_tables.device, -(-lengths // PAGE)
+        device, tiles = rope_tables.device, -(-lengths // PAGE)
         block_table = ((np.cumsum(tiles) - tiles)[:, None] + np.arange(tiles.max())).astype(
             np.int32
         )

@@ -32,16 +32,16 @@ def moe_formula(
 
 def checked_experts(given: Iterable[Any], lengths: list[int], model: Decoder) -> NDArray[np.int32]:
     """[MoE layers, tokens, top_k] for sequences of these lengths, end to end."""
-    if not (mixtures := model.mixtures):
+    if not (moe_layers := model.moe_layers):
         raise RequestError("experts were given, but the model has no mixture of experts")
     if not isinstance(given, Iterable) or len(given := list(given)) != len(lengths):
         raise RequestError(
             f"experts must be a list, with an array for each of {len(lengths)} completions"
         )
     arrays = [np.asarray(each.cpu() if isinstance(each, Tensor) else each) for each in given]
-    num_experts = len(mixtures[0].router)
+    num_experts = len(moe_layers[0].router)
     for index, (array, length) in enumerate(zip(arrays, lengths, strict=True)):
-        shape = [length, len(mixtures), mixtures[0].count]
+        shape = [length, len(moe_layers), moe_layers[0].top_k]
         if list(array.shape) != shape or array.dtype.kind not in "iu":
             raise RequestError(
                 f"experts {index} must be integers of shape {shape}, for every token but the "

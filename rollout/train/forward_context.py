@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rollout.engine.models.layers import Attention, Linear, MoE, Norm
+from rollout.engine.models.layers import Attention, Linear, MoE, RMSNorm
 from rollout.kernels.backend import Backend
 from rollout.kernels.layout import LowRank
 from rollout.train.attention import PackedAttention, Settings
@@ -52,11 +52,11 @@ class TrainingContext:
         out: Tensor = Gate.apply(self._backend, self.linear(x, layer), gelu)
         return out
 
-    def mix(self, x: Tensor, layer: MoE) -> Tensor:
+    def moe(self, x: Tensor, layer: MoE) -> Tensor:
         backend, logits = self._backend, self.logits(x, layer.router)
         given = None if self._experts is None else self._experts[layer.index]
         experts, routing_weights = backend.route(
-            logits.detach(), layer.count, layer.normalise, given
+            logits.detach(), layer.top_k, layer.normalise, given
         )
         weights: tuple[Any, ...] = (layer.gate_up, layer.down)
 
@@ -76,7 +76,9 @@ class TrainingContext:
         out: Tensor = Gemm.apply(multiply, x, None, weight.fusion, *weight.parts)
         return out
 
-    def add_norm(self, x: Tensor, residual: Tensor | None, layer: Norm) -> tuple[Tensor, Tensor]:
+    def add_rms_norm(
+        self, x: Tensor, residual: Tensor | None, layer: RMSNorm
+    ) -> tuple[Tensor, Tensor]:
         eps, offset = layer.eps, layer.offset
 
         def kernel(summed: Tensor, gain: Tensor) -> Tensor:

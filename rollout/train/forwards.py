@@ -166,9 +166,9 @@ def _embed(module: Any, aligned: Aligned, ids: Tensor) -> Tensor:
 def _norm(module: Any, aligned: Aligned, hidden: Tensor) -> Tensor:
     with as_on_the_engine(hidden.device):
         layer, rows = _inputs(module, aligned, hidden)
-        return TrainingContext(aligned.arithmetic.backend(rows.device)).add_norm(rows, None, layer)[
-            0
-        ]
+        return TrainingContext(aligned.arithmetic.backend(rows.device)).add_rms_norm(
+            rows, None, layer
+        )[0]
 
 
 def _head(module: Any, aligned: Aligned, hidden: Tensor, scored: Scored | None) -> Any:

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from rollout.engine.models.layers import replaced
 from rollout.errors import ModelError, WeightError
 from rollout.weights.entry import is_sharded, name_list
-from rollout.weights.layout import Layout
 from rollout.weights.lora import Lora, module_lora
 from rollout.weights.low_rank import joined_factors, rows_of
 from rollout.weights.modules import module_entries
 from rollout.weights.peft_settings import applied_adapters, check_live_settings, is_peft_layer
+from rollout.weights.store import WeightStore
 
 
 def check_adapters(model: nn.Module) -> None:
@@ -103,7 +103,7 @@ class Outline:
     shapes: Mapping[str, tuple[int, ...]]
 
     @classmethod
-    def of(cls, layer: Any, layout: Layout, prefix: str) -> "Outline":
+    def of(cls, layer: Any, layout: WeightStore, prefix: str) -> "Outline":
         """`layer` holds `layout`'s tensors, and their names start with `prefix`."""
         names = [n for n in (*layout.targets, *layout.ties, *layout.fused) if n.startswith(prefix)]
         parts = {part for name in names if name in layout.fused for part in layout.covered(name)}

@@ -115,7 +115,7 @@ def test_an_interrupted_update_never_serves_a_mix(engine, w0, w1, expected):
         before = engine.update_weights(weights[0])
         interrupted(lambda: engine.update_weights(weights[1]), moment)
         if not engine.stats()["missing_weights"]:
-            dtype = engine._lifecycle.layout.dtype
+            dtype = engine._lifecycle.store.dtype
             assert engine.checksums() == rollout.checksums(weights[engine.version - before], dtype)
     engine.update_weights(w1)
     assert probe(engine) == expected[1]

@@ -35,7 +35,7 @@ def test_w0_w1_w0(engine, w0, w1, expected, source, tmp_path):
 
 def test_a_slow_engine_and_a_sender_that_reuses_its_memory(w0, w1, monkeypatch):
     def slowly(bucket, pieces, update, unpack=buckets.unpack):
-        if update._layout is slow._lifecycle.layout:
+        if update._store is slow._lifecycle.store:
             time.sleep(0.02)
         unpack(bucket, pieces, update)
 

@@ -78,7 +78,7 @@ SOURCES = {
 
 @pytest.mark.parametrize("source", SOURCES)
 def test_w0_w1_w0(engine, w0, w1, expected, source, tmp_path):
-    dtype = engine._lifecycle.layout.dtype
+    dtype = engine._lifecycle.store.dtype
     assert probe(engine) == expected[0]
     for version, which in ((1, 1), (2, 0)):
         model = (w0, w1)[which]

@@ -11,7 +11,7 @@ import torch
 
 from rollout import checks
 from rollout.errors import TransferError
-from rollout.weights.layout import Layout
+from rollout.weights.store import WeightStore
 from rollout.weights.transfer import channel
 from rollout.weights.transfer.channel import Message
 from rollout.weights.transfer.control_server import Caller, ControlServer, Letter
@@ -28,7 +28,7 @@ _CALLS = ("pause", "resume", "sleep", "wake")
 class Host(Protocol):
     """The engine, as a receiver sees it."""
 
-    layout: Layout
+    store: WeightStore
 
     def update(
         self, options: UpdateOptions, write: Callable[[Update], None], *, by_sender: bool
@@ -54,7 +54,7 @@ class Receiver:
         self._mailbox.is_stopping = True
 
     def _run(self) -> None:
-        if (device := self._host.layout.device).type == "cuda":
+        if (device := self._host.store.device).type == "cuda":
             torch.cuda.set_device(device)
             torch.cuda.set_stream(torch.cuda.Stream())
         with closing(self._mailbox) as mailbox:
@@ -98,11 +98,11 @@ class Receiver:
         self._mailbox.answer(letter, answer)
 
     def _hello(self, message: Message) -> Message:
-        layout = self._host.layout
+        store = self._host.store
         if message["protocol"] != channel.PROTOCOL:
             raise TransferError("the sender speaks another protocol; install one version on both")
-        check_reach(message["transport"], Place(**message["place"]), Place.of(layout.device))
-        return {"dtype": str(layout.dtype).removeprefix("torch."), "ties": layout.ties}
+        check_reach(message["transport"], Place(**message["place"]), Place.of(store.device))
+        return {"dtype": str(store.dtype).removeprefix("torch."), "ties": store.ties}
 
     def _join(self, letter: Letter) -> None:
         message, caller = letter.message, letter.caller
@@ -112,7 +112,7 @@ class Receiver:
             world=checks.integer("world", message["world"], message["rank"] + 1),
             bucket_bytes=checks.integer("bucket_bytes", message["bucket_bytes"], 256),
             timeout=checks.number("timeout", message["timeout"], 0.001, 86_400),
-            device=self._host.layout.device,
+            device=self._host.store.device,
             peer_host=caller.host,
             check_peer=partial(self._mailbox.require_present, caller),
         )
@@ -124,11 +124,11 @@ class Receiver:
         options, manifest = UpdateOptions(**begin.message["options"]), begin.message["manifest"]
         if manifest is not None:
             entries = [(name, tuple(shape)) for name, shape in manifest]
-            Update(self._host.layout, options).check(entries, whole=True)
+            Update(self._host.store, options).check(entries, whole=True)
         transfers: list[Transfer] = []
 
         def write(update: Update) -> None:
-            transfers.append(Transfer(self._mailbox, session, update, self._host.layout, begin))
+            transfers.append(Transfer(self._mailbox, session, update, self._host.store, begin))
             transfers[0].run()
 
         try:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from rollout.errors import TransferError
-from rollout.weights.layout import Layout
+from rollout.weights.store import WeightStore
 from rollout.weights.transfer import buckets
 from rollout.weights.transfer.channel import Message
 from rollout.weights.transfer.control_server import ControlServer, Letter
@@ -27,10 +27,10 @@ class Transfer:
         mailbox: ControlServer,
         session: Session,
         update: Update,
-        layout: Layout,
+        store: WeightStore,
         begin: Letter,
     ) -> None:
-        self._mailbox, self._session, self._update, self._layout = mailbox, session, update, layout
+        self._mailbox, self._session, self._update, self._store = mailbox, session, update, store
         self._caller = begin.caller
         self.has_moved_data = False
         self._unanswered: Letter | None = begin
@@ -63,11 +63,11 @@ class Transfer:
 
     def _take_bucket(self, slot: int, pieces: list[buckets.Piece]) -> None:
         buckets.check_pieces(pieces, self._update)
-        size = sum(piece.elements for piece in pieces) * self._layout.dtype.itemsize
+        size = sum(piece.elements for piece in pieces) * self._store.dtype.itemsize
         if not 0 < size <= self._session.setup.bucket_bytes:
             raise TransferError(f"{size} bytes are not the contents of one bucket")
         self.answer({})
         self.has_moved_data = True
         bucket = self._session.inlet.receive(slot, size)
-        buckets.unpack(bucket.view(self._layout.dtype), pieces, self._update)
-        self._layout.wait_for_copies()
+        buckets.unpack(bucket.view(self._store.dtype), pieces, self._update)
+        self._store.wait_for_copies()

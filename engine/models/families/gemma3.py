@@ -9,7 +9,7 @@ from rollout.engine.models.declaration import (
     windows_by_layer_type,
 )
 from rollout.engine.models.layers import Decoder
-from rollout.weights.layout import Layout
+from rollout.weights.store import WeightStore
 
 _MUST_BE_UNSET = (
     "attn_logit_softcapping",
@@ -18,7 +18,7 @@ _MUST_BE_UNSET = (
 )
 
 
-def build(config: Any, layout: Layout) -> Decoder:
+def build(config: Any, layout: WeightStore) -> Decoder:
     require_unset(config.to_dict(), _MUST_BE_UNSET)
     traits = Traits(
         windows=windows_by_layer_type(config),

@@ -4,10 +4,10 @@ from typing import Any
 
 from rollout.engine.models.declaration import Traits, declare_decoder
 from rollout.engine.models.layers import Decoder
-from rollout.weights.layout import Layout
+from rollout.weights.store import WeightStore
 
 
-def build(config: Any, layout: Layout) -> Decoder:
+def build(config: Any, layout: WeightStore) -> Decoder:
     traits = Traits(
         windows=[None] * config.num_hidden_layers,
         qkv_bias=config.attention_bias,

@@ -4,10 +4,10 @@ from typing import Any
 
 from rollout.engine.models.declaration import Experts, Traits, declare_decoder
 from rollout.engine.models.layers import Decoder
-from rollout.weights.layout import Layout
+from rollout.weights.store import WeightStore
 
 
-def build(config: Any, layout: Layout) -> Decoder:
+def build(config: Any, layout: WeightStore) -> Decoder:
     layers = range(config.num_hidden_layers)
     experts = Experts(config.num_local_experts, config.intermediate_size, layers)
     traits = Traits(windows=[config.sliding_window] * len(layers), experts=experts)

@@ -11,17 +11,17 @@ from rollout.engine.parallel.group import TPGroup
 from rollout.engine.parallel.shard import Shards
 from rollout.kernels.cuda.copies import upload
 from rollout.weights.entry import row_count
-from rollout.weights.layout import Layout
 from rollout.weights.low_rank import rows_of
+from rollout.weights.store import WeightStore
 
 _BYTES_AT_ONCE = 64 << 20
 
 
-class ShardedLayout(Layout):
+class ShardedStore(WeightStore):
     """Its targets are the whole model's, on the meta device."""
 
     def __init__(
-        self, outline: Layout, shards: Shards, tensors: Mapping[int, Tensor], team: TPGroup
+        self, outline: WeightStore, shards: Shards, tensors: Mapping[int, Tensor], team: TPGroup
     ) -> None:
         vars(self).update(vars(outline))
         self._shards, self._tensors, self._team = shards, tensors, team

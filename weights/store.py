@@ -10,7 +10,7 @@ from rollout.weights.entry import Entry, as_rows
 from rollout.weights.names import part_names
 
 
-class Layout:
+class WeightStore:
     """A model declares its weights here, and gets the tensors that its kernels read.
 
     `targets` maps each of transformers' names to a view of those tensors. `ties` maps a name with
