@@ -68,14 +68,14 @@ def batch(lengths: list[int], *, prefill: bool = False, group: int = 1, shared: 
     pages[np.arange(tiles) * PAGE >= ends[:, None]] = 0
     dense = np.unique(pages, return_inverse=True)[1].reshape(pages.shape).astype(np.int32)
     counts = ends if prefill else np.ones_like(ends)
-    return Spans(ends - counts, counts, dense)
+    return Spans(ends - counts, counts, dense[None])
 
 
 def time_attention(backend: Backend, heads: Heads, spans: Spans) -> float:
-    words = backend.workspace_words(heads, len(spans.counts), _MAX_LENGTH)
+    words = backend.workspace_words(heads, len(spans.counts), _MAX_LENGTH, 1)
     workspace = torch.empty(words, dtype=torch.int32, device="cuda")
     attend = backend.plan_attention(spans, heads, workspace, _MAX_LENGTH)
-    pools = random(_CALLS, 2, int(spans.pages.max()) + 1, heads.kv, PAGE, heads.dim)
+    pools = random(_CALLS, 2, int(spans.block_tables.max()) + 1, heads.kv, PAGE, heads.dim)
     queries = random(int(spans.counts.sum()), heads.query, heads.dim)
     out = torch.empty_like(queries)
     return microseconds(lambda nth: attend(queries, LayerCache(*pools[nth]), None, out))

@@ -80,7 +80,7 @@ class Backend(Protocol):
     ) -> Tensor:
         """Applies QK-norm and RoPE, stores K and V, and returns Q [tokens, query heads, dim]."""
 
-    def workspace_words(self, heads: Heads, max_rows: int, max_length: int, /) -> int:
+    def workspace_words(self, heads: Heads, max_rows: int, max_length: int, groups: int, /) -> int:
         """How many int32 words `plan_attention` needs for steps within these limits."""
 
     def plan_attention(

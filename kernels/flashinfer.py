@@ -27,19 +27,20 @@ def with_flashinfer(
 
 
 def _table_words(rows: int, max_length: int) -> int:
-    """For the page table: where each row starts, how full its last page is, and the pages."""
+    """For the block table: where each row starts, how full its last page is, and the pages."""
     return -(-(rows * (2 + -(-max_length // PAGE)) + 1) // 64) * 64
 
 
-def _workspace_words(heads: Heads, max_rows: int, max_length: int) -> int:
+def _workspace_words(heads: Heads, max_rows: int, max_length: int, groups: int = 1) -> int:
     partial_results = heads.query * max_rows * (16 if heads.group <= 16 else 64) * (heads.dim + 1)
     return _table_words(max_rows, max_length) + max(partial_results, _LEAST_WORDS) + 1024
 
 
-def _page_table(spans: Spans, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+def _block_table(spans: Spans, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
     last = spans.starts + spans.counts - 1
     tiles = last // PAGE + 1
-    pages = spans.pages[np.arange(spans.pages.shape[1]) < tiles[:, None]]
+    (block_table,) = spans.block_tables
+    pages = block_table[np.arange(block_table.shape[1]) < tiles[:, None]]
     return _offsets(tiles), upload(pages, device), _pinned(last % PAGE + 1)
 
 
@@ -58,7 +59,9 @@ class _Attention:
     prefillers: Mapping[int | None, Any]
     variant: int = 0
 
-    def __call__(self, queries: Tensor, cache: LayerCache, window: int | None, out: Tensor) -> None:
+    def __call__(
+        self, queries: Tensor, cache: LayerCache, window: int | None, out: Tensor, group: int = 0
+    ) -> None:
         if singles := self.singles:
             self.decoders[singles, window].run(queries[:singles], cache[:2], out=out[:singles])
         if singles < len(queries):
@@ -82,12 +85,12 @@ class _Planner:
         for window in self._windows:
             settings = {"window_left": (window or 0) - 1, "q_data_type": self._dtype}
             if singles:
-                table = _page_table(spans.rows(slice(singles)), workspace.device)
+                table = _block_table(spans.rows(slice(singles)), workspace.device)
                 decoder = self._decoder(singles, window, workspace, max_length)
                 decoder.plan(*table, *shape, **settings)
             if singles < len(spans.counts):
                 rest = spans.rows(slice(singles, None))
-                table = _page_table(rest, workspace.device)
+                table = _block_table(rest, workspace.device)
                 prefiller = self._prefiller(window, workspace)
                 prefiller.plan(_offsets(rest.counts), *table, *shape, causal=True, **settings)
         self._sent.record()

@@ -67,13 +67,15 @@ class HeadNorm(NamedTuple):
 class Spans:
     """A step's tokens as runs of consecutive positions, packed end to end, one run per row.
 
-    Row `i` holds positions `starts[i]` to `starts[i] + counts[i] - 1`, and `pages[i, t]` is the
-    page with its `t`-th tile of keys. Put one-token rows first: that is faster, with equal bits.
+    Row `i` holds positions `starts[i]` to `starts[i] + counts[i] - 1`. `block_tables[g, i, t]` is
+    the page with its `t`-th tile of keys in cache group `g`, and may be anything for a tile that
+    none of its tokens sees there. The first group has the widest window. Put one-token rows first:
+    that is faster, with equal bits.
     """
 
     starts: NDArray[np.int64]
     counts: NDArray[np.int64]
-    pages: NDArray[np.int32]
+    block_tables: NDArray[np.int32]
 
     @property
     def leading_singles(self) -> int:
@@ -81,7 +83,7 @@ class Spans:
         return int(np.argmax(np.append(self.counts, 0) != 1))
 
     def rows(self, some: slice) -> "Spans":
-        return Spans(self.starts[some], self.counts[some], self.pages[some])
+        return Spans(self.starts[some], self.counts[some], self.block_tables[:, some])
 
 
 class Attend(Protocol):
@@ -91,8 +93,11 @@ class Attend(Protocol):
     def variant(self) -> int:
         """Which kernels a decode step launches. It may differ once many rows share a chunk."""
 
-    def __call__(self, queries: Tensor, cache: LayerCache, window: int | None, out: Tensor) -> None:
-        """`queries` and `out` are [tokens, heads, dim]. A query sees its last `window` keys."""
+    def __call__(
+        self, queries: Tensor, cache: LayerCache, window: int | None, out: Tensor, group: int = 0
+    ) -> None:
+        """`queries` and `out` are [tokens, heads, dim]. A query sees its last `window` keys, which
+        lie where the block table of this cache group says."""
 
 
 class LowRank(NamedTuple):

@@ -134,7 +134,7 @@ def _plan(
 ) -> Plan:
     zeros = np.zeros_like(rows)
     return Plan(
-        rows, zeros, starts, counts, zeros, zeros + NO_LORA, pages, tokens, drawing=zeros[:0]
+        rows, zeros, starts, counts, zeros, zeros + NO_LORA, pages[None], tokens, drawing=zeros[:0]
     )
 
 

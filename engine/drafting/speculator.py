@@ -69,7 +69,7 @@ class Speculator:
         if not counts.any():
             return plan
         return scheduler.add_drafts(
-            plan, counts, self.drafter.draft(last, counts, plan.block_table)
+            plan, counts, self.drafter.draft(last, counts, plan.block_tables[0])
         )
 
     def _counts(self, last: Tokens, scheduler: Scheduler, stalls: int) -> NDArray[np.int64]:

@@ -1,10 +1,12 @@
 """Divides the memory budget between the weights, a step's working space and the KV pool."""
 
+from bisect import bisect
 from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 
+from rollout.engine.cache.spec import CacheGroups
 from rollout.engine.execution.regions import Carver
 from rollout.engine.execution.scratch import PAGES_COPIED_AT_ONCE, Scratch
 from rollout.engine.models.layers import Decoder
@@ -36,18 +38,39 @@ def choose_limits(models: Models, weight_bytes: int, options: Options) -> Limits
         rows, options.max_step_tokens, length, 0, PAGE, options.prefix_cache, options.speculates
     )
 
+    limits = replace(limits, groups=(groups := _cache_groups(models, length, options)))
     if options.kv_tokens is not None:
-        pool_tokens = options.kv_tokens
+        tiles = -(-options.kv_tokens // PAGE)
     else:
         # No more than would keep a full batch of the longest sequences.
         useful = max(rows, 256) * -(-length // PAGE)
-        pool_tokens = PAGE * min(_pages_that_fit(models, weight_bytes, limits, options), useful)
-    if options.max_model_len is not None and length > pool_tokens:
+        tiles = min(_pages_that_fit(models, weight_bytes, limits, options) // len(groups), useful)
+    pages, pool_tokens = tiles * len(groups), options.kv_tokens or tiles * PAGE
+    longest = min(length, pool_tokens)
+    if any(groups.windows) and (options.max_model_len or not options.kv_tokens):
+        longest = bisect(
+            range(1, length + 1), pages, key=lambda n: sum(groups.least_pages(n, PAGE))
+        )
+    if longest < (options.max_model_len or 2):
         raise ModelError(
             f"max_model_len={length} exceeds the KV pool of {pool_tokens} tokens; "
             "lower it, or raise memory or kv_tokens"
         )
-    return replace(limits, length=min(length, pool_tokens), pages=-(-pool_tokens // PAGE))
+    return replace(limits, length=longest, pages=pages)
+
+
+def _cache_groups(models: Models, length: int, options: Options) -> CacheGroups:
+    """A draft model catches up from a sequence's start, on the policy's page numbers, and
+    FlashInfer takes whole block tables. With either, no page is freed early."""
+    if len(models) > 1 or options.attention == "flashinfer":
+        return CacheGroups()
+    ((model, _),) = models
+    specs = [block.attention.cache for block in model.blocks]
+    # Each token's experts are kept by its slot in the first group, which must then keep them all.
+    whole = max(spec.window or length for spec in specs) if model.moe_layers else length
+    return CacheGroups.of(
+        [replace(s, window=None) if (s.window or 0) >= min(whole, length) else s for s in specs]
+    )
 
 
 def scratch_bytes(models: Models, limits: Limits, options: Options) -> int:
@@ -76,10 +99,10 @@ def _pages_that_fit(models: Models, weight_bytes: int, limits: Limits, options: 
     elif on_gpu:
         budget = int(options.memory * torch.cuda.mem_get_info()[0])
     else:
-        return max(1, _CPU_POOL_BYTES // page_bytes)
+        return max(len(limits.groups), _CPU_POOL_BYTES // page_bytes)
     working = scratch_bytes(models, limits, options) + step_bytes(models, limits, options)
     working += on_gpu * len(models) * _GPU_OVERHEAD_BYTES
-    if (pages := (budget - weight_bytes - working) // page_bytes) < 1:
+    if (pages := (budget - weight_bytes - working) // page_bytes) < len(limits.groups):
         raise ModelError(
             f"memory={options.memory} gives {budget / 2**30:.2f} GiB, but the weights need "
             f"{weight_bytes / 2**30:.2f} GiB and a step {working / 2**30:.2f} GiB before any KV; "

@@ -31,7 +31,7 @@ def warmup_batches(limits: Limits, has_adapters: bool) -> list[Inputs]:
     sizes = (1, 16, 32, *range(64, most, 64))
     starts = {0, min(CHUNK_PAGES * PAGE, limits.length) - 1}
     return [
-        replace(Inputs.idle([1] * size, start), has_lora=has_lora)
+        replace(Inputs.idle(len(limits.groups), [1] * size, start), has_lora=has_lora)
         for size in (most, *(size for size in reversed(sizes) if size < most))
         for start in starts
         for has_lora in {False, has_adapters}

@@ -15,9 +15,9 @@ class PagedContext:
     """Under tensor parallelism a result has this rank's columns, and its reader gathers them."""
 
     backend: Backend
-    caches: Sequence[LayerCache]
+    caches: Sequence[tuple[int, LayerCache]]  # By layer, each with its cache group.
     positions: Tensor
-    slots: Tensor
+    slot_mappings: Sequence[Tensor]  # By cache group.
     rope_tables: Sequence[Tensor]
     attention: Attend
     adapters: tuple[Adapt, Mapping[str, LowRank]] | None
@@ -45,12 +45,12 @@ class PagedContext:
         return self.backend.add_rms_norm(x, residual, layer.weight, layer.eps, layer.offset)
 
     def attend(self, qkv: Tensor, layer: Attention) -> Tensor:
-        cache, table = self.caches[layer.index], self.rope_tables[layer.rotary]
+        (group, cache), table = self.caches[layer.index], self.rope_tables[layer.rotary]
         queries = self.backend.rotate_and_store(
-            qkv, table, self.positions, self.slots, cache, layer.head_norm
+            qkv, table, self.positions, self.slot_mappings[group], cache, layer.head_norm
         )
         mixed = queries.new_empty(queries.shape)
-        self.attention(queries, cache, layer.window, mixed)
+        self.attention(queries, cache, layer.window, mixed, group)
         return mixed
 
     def _adapted(self, x: Tensor, layer: Linear, gelu: bool | None) -> Tensor:

@@ -10,40 +10,40 @@ from rollout.engine.cache.pages import SPARE_PAGE
 from rollout.engine.scheduling.plan import NO_LORA, Plan
 from rollout.kernels.layout import PAGE, Spans, unroll
 
-COLUMNS = 5
+SHARED_COLUMNS = 4
 
 
-def slot_mapping(block_table: NDArray[np.int32], entries: Any, positions: Any) -> NDArray[Any]:
-    """Where in the KV pool the token at each of these positions of these entries lies."""
-    slots: NDArray[Any] = block_table[entries, positions // PAGE] * PAGE + positions % PAGE
+def slot_mapping(block_tables: NDArray[np.int32], entries: Any, positions: Any) -> NDArray[Any]:
+    """By cache group: where in the KV pool the tokens at these positions of these entries lie."""
+    slots: NDArray[Any] = block_tables[:, entries, positions // PAGE] * PAGE + positions % PAGE
     return slots
 
 
 @dataclass(frozen=True)
 class Inputs:
     spans: Spans
-    columns: NDArray[np.int32]  # [(token id, row, position, slot, LoRA slot), tokens]
+    columns: NDArray[np.int32]  # [(token id, row, position, LoRA slot, each slot mapping), tokens]
     has_lora: bool = False
 
     @classmethod
     def of(cls, plan: Plan) -> "Inputs":
-        spans = Spans(plan.starts, plan.counts, plan.block_table)
+        spans = Spans(plan.starts, plan.counts, plan.block_tables)
         return cls._lay_out(spans, plan.token_ids, plan.rows, plan.lora_slots)
 
     @classmethod
-    def idle(cls, counts: list[int], start: int = 0) -> "Inputs":
+    def idle(cls, groups: int, counts: list[int], start: int = 0) -> "Inputs":
         """Entries of these lengths that touch only the spare row and the spare page."""
         zeros = np.zeros(len(counts), np.int64)
-        table = np.full((len(counts), -(-(start + max(counts)) // PAGE)), SPARE_PAGE, np.int32)
-        spans = Spans(zeros + start, np.array(counts), table)
+        shape = groups, len(counts), -(-(start + max(counts)) // PAGE)
+        spans = Spans(zeros + start, np.array(counts), np.full(shape, SPARE_PAGE, np.int32))
         return cls._lay_out(spans, np.zeros(sum(counts), np.int32), zeros, zeros + NO_LORA)
 
     @classmethod
     def _lay_out(cls, spans: Spans, token_ids: Any, rows: Any, lora_slots: Any) -> "Inputs":
         entry, nth = unroll(spans.counts)
         positions = spans.starts[entry] + nth
-        slots = slot_mapping(spans.pages, entry, positions)
-        columns = token_ids, rows[entry], positions, slots, lora_slots[entry]
+        slots = slot_mapping(spans.block_tables, entry, positions)
+        columns = token_ids, rows[entry], positions, lora_slots[entry], slots
         return cls(spans, np.vstack(columns, dtype=np.int32), bool(lora_slots.max() > NO_LORA))
 
     @property
@@ -62,9 +62,12 @@ class Inputs:
             shape[axis] = size - self.tokens
             return np.concatenate((array, np.full(shape, value, array.dtype)), axis)
 
-        starts, counts, table = vars(self.spans).values()
+        spans = self.spans
         spans = Spans(
-            extended(starts, 0, 0), extended(counts, 0, 1), extended(table, -2, SPARE_PAGE)
+            extended(spans.starts, 0, 0),
+            extended(spans.counts, 0, 1),
+            extended(spans.block_tables, 1, SPARE_PAGE),
         )
-        columns = extended(self.columns, 1, [[0]] * (COLUMNS - 1) + [[NO_LORA]])
+        columns = extended(self.columns, 1, 0)
+        columns[SHARED_COLUMNS - 1, self.tokens :] = NO_LORA
         return replace(self, spans=spans, columns=columns)

@@ -102,7 +102,10 @@ class ModelRunner:
         assert backend.compile_only is not None
         prefills = [min(2**power, limits.step_tokens, limits.length) for power in range(9, 14)]
         with backend.compile_only():
-            for inputs in (*decodes, *(Inputs.idle([each]) for each in {*prefills})):
+            for inputs in (
+                *decodes,
+                *(Inputs.idle(len(limits.groups), [each]) for each in {*prefills}),
+            ):
                 zeros = np.zeros_like(inputs.spans.starts)
                 logits = self._logits(self._stage(backend, inputs).forward()[: len(zeros)])
                 self.sampler.sample(logits, LogitsRows(zeros, zeros, zeros, np.empty(0, np.int32)))
@@ -111,7 +114,7 @@ class ModelRunner:
         """Copies the inputs to their fixed addresses, from which a CUDA graph can read them."""
         scratch, team = self._scratch, self.team
         gather = team.gather if team.size > 1 else None
-        tokens, rows, positions, slots, lora_slots = upload_into(
+        tokens, rows, positions, lora_slots, *slots = upload_into(
             scratch.step_inputs, inputs.columns
         )
         attend = backend.plan_attention(
@@ -130,7 +133,7 @@ class ModelRunner:
             hidden = self.model(team.broadcast(resolved), step)
             if step.experts:
                 chosen = torch.stack(step.experts, 1).to(scratch.routes.dtype)
-                scratch.routes.flatten(0, 1).index_copy_(0, slots.long(), chosen)
+                scratch.routes.flatten(0, 1).index_copy_(0, slots[0].long(), chosen)
             return hidden
 
         return Staged(forward, 2 * attend.variant + inputs.has_lora)
@@ -173,5 +176,5 @@ class ModelRunner:
         row, nth = unroll(plan.expert_counts)
         entry = plan.drawing[row]
         positions = plan.ends[entry] - plan.expert_counts[row] + nth
-        slots = upload(slot_mapping(plan.block_table, entry, positions), self._device)
+        slots = upload(slot_mapping(plan.block_tables, entry, positions)[0], self._device)
         return self._scratch.routes.flatten(0, 1).index_select(0, slots)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollout.engine.execution.inputs import COLUMNS
+from rollout.engine.execution.inputs import SHARED_COLUMNS
 from rollout.engine.execution.regions import Carver
 from rollout.engine.models.layers import Decoder
 from rollout.engine.scheduling.scheduler import Limits
@@ -20,46 +20,48 @@ PAGES_COPIED_AT_ONCE = 16
 
 @dataclass(frozen=True)
 class Scratch:
-    kv: Tensor  # [layers, (keys, values), pages, kv heads, PAGE, dim]
+    kv: Tensor  # [layers of a cache group, (keys, values), pages, kv heads, PAGE, dim]
     kv_scales: Tensor  # [layers, pages, kv heads, (keys, values), PAGE], or without FP8 no layers
     routes: Tensor  # [pages, PAGE, moe_layers, experts per token]
     rope_tables: Tensor
     sampler_state: Tensor
     step_inputs: Tensor
     attention_workspace: Tensor
+    places: list[tuple[int, int]]  # Each layer's cache group, and its index in `kv`.
 
     @classmethod
     def carve(
         cls, carver: Carver, model: Decoder, backend: Backend, limits: Limits, *, fp8: bool
     ) -> "Scratch":
         heads, moe_layers = model.heads, model.moe_layers
-        kv_shape = (len(model.blocks), 2, limits.pages + 1, heads.kv, PAGE, heads.dim)
-        scales_shape = (len(model.blocks) * fp8, limits.pages + 1, heads.kv, 2, PAGE)
-        routes_shape = (
-            limits.pages + 1,
-            PAGE,
-            len(moe_layers),
-            moe_layers[0].top_k if moe_layers else 0,
-        )
+        groups, places = len(limits.groups), limits.groups.places(len(model.blocks))
+        layers = 1 + max(index for _, index in places)
+        kv_shape = (layers, 2, limits.pages + 1, heads.kv, PAGE, heads.dim)
+        scales_shape = (layers * fp8, limits.pages + 1, heads.kv, 2, PAGE)
+        top_k = moe_layers[0].top_k if moe_layers else 0
+        routes_shape = (limits.pages + 1, PAGE, len(moe_layers), top_k)
         has_many = any(len(each.router) > 256 for each in moe_layers)
-        workspace = backend.workspace_words(heads, limits.entries, limits.length)
+        workspace = backend.workspace_words(heads, limits.entries, limits.length, groups)
         return cls(
             kv=carver.take(kv_shape, backend.kv_dtype(model.head.dtype, fp8=fp8)),
             kv_scales=carver.take(scales_shape, model.head.dtype),
             routes=carver.take(routes_shape, torch.int16 if has_many else torch.uint8),
             rope_tables=carver.take((len(model.ropes), limits.length, heads.dim), torch.float32),
             sampler_state=carver.take((limits.table_rows, 3), torch.int64),
-            step_inputs=carver.take((COLUMNS * limits.step_tokens,), torch.int32),
+            step_inputs=carver.take(((SHARED_COLUMNS + groups) * limits.step_tokens,), torch.int32),
             attention_workspace=carver.take((workspace,), torch.int32),
+            places=places,
         )
 
     @property
     def pool_bytes(self) -> int:
         return self.kv.nbytes + self.kv_scales.nbytes + self.routes.nbytes
 
-    def layer_caches(self) -> list[LayerCache]:
-        layers = zip_longest(self.kv, self.kv_scales)
-        return [LayerCache(keys, values, scales) for (keys, values), scales in layers]
+    def layer_caches(self) -> list[tuple[int, LayerCache]]:
+        """Each layer's cache group, and the tensors that its pages are in."""
+        pools = zip_longest(self.kv, self.kv_scales)
+        caches = [LayerCache(keys, values, scales) for (keys, values), scales in pools]
+        return [(group, caches[index]) for group, index in self.places]
 
     def copy_pages(self, copies: tuple[tuple[int, int], ...]) -> None:
         """Copies (from, to) in order, a few at a time to bound the temporary."""

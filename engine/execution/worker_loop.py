@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from rollout.engine.cache.spec import CacheGroups
 from rollout.engine.execution.inputs import Inputs
 from rollout.engine.execution.regions import Carver
 from rollout.engine.execution.stored import declare
@@ -34,7 +35,9 @@ def team_of(
     sockets: Mapping[int, socket.socket],
     processes: Sequence[Popen[bytes]] = (),
 ) -> TPGroup:
-    return TPGroup(rank, size, sockets, (Options, Limits, Inputs, Spans, Place), processes)
+    return TPGroup(
+        rank, size, sockets, (Options, Limits, CacheGroups, Inputs, Spans, Place), processes
+    )
 
 
 def start_team(config: Any, devices: Sequence[torch.device]) -> TPGroup:

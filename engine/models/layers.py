@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from rollout.engine.cache.spec import CacheSpec
 from rollout.engine.models.rope import RoPE
 from rollout.kernels.layout import HeadNorm, Heads
 
@@ -46,6 +47,10 @@ class Attention:
     head_norm: HeadNorm | None
     window: int | None
     rotary: int  # Which of the model's rotations it uses.
+
+    @property
+    def cache(self) -> CacheSpec:
+        return CacheSpec(self.heads, self.window)
 
     def __call__(self, x: Tensor, step: ForwardContext) -> Tensor:
         return step.linear(step.attend(step.linear(x, self.qkv), self).flatten(1), self.output)

@@ -25,7 +25,7 @@ def with_drafts(plan: Plan, counts: NDArray[np.int64], token_ids: NDArray[np.int
         counts=plan.counts[entry],
         depths=depths,
         lora_slots=plan.lora_slots[entry],
-        block_table=plan.block_table[entry],
+        block_tables=plan.block_tables[:, entry],
         token_ids=token_ids[rows, starts],
         drawing=np.arange(len(entry)),
         expert_counts=plan.expert_counts[entry],

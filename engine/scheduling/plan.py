@@ -38,7 +38,7 @@ class Plan:
     counts: NDArray[np.int64]
     depths: NDArray[np.int64]  # 0, or for a drafted token its place in its row's draft, from 1.
     lora_slots: NDArray[np.int64]
-    block_table: NDArray[np.int32]  # [entries, tiles]
+    block_tables: NDArray[np.int32]  # [cache groups, entries, tiles]
     token_ids: NDArray[np.int32]  # Every entry's tokens, end to end.
     drawing: NDArray[np.int64]  # The entries whose last token's logits are sampled.
     # For each of those: of how many tokens before the drawn one the MoE's experts are reported.

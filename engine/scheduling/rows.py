@@ -15,7 +15,7 @@ class Rows:
     Row 0 is spare: no sequence gets it, so padding may use it.
     """
 
-    def __init__(self, count: int, max_length: int, page_size: int) -> None:
+    def __init__(self, count: int, max_length: int) -> None:
         self.sequences: dict[int, Sequence] = {}  # In order of admission.
         self._free = list(range(count - 1, 0, -1))
         self._admissions = 0
@@ -24,7 +24,6 @@ class Rows:
         self.length = np.zeros(count, np.int64)  # Tokens that exist, perhaps only on the device.
         self.known = np.zeros(count, np.int64)  # Tokens whose id and logprob the host has.
         self.limit = np.zeros(count, np.int64)
-        self.page_count = np.zeros(count, np.int64)
         self.lora_slot = np.zeros(count, np.int64)
         self.experts_due = np.zeros(count, np.int64)  # As `Plan.expert_counts`, for the next draw.
         self.draws = np.zeros(count, bool)
@@ -32,7 +31,6 @@ class Rows:
         self.checks_every_token = np.zeros(count, bool)  # For stop strings, or more stop ids.
         self.stop_ids = np.full((count, _LISTED_STOP_IDS), -1, np.int32)
         # These are large, but the system backs only the parts that get written.
-        self.pages = np.zeros((count, -(-max_length // page_size)), np.int32)
         self.token_ids = np.zeros((count, max_length), np.int32)
         self.logprobs = np.zeros((count, max_length), np.float32)
         self.versions = np.zeros((count, max_length), np.int64)
@@ -42,20 +40,20 @@ class Rows:
         return len(self._free)
 
     def place(
-        self, sequence: Sequence, tokens: NDArray[np.int32], pages: list[int], computed: int
+        self,
+        sequence: Sequence,
+        tokens: NDArray[np.int32],
     ) -> int:
         row = sequence.row = self._free.pop()
         self.sequences[row] = sequence
         self._admissions += 1
         first, draws = len(sequence.prompt), sequence.completion is None
-        self.epoch[row], self.computed[row] = self._admissions, computed
+        self.epoch[row] = self._admissions
         self.length[row], self.known[row] = len(tokens), first + len(sequence.output)
         self.limit[row] = first + sequence.max_tokens if draws else len(tokens)
         self.draws[row], self.decoding[row] = draws, False
         self.lora_slot[row] = sequence.adapter.slot if sequence.adapter else NO_LORA
         self.experts_due[row] = sequence.params.return_experts * (1 if sequence.output else first)
-        self.page_count[row] = len(pages)
-        self.pages[row, : len(pages)] = pages
         self.token_ids[row, : len(tokens)] = tokens
         is_listed = len(sequence.stop_ids) <= _LISTED_STOP_IDS
         self.checks_every_token[row] = sequence.stop_strings is not None or not is_listed
@@ -81,14 +79,6 @@ class Rows:
         self.flush(row)
         self.sequences.pop(row).row, self.epoch[row] = None, 0
         self._free.append(row)
-
-    def add_page(self, row: int, page: int) -> None:
-        self.pages[row, self.page_count[row]] = page
-        self.page_count[row] += 1
-
-    def held_pages(self, row: int) -> list[int]:
-        pages: list[int] = self.pages[row, : self.page_count[row]].tolist()
-        return pages
 
     def unfinished(self) -> NDArray[np.int64]:
         """The rows with a token left to compute, oldest first. A last token needs no KV."""

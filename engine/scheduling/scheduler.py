@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rollout.engine.cache.pages import PagePool
-from rollout.engine.cache.prefix import Match, PrefixCache
+from rollout.engine.cache.manager import CacheManager
+from rollout.engine.cache.spec import CacheGroups
 from rollout.engine.scheduling import drafts
 from rollout.engine.scheduling.plan import LAST_DRAWN, Arrival, Plan, ScoredRun
 from rollout.engine.scheduling.rows import Rows
@@ -37,6 +37,7 @@ class Limits:
     page_size: int
     prefix_cache: bool = True
     speculates: bool = False
+    groups: CacheGroups = field(default_factory=CacheGroups)
 
     @property
     def table_rows(self) -> int:
@@ -70,12 +71,11 @@ class Scheduler:
 
     def __init__(self, limits: Limits, counters: dict[str, int] | None = None) -> None:
         self.limits, self.counters = limits, counters or dict.fromkeys(_COUNTERS, 0)
-        self._pool = PagePool(limits.pages)
-        self._cache = PrefixCache(self._pool, limits.page_size)
-        self._rows: Rows = Rows(limits.table_rows, limits.length, limits.page_size)
+        self._cache = CacheManager(
+            limits.groups, limits.table_rows, limits.length, limits.pages, limits.page_size
+        )
+        self._rows = Rows(limits.table_rows, limits.length)
         self._waiting: OrderedDict[Sequence, None] = OrderedDict()
-        # For each row that may publish pages, the keys of the tokens it was admitted with.
-        self._keys: dict[int, list[bytes]] = {}
 
     @property
     def running(self) -> list[Sequence]:
@@ -95,11 +95,12 @@ class Scheduler:
         return self._rows.token_ids
 
     def stats(self) -> dict[str, int]:
-        pool, size = self._pool, self.limits.page_size
+        """Tokens count as if every layer kept them, so one that has left a window counts less."""
+        pool, size, groups = self._cache.pool, self.limits.page_size, len(self.limits.groups)
         return self.counters | {
             "running": len(self._rows.sequences),
-            "kv_tokens": pool.size * size,
-            "kv_tokens_used": (pool.size - pool.available) * size,
+            "kv_tokens": pool.size * size // groups,
+            "kv_tokens_used": (pool.size - pool.available) * size // groups,
         }
 
     def known_lengths(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -134,14 +135,13 @@ class Scheduler:
 
         With `keep_drawing`, samples go on from their KV, but share none of it from now on.
         """
-        self._keys.clear()
-        self._pool.forget()
+        self._cache.forget()
         for sequence in reversed(self.running):
             if not (keep_drawing and sequence.completion is None):
                 self.preempt(sequence)
 
     def plan(self) -> Plan | None:
-        self._cache.begin_step()
+        self._cache.prefixes.begin_step()
         preemptions = self.counters["preemptions"]
         self._grow()
         rows = self._rows
@@ -159,13 +159,11 @@ class Scheduler:
 
         Returns the plan with those pages, and how many of the tokens wanted each row has room for.
         """
-        rows, size, at = self._rows, self.limits.page_size, plan.rows
-        ends = np.minimum(plan.ends + wanted, rows.limit[at] - 1)
-        for entry in np.flatnonzero(ends > rows.page_count[at] * size).tolist():
-            while ends[entry] > rows.page_count[at[entry]] * size and self._pool.available:
-                rows.add_page(at[entry], self._pool.take())
-        counts = np.minimum(ends, rows.page_count[at] * size) - plan.ends
-        return replace(plan, block_table=rows.pages[at, : rows.page_count[at].max()]), counts
+        cache, at = self._cache, plan.rows
+        ends = np.minimum(plan.ends + wanted, self._rows.limit[at] - 1)
+        for entry in np.flatnonzero(ends > cache.capacity(at)).tolist():
+            ends[entry] = min(ends[entry], cache.grow(at[entry], ends[entry]))
+        return replace(plan, block_tables=cache.block_tables(at)), ends - plan.ends
 
     def add_drafts(self, plan: Plan, counts: NDArray[np.int64], tokens: NDArray[np.int32]) -> Plan:
         """Takes what `reserve` returned. The result must be the only plan out until its commit."""
@@ -241,76 +239,55 @@ class Scheduler:
         return [self._rows.sequences.get(row) for row in kept.tolist()]
 
     def _grow(self) -> None:
-        """Gives a new page to each row whose next token needs one."""
-        rows = self._rows
+        """Frees the pages that windows have left, and finds one for each row's next token."""
+        rows, cache = self._rows, self._cache
         active = rows.unfinished()
-        full = rows.computed[active] == rows.page_count[active] * self.limits.page_size
-        for row in active[full].tolist():
-            while rows.epoch[row] and not self._pool.available:
+        computed = rows.computed[active]
+        cache.slide_windows(active, computed)
+        for row in active[computed == cache.capacity(active)].tolist():
+            while rows.epoch[row] and cache.grow(row, rows.computed[row] + 1) == rows.computed[row]:
                 self.preempt(rows.sequences[int(rows.epoch.argmax())])
                 self.counters["preemptions"] += 1
-            if rows.epoch[row]:
-                rows.add_page(row, self._pool.take())
 
     def _admit(self, forming: _Forming) -> None:
+        rows, cache, prefixes = self._rows, self._cache, self._cache.prefixes
         deferred = 0  # These start next step, and keep a row free meanwhile.
-        placed = []
         for sequence in self._waiting:
-            if forming.budget == 0 or self._rows.free_count == deferred:
+            if forming.budget == 0 or rows.free_count == deferred:
                 break
-            tokens = sequence.token_ids()
-            keys = self._cache.keys(tokens, sequence.cache_salt) if self.limits.prefix_cache else []
-            most = len(tokens if sequence.completion is None else sequence.prompt) - 1
-            match = self._cache.match(keys, len(tokens), most)
-            if match is None:
+            tokens, prompt_length = sequence.token_ids(), len(sequence.prompt)
+            keys = prefixes.keys(tokens, sequence.cache_salt) if self.limits.prefix_cache else []
+            most = (len(tokens) if sequence.completion is None else prompt_length) - 1
+            if (match := prefixes.match(keys, len(tokens), most)) is None:
                 deferred += 1
-            elif self._place(sequence, tokens, keys, match, forming):
-                placed.append(sequence)
-            else:
+                continue
+            headroom = len(rows.sequences) // 4  # So that it is not preempted at once.
+            if not cache.has_room(match, len(tokens), headroom):
                 break
-        for sequence in placed:
+            row = rows.place(sequence, tokens)
+            cached, copies = cache.admit(row, match, keys, len(tokens), prompt_length, most)
+            if sequence.cached_tokens is None:
+                sequence.cached_tokens = cached
+                self.counters["prompt_tokens"] += prompt_length
+                self.counters["cached_tokens"] += cached
+            rows.computed[row] = cached
+            forming.copies += copies
+            forming.admitted.append((row, sequence, tokens))
+            self._prefill(row, forming)
+        for _, sequence, _ in forming.admitted:
             del self._waiting[sequence]
-
-    def _place(
-        self,
-        sequence: Sequence,
-        tokens: NDArray[np.int32],
-        keys: list[bytes],
-        match: Match,
-        forming: _Forming,
-    ) -> bool:
-        pool = self._pool
-        own = -(-len(tokens) // self.limits.page_size) - len(match.shared)
-        revived = sum(not pool.is_held(page) for page in match.shared)
-        headroom = len(self._rows.sequences) // 4  # So that it is not preempted at once.
-        if own + revived + headroom > pool.available:
-            return False
-        pool.share(match.shared)
-        pages = match.shared + [pool.take() for _ in range(own)]
-        if match.to_copy is not None:
-            forming.copies.append((match.to_copy, pages[-1]))
-        row = self._rows.place(sequence, tokens, pages, match.tokens)
-        if self.limits.prefix_cache:
-            self._keys[row] = keys
-        if sequence.cached_tokens is None:
-            sequence.cached_tokens = match.tokens
-            self.counters["prompt_tokens"] += len(sequence.prompt)
-            self.counters["cached_tokens"] += match.tokens
-        forming.admitted.append((row, sequence, tokens))
-        self._prefill(row, forming)
-        return True
 
     def _prefill(self, row: int, forming: _Forming) -> None:
         """Chunked prefill: plans as many known tokens as fit, and publishes the pages they fill."""
-        rows, size = self._rows, self.limits.page_size
+        rows, cache = self._rows, self._cache
         start = int(rows.computed[row])
-        end = min(int(rows.goal()[row]), start + forming.budget)
-        forming.budget -= end - start
+        wanted = min(int(rows.goal()[row]), start + forming.budget)
+        end = min(wanted, cache.grow(row, wanted))
+        # If the pages have run out, no later sequence may start before this one.
+        forming.budget = forming.budget - (end - start) if end == wanted else 0
         forming.rows.append(row)
         forming.counts.append(end - start)
-        if keys := self._keys.get(row):
-            filled = slice(start // size, len(keys) if end == rows.length[row] else end // size)
-            self._cache.publish(keys[filled], rows.pages[row, filled].tolist())
+        cache.publish(row, start, end, is_last=end == rows.length[row])
 
     def _finish_plan(self, decoding: NDArray[np.int64], forming: _Forming) -> Plan | None:
         rows = self._rows
@@ -347,7 +324,7 @@ class Scheduler:
             counts=counts,
             depths=np.zeros_like(counts),
             lora_slots=rows.lora_slot[at],
-            block_table=rows.pages[at, : rows.page_count[at].max()],
+            block_tables=self._cache.block_tables(at),
             token_ids=np.where(unseen, LAST_DRAWN, rows.token_ids[owner, positions]),
             drawing=drawing,
             expert_counts=expert_counts,
@@ -369,14 +346,7 @@ class Scheduler:
         return _AT_LENGTH if length == rows.limit[row] else None
 
     def _retire(self, row: int) -> None:
-        """Frees a row. Its full pages stay in the cache, for a continuation or a next turn."""
-        rows, size = self._rows, self.limits.page_size
-        pages = rows.held_pages(row)
-        if self._keys.pop(row, None) is not None:
-            full = min(rows.computed[row], rows.known[row]) // size
-            keys = self._cache.keys(
-                rows.token_ids[row, : full * size], rows.sequences[row].cache_salt
-            )
-            self._cache.publish(keys, pages[:full])
-        self._pool.release(pages)
+        rows = self._rows
+        written = rows.token_ids[row, : min(rows.computed[row], rows.known[row])]
+        self._cache.free(row, written, rows.sequences[row].cache_salt)
         rows.vacate(row)

@@ -21,7 +21,7 @@ from rollout.kernels.layout import PAGE, Attend, Heads, LayerCache, Spans, unrol
 _VISITS_AT_ONCE = 4096  # Keeps the temporaries in the processor's cache.
 
 
-def workspace_words(heads: Heads, max_rows: int, max_length: int) -> int:
+def workspace_words(heads: Heads, max_rows: int, max_length: int, groups: int = 1) -> int:
     """How many int32 words `plan_attention` needs for steps within these limits."""
     return 0
 
@@ -48,15 +48,17 @@ class _Attention:
     spans: Spans
     heads: Heads
     variant: int = 0
-    _plans: dict[int | None, list[_Visits]] = field(default_factory=dict)
+    _plans: dict[tuple[int | None, int], list[_Visits]] = field(default_factory=dict)
 
-    def __call__(self, queries: Tensor, cache: LayerCache, window: int | None, out: Tensor) -> None:
-        if window not in self._plans:
-            self._plans[window] = list(self._plan(window))
-        for visits in self._plans[window]:
+    def __call__(
+        self, queries: Tensor, cache: LayerCache, window: int | None, out: Tensor, group: int = 0
+    ) -> None:
+        if (window, group) not in self._plans:
+            self._plans[window, group] = list(self._plan(window, self.spans.block_tables[group]))
+        for visits in self._plans[window, group]:
             out[visits.tokens] = _attend(queries[visits.tokens], cache, visits)
 
-    def _plan(self, window: int | None) -> Iterator[_Visits]:
+    def _plan(self, window: int | None, block_table: NDArray[np.int32]) -> Iterator[_Visits]:
         heads = self.heads
         row, nth = unroll(self.spans.counts)
         newest = self.spans.starts[row] + nth
@@ -72,7 +74,7 @@ class _Attention:
                 tokens=slice(start, stop),
                 first_visit=torch.from_numpy(np.cumsum(counts) - counts),
                 query=torch.from_numpy(query),
-                tile=_column(self.spans.pages[row[token], tile] * heads.kv + kv_head),
+                tile=_column(block_table[row[token], tile] * heads.kv + kv_head),
                 oldest=_column(oldest[token] - tile * PAGE),
                 newest=_column(newest[token] - tile * PAGE),
             )

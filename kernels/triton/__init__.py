@@ -24,7 +24,7 @@ class TritonBackend:
     # cuBLAS may stand in for the first two of these, and FlashInfer for the others.
     linear: Callable[[Tensor, Tensor, Tensor | None], Tensor]
     gated_linear: Callable[[Tensor, Tensor, Tensor | None, bool], Tensor]
-    workspace_words: Callable[[Heads, int, int], int]
+    workspace_words: Callable[[Heads, int, int, int], int]
     plan_attention: Callable[[Spans, Heads, Tensor, int], Attend]
 
     compile_only = staticmethod(launch.compile_only)

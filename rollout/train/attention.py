@@ -49,8 +49,8 @@ class PackedAttention:
         )
         self._offsets = upload(np.append(0, np.cumsum(lengths)).astype(np.int32), device)
 
-        spans = Spans(np.zeros_like(lengths), lengths, block_table)
-        words = backend.workspace_words(heads, spans.leading_singles, 1)
+        spans = Spans(np.zeros_like(lengths), lengths, block_table[None])
+        words = backend.workspace_words(heads, spans.leading_singles, 1, 1)
         workspace = torch.empty(words, dtype=torch.int32, device=device)
         self._attend = backend.plan_attention(spans, heads, workspace, 1)
 

@@ -7,11 +7,13 @@ stale hit or lost copy is caught at the read.
 import random
 import zlib
 from collections import deque
+from itertools import product
 
 import numpy as np
 import pytest
 
 from rollout import SamplingParams
+from rollout.engine.cache.spec import CacheGroups
 from rollout.engine.scheduling.plan import LAST_DRAWN
 from rollout.engine.scheduling.scheduler import Limits, Scheduler
 from rollout.engine.sequence import Ending, Sequence
@@ -33,7 +35,7 @@ class Device:
         self.limits, self.slots, self.rows = limits, {}, {}
 
     def run(self, plan, version):
-        size = self.limits.page_size
+        size, windows = self.limits.page_size, self.limits.groups.windows
         assert 0 < plan.counts.sum() <= self.limits.step_tokens
         assert (plan.counts > 0).all()
         assert len(set(plan.rows)) == np.count_nonzero(plan.depths == 0)
@@ -43,8 +45,8 @@ class Device:
         for row, sequence, tokens in plan.admitted:
             self.rows[row] = sequence, tokens.tolist()
 
-        def slot(entry, position):
-            page = plan.block_table[entry, position // size]
+        def slot(group, entry, position):
+            page = plan.block_tables[group, entry, position // size]
             assert 1 <= page <= self.limits.pages
             return page, position % size
 
@@ -57,10 +59,17 @@ class Device:
             for position in range(plan.starts[entry], ends[entry]):
                 token = next(inputs)
                 assert (history[-1] if token == LAST_DRAWN else token) == history[position]
-                self.slots[slot(entry, position)] = version, history[: position + 1]
-        for entry, history in enumerate(seen):
-            for position in range(ends[entry]):
-                assert self.slots[slot(entry, position)] == (version, history[: position + 1])
+                for group in range(len(windows)):
+                    self.slots[slot(group, entry, position)] = (
+                        group,
+                        version,
+                        history[: position + 1],
+                    )
+        for (entry, history), (group, window) in product(enumerate(seen), enumerate(windows)):
+            first = max(plan.starts[entry] - window + 1, 0) // size * size if window else 0
+            for position in range(first, ends[entry]):
+                held = self.slots[slot(group, entry, position)]
+                assert held == (group, version, history[: position + 1])
 
         drawn = []
         for entry in plan.drawing:
@@ -137,8 +146,11 @@ def with_random_drafts(scheduler, plan, rng):
 
 def run_random_history(rng):
     size, length, rows = rng.choice([1, 2, 2, 4]), rng.randint(3, 16), rng.randint(1, 6)
-    pages = -(-length // size) + rng.choice([0, 1, 4, 30])
-    limits = Limits(rows, rows + rng.randint(0, 12), length, pages, size, rng.random() < 0.85)
+    groups = CacheGroups(rng.choice([(None,), (None,), (3,), (None, 1), (None, 4, 4), (6, 2)]))
+    length *= rng.choice([1, 3]) if any(groups.windows) else 1
+    pages = sum(groups.least_pages(length, size)) + rng.choice([0, 1, 4, 30])
+    step_tokens, caches = rows + rng.randint(0, 12), rng.random() < 0.85
+    limits = Limits(rows, step_tokens, length, pages, size, caches, groups=groups)
     scheduler, device, flights = Scheduler(limits), Device(limits), deque()
     depth, version, added, ended = rng.randint(1, 3), 0, [], []
     drafting = rng.choice([0, 0, 0.5])
@@ -173,6 +185,7 @@ def run_random_history(rng):
 
     assert sorted(map(id, ended)) == sorted(map(id, added))
     assert scheduler.stats()["kv_tokens_used"] == 0
+    assert all(type(count) is int for count in scheduler.stats().values())
     for sequence in added:
         check_output(sequence)
     return scheduler.counters
@@ -190,3 +203,17 @@ def test_siblings_compute_their_prompt_once(prompt_length):
         computed += plan.counts.sum()
         commit(scheduler, plan, device.run(plan, 0), 0)
     assert computed == prompt_length + 7
+
+
+@pytest.mark.parametrize(("windows", "most"), [((None,) * 6, 2), ((None,) + (1024,) * 5, 10)])
+def test_how_many_32k_contexts_run_at_once_in_the_same_pages(windows, most):
+    """Gemma 3's shape, in a pool for two contexts that keep every token in every layer."""
+    limits = Limits(16, 8192, 32768, 2 * 6 * 512, 64, groups=CacheGroups(windows))
+    scheduler, decoding = Scheduler(limits), 0
+    for first in range(12):
+        prompt = np.arange(first, first + 32600, dtype=np.int32)
+        scheduler.add(Sequence(prompt, PARAMS, max_tokens=168))
+    while plan := scheduler.plan():
+        decoding = max(decoding, len(plan.drawing))
+        scheduler.commit_draws(plan, plan.drawing.astype(np.int32), np.zeros(len(plan.drawing)), 0)
+    assert (decoding, scheduler.counters["preemptions"]) == (most, 0)

@@ -35,18 +35,26 @@ class Case:
         ):
             pool[self.pages[at // PAGE], :, at % PAGE] = part.to(pool.dtype)
 
-    def run(self, rows):
-        """Returns float32 where the kernel can, as rounding would hide most differences."""
+    def run(self, rows, group=0):
+        """Returns float32 where the kernel can, as rounding would hide most differences.
+
+        In the second cache group, the pages that a row's window has left are gone.
+        """
         starts, counts = np.array(rows).T
-        spans = Spans(starts, counts, np.tile(self.pages, (len(rows), 1)))
-        ops = self.target.ops
-        words = ops.workspace_words(self.heads, len(rows), self.length)
+        tables = np.tile(self.pages, (1 + group, len(rows), 1))
+        if group:
+            first_seen = np.maximum(starts - self.window + 1, 0) // PAGE
+            unwritten = np.setdiff1d(np.arange(len(self.pages) + 2), self.pages)[0]
+            tables[group, np.arange(len(self.pages)) < first_seen[:, None]] = unwritten
+            tables[0] = self.pages[::-1]
+        spans, ops = Spans(starts, counts, tables), self.target.ops
+        words = ops.workspace_words(self.heads, len(rows), self.length, len(tables))
         workspace = torch.full((words,), -1, dtype=torch.int32, device=self.target.device)
         attend = ops.plan_attention(spans, self.heads, workspace, self.length)
         at = np.concatenate([np.arange(start, start + count) for start, count in rows])
         queries = self.queries[at]
         out = torch.full_like(queries, torch.nan, dtype=torch.float32)
-        attend(queries, self.cache, self.window, out)
+        attend(queries, self.cache, self.window, out, group)
         return at, out
 
     def exact(self, at):
@@ -95,6 +103,15 @@ def test_rows_that_share_chunks_are_read_together_with_the_same_bits(target, win
         assert torch.equal(out, case.run([(0, 1700)])[1][at])
         at, crowded = case.run([(end, 1) for end in ends * 40])
         assert torch.equal(crowded, out.repeat(40, 1, 1))
+
+
+@pytest.mark.gate
+@pytest.mark.parametrize("window", [64, 100, 700])
+def test_no_page_that_a_window_has_left_is_read(target, window):
+    case = Case(target, Heads(16, 2, 32), window, 1700)
+    ends = [1699, 1100, 1660, 1023, 1600, 1087, 1088, 1536, 1030, 1023, 600, 511, 9]
+    rows = [(end, 1) for end in ends * (1 if target.small else 20)] + [(1500, 70), (763, 3)]
+    assert torch.equal(case.run(rows, group=1)[1], case.run(rows)[1])
 
 
 def test_a_nan_does_not_reach_an_earlier_page(target):

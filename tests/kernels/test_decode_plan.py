@@ -25,7 +25,15 @@ def test_every_token_sees_each_of_its_keys_once_and_in_order(seed):
         shared = rng.choice([0, 8, 19, 32, 40, 40, 40])
         pages[row, :shared] = pages[rng.integers(min(row, 3)), :shared]
     positions = rng.integers([0, 40 * PAGE][seed % 2], tiles * PAGE, rows)
-    work = plan.work_list(positions, pages, heads, processors=int(rng.choice([4, 132, 400])))
+    processors, unshared = int(rng.choice([4, 132, 400])), np.arange(pages.size, dtype=np.int32)
+    tables = np.stack((pages, unshared.reshape(pages.shape)))
+    work, second = plan.work_list(positions, tables, heads, processors)
+    for (_, tokens, first, _, held), same in zip(
+        items_of(second, rows), items_of(work, rows), strict=True
+    ):
+        assert tokens == same[1]
+        assert positions[tokens[0]] == positions[tokens].min()
+        assert np.array_equal(held, tables[1, tokens[0], first : first + len(held)])
     assert len(work) <= plan.work_words(rows, tiles * PAGE)
 
     runs = [[] for _ in range(rows)]
@@ -45,6 +53,6 @@ def test_every_token_sees_each_of_its_keys_once_and_in_order(seed):
 def test_a_group_reads_its_prompt_in_one_item():
     pages = np.arange(256 * 66, dtype=np.int32).reshape(256, 66)
     pages[:, :64] = pages[::16, :64].repeat(16, 0)
-    work = plan.work_list(np.full(256, 4200), pages, Heads(32, 8, 128), processors=132)
+    (work,) = plan.work_list(np.full(256, 4200), pages[None], Heads(32, 8, 128), processors=132)
     wide = [(len(tokens), end) for is_wide, tokens, _, end, _ in items_of(work, 256) if is_wide]
     assert wide == [(16, 4096)] * 16

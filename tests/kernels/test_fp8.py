@@ -31,14 +31,14 @@ def test_it_equals_a_wide_pool_of_the_rounded_values(target, heads, window):
         pages[np.arange(length) // PAGE] * PAGE + np.arange(length) % PAGE, torch.int32
     )
     starts, counts = np.array([(0, 1), *((length - k, 1) for k in range(1, 10)), (505, 20)]).T
-    spans = Spans(starts, counts, np.tile(pages, (len(starts), 1)))
+    spans = Spans(starts, counts, np.tile(pages, (1, len(starts), 1)))
     at = np.concatenate(
         [np.arange(start, start + n) for start, n in zip(starts, counts, strict=True)]
     )
 
     def attended(cache):
         queries = ops.rotate_and_store(qkv.flatten(1), no_turn, slots * 0, slots, cache, None)[at]
-        workspace = slots.new_empty(ops.workspace_words(heads, len(starts), length))
+        workspace = slots.new_empty(ops.workspace_words(heads, len(starts), length, 1))
         out = torch.empty_like(queries, dtype=torch.float32)
         ops.plan_attention(spans, heads, workspace, length)(queries, cache, window, out)
         return out

@@ -72,8 +72,8 @@ def launch_everything(card, dtype, has_fp8=True):
         adapt(empty(tokens, 2048), adapters, empty(tokens, 5120), False, tokens > 1)
 
     ints = empty(3, dtype=torch.int32)
-    spans = Spans(np.array([0, 0]), np.array([1, 2]), np.zeros((2, 1), np.int32))
-    shared = Spans(np.full(16, 512), np.ones(16, np.int64), np.zeros((16, 9), np.int32))
+    spans = Spans(np.array([0, 0]), np.array([1, 2]), np.zeros((1, 2, 1), np.int32))
+    shared = Spans(np.full(16, 512), np.ones(16, np.int64), np.zeros((1, 16, 9), np.int32))
     kinds = [(Heads(32, 8, 128), 0.0, None, False), (Heads(4, 1, 256), 1.0, 512, False)]
     for heads, offset, window, fp8 in kinds + [(Heads(32, 8, 128), 0.0, None, True)] * has_fp8:
         pools = empty(2, 2, heads.kv, PAGE, heads.dim, dtype=ops.kv_dtype(dtype, fp8=fp8))
@@ -84,7 +84,7 @@ def launch_everything(card, dtype, has_fp8=True):
             empty(9, heads.dim, dtype=torch.float32),
         )
         queries = ops.rotate_and_store(qkv, table, ints, ints, cache, norm)
-        workspace = empty(ops.workspace_words(heads, 16, 640), dtype=torch.int32)
+        workspace = empty(ops.workspace_words(heads, 16, 640, 1), dtype=torch.int32)
         for each in (spans, shared):
             ops.plan_attention(each, heads, workspace, 640)(queries, cache, window, queries)
 

@@ -1,7 +1,10 @@
 """The work list of decode attention, as one int32 array.
 
-An item is some tokens and a run of keys that they all see, so a shared prompt is read once for the
-whole group. Sharing is found in the page tables, whatever requests the tokens belong to.
+This is cascade attention. An item is some tokens and a run of keys that they all see, so a shared
+prompt is read once for all its samples. Sharing is found in the first cache group's block table,
+whatever requests the tokens belong to. Tokens that share pages there have equal keys in every
+group, so each group's list has the same items. An item reads the pages of its earliest token, whose
+sliding window reaches furthest back.
 
 - A narrow item has few tokens and one chunk, which may be partly written.
 - A wide item has more tokens and whole chunks. If it starts at chunk 0 it may have several: chunks
@@ -39,13 +42,15 @@ def work_words(max_rows: int, max_length: int) -> int:
 
 
 def work_list(
-    positions: NDArray[np.int64], pages: NDArray[np.int32], heads: Heads, processors: int
-) -> NDArray[np.int32]:
+    positions: NDArray[np.int64], block_tables: NDArray[np.int32], heads: Heads, processors: int
+) -> list[NDArray[np.int32]]:
+    """One for each cache group."""
     token, chunk = unroll(positions // CHUNK + 1)
     end = np.minimum(positions[token] + 1, (chunk + 1) * CHUNK)
     tiles = chunk[:, None] * CHUNK_PAGES + np.arange(CHUNK_PAGES)
-    held = pages[token[:, None], np.minimum(tiles, (end[:, None] - 1) // PAGE)]
-    order = np.lexsort((held[:, -1], chunk * CHUNK - end))  # Longest first; equal ones together.
+    held = block_tables[0][token[:, None], np.minimum(tiles, (end[:, None] - 1) // PAGE)]
+    # Longest first; equal ones together, and of those the earliest token first.
+    order = np.lexsort((positions[token], held[:, -1], chunk * CHUNK - end))
     token, views = token[order], np.column_stack((chunk, end, held))[order]
 
     firsts, is_wide = _split(views, heads)
@@ -71,11 +76,10 @@ def work_list(
     items = np.column_stack(
         (tokens_at + firsts, members, pages_at - first_tile, first_tile, end, leader)
     )
-    item_pages = pages[leader[item], first_tile[item] + nth]
     header = [len(items), is_wide.sum()]
-    return np.concatenate(
-        (header, positions, merged, items.ravel(), token, item_pages), dtype=np.int32
-    )
+    shared = np.concatenate((header, positions, merged, items.ravel(), token), dtype=np.int32)
+    item_pages = block_tables[:, leader[item], first_tile[item] + nth]
+    return [np.concatenate((shared, pages)) for pages in item_pages]
 
 
 def _split(views: NDArray[np.int64], heads: Heads) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:

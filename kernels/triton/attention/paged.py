@@ -15,20 +15,23 @@ from rollout.kernels.triton.gemm.tiling import Card
 
 @dataclass(frozen=True)
 class _Attention:
-    parts: list[Callable[..., None]]
+    parts: list[tuple[Callable[..., None], list[Tensor]]]  # With each cache group's work list.
     variant: int
 
-    def __call__(self, queries: Tensor, cache: LayerCache, window: int | None, out: Tensor) -> None:
-        for part in self.parts:
-            part(queries, cache, window, out)
+    def __call__(
+        self, queries: Tensor, cache: LayerCache, window: int | None, out: Tensor, group: int = 0
+    ) -> None:
+        for attend, work in self.parts:
+            attend(queries, cache, window, out, work=work[group])
 
 
 def _work_words(rows: int, max_length: int) -> int:
     return -(-decode_plan.work_words(rows, max_length) // 4) * 4  # Aligns the states to 16 bytes.
 
 
-def workspace_words(heads: Heads, max_rows: int, max_length: int) -> int:
-    return _work_words(max_rows, max_length) + decode.state_words(heads, max_rows, max_length)
+def workspace_words(heads: Heads, max_rows: int, max_length: int, groups: int = 1) -> int:
+    states = decode.state_words(heads, max_rows, max_length)
+    return groups * _work_words(max_rows, max_length) + states
 
 
 def plan_attention(
@@ -37,27 +40,26 @@ def plan_attention(
     """If every row has one token, the launches depend on the number of rows and the variant, and
     read the rest from the workspace. A CUDA graph of them then serves every later plan like it."""
     singles = spans.leading_singles
-    parts: list[Callable[..., None]] = []
+    parts: list[tuple[Callable[..., None], list[Tensor]]] = []
     has_wide = False
     if singles:
-        work = decode_plan.work_list(
-            spans.starts[:singles], spans.pages[:singles], heads, card.processors
+        lists = decode_plan.work_list(
+            spans.starts[:singles], spans.block_tables[:, :singles], heads, card.processors
         )
-        has_wide = bool(work[1])
-        parts.append(
-            partial(
-                decode.attend,
-                tokens=singles,
-                work=upload_into(workspace, work),
-                states=workspace[_work_words(singles, max_length) :].view(torch.float32),
-                heads=heads,
-                max_length=max_length,
-                has_wide=has_wide,
-                card=card,
-            )
+        has_wide, words = bool(lists[0][1]), _work_words(singles, max_length)
+        attend = partial(
+            decode.attend,
+            tokens=singles,
+            states=workspace[len(lists) * words :].view(torch.float32),
+            heads=heads,
+            max_length=max_length,
+            has_wide=has_wide,
+            card=card,
         )
+        sent = [upload_into(workspace[at * words :], each) for at, each in enumerate(lists)]
+        parts.append((attend, sent))
     if singles < len(spans.counts):
-        work, blocks = prefill.work_list(spans.rows(slice(singles, None)), singles, heads)
-        sent = upload(work, workspace.device)
-        parts.append(partial(prefill.attend, blocks=blocks, work=sent, heads=heads, card=card))
+        lists, blocks = prefill.work_list(spans.rows(slice(singles, None)), singles, heads)
+        sent = [upload(each, workspace.device) for each in lists]
+        parts.append((partial(prefill.attend, blocks=blocks, heads=heads, card=card), sent))
     return _Attention(parts, int(has_wide))

@@ -76,16 +76,17 @@ def _stacked(heads: Heads) -> int:
     return math.gcd(heads.group, 16)
 
 
-def work_list(spans: Spans, first_token: int, heads: Heads) -> tuple[NDArray[np.int32], int]:
-    """Returns the work list and its number of blocks."""
+def work_list(spans: Spans, first_token: int, heads: Heads) -> tuple[list[NDArray[np.int32]], int]:
+    """Returns a work list for each cache group, and their number of blocks."""
     size, ends = _BLOCK_ROWS // _stacked(heads), spans.starts + spans.counts
     last = (ends - 1) // size
     row, nth = unroll(last + 1 - spans.starts // size)
     origin = (last[row] - nth) * size  # Within a row, the longest first.
     start, end = np.maximum(origin, spans.starts[row]), np.minimum(origin + size, ends[row])
     token = first_token + (np.cumsum(spans.counts) - ends)[row] + start
-    items = np.column_stack((token, start, end, 4 * len(row) + row * spans.pages.shape[1]))
-    return np.concatenate((items.ravel(), spans.pages.ravel()), dtype=np.int32), len(items)
+    items = np.column_stack((token, start, end, 4 * len(row) + row * spans.block_tables.shape[2]))
+    parts = ((items.ravel(), table.ravel()) for table in spans.block_tables)
+    return [np.concatenate(each, dtype=np.int32) for each in parts], len(items)
 
 
 def attend(
