@@ -9,12 +9,12 @@ from rollout.engine.models.layers import Decoder
 from rollout.errors import RequestError, WeightError
 from rollout.weights.entry import name_list
 from rollout.weights.lora import Lora
-from rollout.weights.low_rank import joined_factors, rows_of
+from rollout.weights.low_rank import joined_factors
+from rollout.weights.names import part_names
 from rollout.weights.peft_settings import HOW_TO_MERGE
-from rollout.weights.store import WeightStore
 
 Joined = Mapping[str, tuple[Tensor, Tensor]]
-"""(lora_a, lora_b) on the host, by the name of each `Linear` that an adapter changes."""
+"""(lora_a, lora_b) on the host, by the name of each weight that an adapter changes."""
 
 
 @dataclass(eq=False)
@@ -66,46 +66,25 @@ class Adapters:
         self.by_name = {name: each for name, each in self.by_name.items() if each is not adapter}
 
 
-def linear_parts(model: Decoder, layout: WeightStore) -> dict[str, list[str]]:
-    """By each `Linear`'s name, the targets in its weight. The model must be on the meta device."""
-    names = {id(each.weight): each.name for each in model.linears}
-    parts: dict[str, list[str]] = {name: [] for name in names.values()}
-    for target, view in layout.targets.items():
-        if (name := names.get(id(view if view._base is None else view._base))) is not None:
-            parts[name].append(target)
-    return parts
-
-
-def join(lora: Lora, model: Decoder, layout: WeightStore, most_rank: int) -> Joined:
-    """Checks an adapter against a model on the meta device, and copies it to the host."""
-    parts = linear_parts(model, layout)
-    if unknown := [name for name in lora if layout.shape(name) is None]:
-        raise WeightError(f"the adapter is for another model: this one has no {name_list(unknown)}")
-    if others := lora.keys() - {target for some in parts.values() for target in some}:
+def join(lora: Lora, model: Decoder, most_rank: int) -> Joined:
+    """Checks an adapter against a model, and copies it to the host."""
+    specs = [each.weight for each in model.linears]
+    shapes = {name: part.shape for spec in specs for name, part in spec.parts.items()}
+    if others := lora.keys() - shapes.keys():
+        known = (n for s in model.specs for n in (*s.parts, *part_names(s.name, s.shape)))
+        if unknown := name_list(others.difference(known)):
+            raise WeightError(f"the adapter is for another model: this one has no {unknown}")
         raise WeightError(
             "an adapter may change the projections of attention and of dense MLPs, but not "
             f"{name_list(others)}; {HOW_TO_MERGE}"
         )
     for name, factors in lora.items():
-        (outputs, inputs), rank = (
-            layout.shape(name) or (),
-            sum(len(each.lora_a) for each in factors),
-        )
+        outputs, inputs = shapes[name]
         for lora_a, lora_b, _ in factors:
             if (*lora_a.shape, *lora_b.shape) != (len(lora_a), inputs, outputs, len(lora_a)):
-                shapes = f"{list(lora_b.shape)} and {list(lora_a.shape)}"
-                raise WeightError(f"factors of {shapes} do not fit {name}, {[outputs, inputs]}")
-        if rank > most_rank:
+                given = f"{list(lora_b.shape)} and {list(lora_a.shape)}"
+                raise WeightError(f"factors of {given} do not fit {name}, {[outputs, inputs]}")
+        if (rank := sum(len(each.lora_a) for each in factors)) > most_rank:
             raise WeightError(f"{name} has rank {rank}, over max_adapter_rank={most_rank}")
-    joined = {}
-    for linear in model.linears:
-        views = [(name, layout.targets[name]) for name in parts[linear.name] if name in lora]
-        placed = [
-            (rows_of(view.shape, view.stride(), int(view.storage_offset())), factors)
-            for name, view in views
-            for factors in lora[name]
-        ]
-        if placed:
-            lora_a, lora_b = joined_factors(placed, len(linear.weight), linear.weight.dtype)
-            joined[linear.name] = lora_a.cpu(), lora_b.cpu()
-    return joined
+    pairs = ((spec.name, joined_factors(spec, lora, spec.dtype)) for spec in specs)
+    return {name: (pair[0].cpu(), pair[1].cpu()) for name, pair in pairs if pair}

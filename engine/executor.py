@@ -29,7 +29,7 @@ class Executor(Protocol):
 
     loop: Loop[Any]
     adapters: Adapters
-    outline: tuple[Decoder, WeightStore]  # The whole model, on the meta device.
+    model: Decoder
     store: WeightStore  # What an update writes.
     serves_from_store: bool  # If not, it goes on generating until the update is published.
     fingerprint: str
@@ -82,7 +82,7 @@ class LocalExecutor:
     def start(self) -> None:
         (loop := self.loop).start()
         worker = loop.batcher.worker
-        self.outline, self.store = worker.outline, worker.store
+        self.model, self.store = worker.model, worker.store
         self.max_model_len = worker.limits.length
         worker.team.when_broken(lambda: loop.post(id))  # Any command wakes the loop, to find out.
 

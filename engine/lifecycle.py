@@ -158,7 +158,7 @@ class Lifecycle:
         version = UpdateOptions(version).version
         self._control.require_open()
         self.adapters.place(name)  # Refuses before anything is read.
-        factors = join(read_lora(source), *self.executor.outline, self._max_adapter_rank)
+        factors = join(read_lora(source), self.executor.model, self._max_adapter_rank)
         return self.store_adapter(str(name), factors, version)
 
     def store_adapter(self, name: str, factors: Joined, version: int | None) -> int:

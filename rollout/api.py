@@ -355,7 +355,7 @@ class Engine:
             length = executor.max_model_len
             self._inputs = InputProcessor(
                 Vocabulary(found.config.vocab_size, found.tokenizer, length), found.end_ids, length,
-                seed, executor.adapters, has_experts=bool(executor.outline[0].moe_layers),
+                seed, executor.adapters, has_experts=bool(executor.model.moe_layers),
                 vocab_limit=vocab_limit,
             )  # fmt: skip
             if load == "checkpoint":

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from rollout.engine.execution.stored import StoredModel, outline_of
-from rollout.engine.models.registry import check_model_type
+from rollout.engine.execution.stored import StoredModel
+from rollout.engine.models.registry import build_model, check_model_type
 from rollout.errors import ModelError, RolloutError
 from rollout.sampling.stop import end_ids
 from rollout.weights import files, hub
@@ -54,7 +54,7 @@ def find_model(
     inner = next((each for each in model.modules() if _is_transformers_model(each)), None)
     if inner is None:
         raise ModelError(f"a {type(model).__name__} is not a transformers model")
-    outline_of(inner.config)
+    build_model(inner.config)
     config, generation = copy.deepcopy(inner.config), getattr(inner, "generation_config", None)
     _tie_as_the_weights_are(config, model)
     tokenizer = _own_tokenizer(tokenizer)
@@ -107,7 +107,7 @@ def _folders(
     base = hub.find_folder(base_name, base_revision)
     check_model_type(files.read_json(base / files.CONFIG).get("model_type"))
     with _explained(f"{base / files.CONFIG} could not be read"):
-        outline_of(config := files.read_config(base))
+        build_model(config := files.read_config(base))
     if needs_weights:  # Only now, so that an unsupported model is refused before its download.
         hub.fetch_weights(name, folder)
         hub.fetch_weights(base_name, base)

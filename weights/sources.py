@@ -62,7 +62,8 @@ def random_entries(store: WeightStore, seed: int) -> list[Entry]:
     generator = torch.Generator(store.device).manual_seed(seed % 2**64)
 
     def make(entry: Entry) -> Tensor:
-        tensor = torch.empty(entry.shape, dtype=store.dtype, device=store.device)
+        dtype = store.targets[entry.name].dtype
+        tensor = torch.empty(entry.shape, dtype=dtype, device=store.device)
         is_norm = entry.name.endswith("norm.weight")
         return tensor.fill_(1) if is_norm else tensor.normal_(0, 0.02, generator=generator)
 

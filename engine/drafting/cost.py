@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollout.engine.models.layers import Decoder
+from rollout.weights.store import WeightStore
 
 _LEAST_GAIN = 1.05  # The estimates are rough, so a smaller one may be a loss.
 _HOST_SECONDS = 2e-3  # For one step on a GPU, which a small model finishes sooner.
@@ -22,16 +23,17 @@ class StepCost:
     stall: float = 0.0  # What the device idles for when the host cannot plan ahead of it.
 
     @classmethod
-    def of(cls, model: Decoder) -> "StepCost":
+    def of(cls, model: Decoder, store: WeightStore) -> "StepCost":
         """An entry mostly goes to experts of its own, so it pays for reading them."""
         layers, hidden = len(model.blocks), model.head.shape[1]
         routed = sum(3 * hidden * each.inner * each.top_k for each in model.moe_layers)
-        weights = model.head.numel() + sum(each.weight.numel() for each in model.linears)
-        if not model.head.is_cuda:
+        dense = model.head, *(each.weight for each in model.linears)
+        weights = sum(store[spec].numel() for spec in dense)  # This rank's.
+        if store.device.type != "cuda":
             fixed = weights * 4.5e-10 + layers * 5e-4
             per_entry = model.vocab_size * 8e-9 + layers * 1e-5 + routed * 4e-10
             return cls(fixed, per_entry, 16, weights * 3.5e-10)
-        per_weight = model.head.itemsize / 2.8e12
+        per_weight = store.dtype.itemsize / 2.8e12
         per_entry = weights * 1.3e-15 + model.vocab_size * 5e-12 + layers * 3e-7
         device = weights * per_weight + layers * 22e-6
         stall = min(device, _HOST_SECONDS / 2)  # The other half runs after the launch anyway.

@@ -29,7 +29,7 @@ _TRIALS_KEPT = 60
 class ModelDrafter:
     def __init__(self, runner: ModelRunner, limits: Limits) -> None:
         self._runner, self._limits = runner, limits
-        cost = StepCost.of(runner.model)
+        cost = StepCost.of(runner.model, runner.store)
         self.seconds_per_depth = max(float(cost.seconds(np.array(1))), cost.stall / 2)
         self._samples: dict[int, Sequence] = {}
         self._computed = np.zeros(limits.table_rows, np.int64)  # Tokens whose KV this model has.

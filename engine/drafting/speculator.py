@@ -29,7 +29,7 @@ class Speculator:
         drafter = (
             ModelDrafter(worker.draft, limits) if worker.draft else SuffixDrafter(limits.table_rows)
         )
-        return cls(drafter, StepCost.of(worker.policy.model), worker.policy.sampler)
+        return cls(drafter, StepCost.of(worker.model, worker.store), worker.policy.sampler)
 
     def follow(self, plan: Plan, hidden: Tensor) -> None:
         self._decoding = plan.rows[plan.depths == 0] if plan.only_decodes else None

@@ -112,8 +112,8 @@ def _pages_that_fit(models: Models, weight_bytes: int, limits: Limits, options: 
 
 
 def _forward_bytes(model: Decoder, limits: Limits, device: torch.device) -> int:
-    hidden, column = model.head.shape[1], limits.step_tokens * model.head.itemsize
-    widths = 2 * len(model.blocks[0].attention.qkv.weight)
+    hidden, column = model.head.shape[1], limits.step_tokens * model.head.dtype.itemsize
+    widths = 2 * (model.heads.query + 2 * model.heads.kv) * model.heads.dim
     widths += max(each.mlps_per_token * (2 * each.mlp.inner + hidden) for each in model.blocks)
     widths += 6 * sum(each.top_k for each in model.moe_layers)  # The experts chosen, and stacked.
     logit_rows = max(4 * limits.entries, min(scored_rows_at_once(device), limits.step_tokens))

@@ -3,44 +3,28 @@
 They lie in the KV region, and come back from the host when it wakes. So they outlast any sleep.
 """
 
-from collections.abc import Callable
-
-import numpy as np
-from numpy.typing import NDArray
-from torch import Tensor
-
-from rollout.engine.adapters import Joined, linear_parts
+from rollout.engine.adapters import Joined
 from rollout.engine.execution.regions import Carver
 from rollout.engine.models.layers import Decoder
 from rollout.engine.options import Options
+from rollout.engine.parallel.group import TPGroup
 from rollout.kernels.layout import LowRank
 from rollout.weights.low_rank import padded_rank
-from rollout.weights.store import WeightStore
-
-OwnRows = Callable[[Tensor], slice | NDArray[np.int64]]
-"""The rows of a weight that this rank holds."""
 
 
 class LoraPool:
-    def __init__(
-        self,
-        carver: Carver,
-        model: Decoder,
-        layout: WeightStore,
-        own_rows: OwnRows,
-        options: Options,
-    ) -> None:
-        """`model` is whole, on the meta device."""
+    def __init__(self, carver: Carver, model: Decoder, options: Options, group: TPGroup) -> None:
+        tp_rank, tp_size = group.rank, group.size
         self.slots = slots = options.max_adapters
-        self.by_linear: dict[str, LowRank] = {}
-        parts = linear_parts(model, layout)
-        self._rows = {each.name: own_rows(each.weight) for each in model.linears}
-        for linear in model.linears:
-            outputs, inputs = linear.weight[self._rows[linear.name]].shape
-            rank = padded_rank(len(parts[linear.name]) * options.max_adapter_rank)
+        self.by_linear: dict[str, LowRank] = {}  # By the name of its weight.
+        specs = [each.weight for each in model.linears]
+        self._rows = {spec.name: spec.rank_rows(tp_rank, tp_size) for spec in specs if tp_size > 1}
+        for spec in specs:
+            outputs, inputs = spec.rank_shape(tp_size)
+            rank = padded_rank(len(spec.parts) * options.max_adapter_rank)
             down = carver.take((slots, rank, inputs), options.dtype)
             up = carver.take((slots, outputs, rank), options.dtype)
-            self.by_linear[linear.name] = LowRank(down, up, [0] * slots)
+            self.by_linear[spec.name] = LowRank(down, up, [0] * slots)
         self._stored: dict[int, Joined] = {}
 
     def store(self, slot: int, joined: Joined | None, *, is_awake: bool) -> None:
@@ -61,5 +45,5 @@ class LoraPool:
             ranks[slot] = 0
             if name in self._stored[slot]:
                 down, up = self._stored[slot][name]
-                ranks[slot] = len(down)
-                downs[slot, : len(down)], ups[slot, :, : len(down)] = down, up[self._rows[name]]
+                ranks[slot], rows = len(down), self._rows.get(name, slice(None))
+                downs[slot, : len(down)], ups[slot, :, : len(down)] = down, up[rows]

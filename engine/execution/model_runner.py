@@ -26,6 +26,7 @@ from rollout.sampling.inputs import LogitsRows
 from rollout.sampling.logprobs import Report, head_logits, logit_scale, report
 from rollout.sampling.params import SamplingParams, ScoringParams
 from rollout.sampling.sampler import Sampler
+from rollout.weights.store import WeightStore
 
 
 class ModelRunner:
@@ -34,6 +35,7 @@ class ModelRunner:
     def __init__(
         self,
         model: Decoder,
+        store: WeightStore,
         backend: Backend,
         scratch: Scratch,
         limits: Limits,
@@ -43,9 +45,10 @@ class ModelRunner:
         team: TPGroup,
     ) -> None:
         self.model, self._backend, self._scratch, self._limits = model, backend, scratch, limits
-        self._vocab_limit, self._stream, self._device = vocab_limit, stream, model.head.device
-        self.adapters, self.team = adapters, team
-        self._caches, self._tables = scratch.layer_caches(), scratch.rope_tables.unbind()
+        self._vocab_limit, self._stream, self._device = vocab_limit, stream, store.device
+        self.store, self.adapters, self.team = store, adapters, team
+        self._caches = scratch.layer_caches()
+        self._tables = dict(zip(model.ropes, scratch.rope_tables, strict=True))
         self._host_tables = model.rope_tables(limits.length)
         self._graphs: CudaGraphs | None = None
         self.sampler = Sampler(backend, scratch.sampler_state, model.vocab_size)
@@ -99,7 +102,6 @@ class ModelRunner:
     def _compile(self, decodes: list[Inputs]) -> None:
         """Goes through warm-up batches without launching, so that their kernels compile at once."""
         backend, limits = self._backend, self._limits
-        assert backend.compile_only is not None
         prefills = [min(2**power, limits.step_tokens, limits.length) for power in range(9, 14)]
         with backend.compile_only():
             for inputs in (
@@ -128,9 +130,11 @@ class ModelRunner:
                 slot_of = lora_slots % (pool.slots + 1)  # To the kernels, `slots` means none.
                 adapters = backend.plan_adapters(slot_of, pool.slots), pool.by_linear
             step = PagedContext(
-                backend, self._caches, positions, slots, self._tables, attend, adapters, gather
-            )
-            hidden = self.model(team.broadcast(resolved), step)
+                backend, self.store, self._caches, positions, slots, self._tables, attend, adapters,
+                gather,
+            )  # fmt: skip
+            embeddings = self.store[self.model.embedding].index_select(0, team.broadcast(resolved))
+            hidden = self.model(embeddings, step)
             if step.experts:
                 chosen = torch.stack(step.experts, 1).to(scratch.routes.dtype)
                 scratch.routes.flatten(0, 1).index_copy_(0, slots[0].long(), chosen)
@@ -139,7 +143,7 @@ class ModelRunner:
         return Staged(forward, 2 * attend.variant + inputs.has_lora)
 
     def _logits(self, hidden: Tensor) -> Tensor:
-        return head_logits(self._backend, hidden, self.model.head, self._vocab_limit)
+        return head_logits(self._backend, hidden, self.store[self.model.head], self._vocab_limit)
 
     def _draw(self, plan: Plan, hidden: Tensor, token_ids: NDArray[np.int32]) -> Report:
         entries = plan.drawing

@@ -40,7 +40,7 @@ class Scratch:
         scales_shape = (layers * fp8, limits.pages + 1, heads.kv, 2, PAGE)
         top_k = moe_layers[0].top_k if moe_layers else 0
         routes_shape = (limits.pages + 1, PAGE, len(moe_layers), top_k)
-        has_many = any(len(each.router) > 256 for each in moe_layers)
+        has_many = any(each.num_experts > 256 for each in moe_layers)
         workspace = backend.workspace_words(heads, limits.entries, limits.length, groups)
         return cls(
             kv=carver.take(kv_shape, backend.kv_dtype(model.head.dtype, fp8=fp8)),

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from rollout.engine.adapters import Joined
 from rollout.engine.execution import budget
@@ -16,14 +15,12 @@ from rollout.engine.execution.memory import KV_CACHE, Memory
 from rollout.engine.execution.model_runner import ModelRunner
 from rollout.engine.execution.regions import Carver
 from rollout.engine.execution.scratch import Scratch
-from rollout.engine.execution.stored import StoredModel, declare
-from rollout.engine.models.layers import Decoder
+from rollout.engine.execution.stored import StoredModel
 from rollout.engine.options import Options
 from rollout.engine.parallel.group import TPGroup
-from rollout.engine.parallel.shard import Shards
+from rollout.engine.parallel.shard import build_shard, check_cpu_products
 from rollout.engine.parallel.sharded_store import ShardedStore
 from rollout.errors import ModelError
-from rollout.kernels.backend import Backend
 from rollout.weights.store import WeightStore
 
 
@@ -46,15 +43,12 @@ class Worker:
             torch.cuda.set_stream(self._stream)
 
         weights, rest = Carver(), Carver()
-        self.outline = declare(config, Carver(), options.dtype)
-        self._shards = Shards(self.outline[0], team.size) if team.size > 1 else None
-        if self._shards is not None and options.device.type == "cpu":
-            self._shards.check_cpu_products(team.rank)
-        outlines = [self._declare(config, weights)[0]]
-        if draft is not None:
-            outlines.append(declare(draft.config, rest, options.dtype)[0])
-        self._adapter_pool(rest, options)
-        models = [(each, choose_backend(each, options)) for each in outlines]
+        self.model = build_shard(config, options.dtype, team.size)
+        if team.size > 1 and options.device.type == "cpu":
+            check_cpu_products(self.model, team.rank, team.size)
+        self._carve(weights, rest, options)
+        decoders = [self.model] if draft is None else [self.model, draft.model]
+        models = [(each, choose_backend(each, options)) for each in decoders]
         self.limits = team.decided(
             partial(budget.choose_limits, models, weights.size + rest.size, options)
         )
@@ -72,7 +66,7 @@ class Worker:
         self._runners: list[ModelRunner] = []
         try:
             with team.guarded():
-                self._place(config, [backend for _, backend in models], options)
+                self._place(models, options)
                 self._restore()
                 if self._stream is not None and options.cuda_graphs:
                     for runner in self._runners:
@@ -142,35 +136,27 @@ class Worker:
             self.memory.close()
             self._return_cached_blocks()
 
-    def _declare(self, config: Any, carver: Carver) -> tuple[Decoder, WeightStore]:
-        """This rank's part of the policy."""
-        if self._shards is None:
-            return declare(config, carver, self.outline[1].dtype)
-        model, tensors = self._shards.declare(carver)
-        return model, ShardedStore(self.outline[1], self._shards, tensors, self.team)
+    def _carve(
+        self, weights: Carver, rest: Carver, options: Options
+    ) -> tuple[list[WeightStore], LoraPool | None]:
+        """This rank's weights of the policy, those of any draft model, and the adapter slots."""
+        policy, team = (self.model.specs, weights.take), self.team
+        stores = [ShardedStore(*policy, team) if team.size > 1 else WeightStore(*policy)]
+        if self._stored_draft is not None:
+            stores.append(WeightStore(self._stored_draft.model.specs, rest.take))
+        return stores, LoraPool(rest, self.model, options, team) if options.max_adapters else None
 
-    def _adapter_pool(self, carver: Carver, options: Options) -> LoraPool | None:
-        def own_rows(weight: Tensor) -> Any:
-            return self._shards.rows(weight, self.team.rank) if self._shards else slice(None)
-
-        if not options.max_adapters:
-            return None
-        return LoraPool(carver, *self.outline, own_rows, options)
-
-    def _place(self, config: Any, backends: list[Backend], options: Options) -> None:
-        policy, self.store = self._declare(config, Carver(self.memory.weights))
-        rest, placed = Carver(self.memory.kv), [(policy, options.vocab_limit)]
-        if (draft := self._stored_draft) is not None:
-            # It must propose no id that the policy lacks.
-            model, _ = declare(draft.config, rest, options.dtype)
-            placed.append((model, options.vocab_limit or policy.vocab_size))
-        pool = self._adapter_pool(rest, options)
-        for (model, limit), backend in zip(placed, backends, strict=True):
+    def _place(self, models: budget.Models, options: Options) -> None:
+        rest = Carver(self.memory.kv)
+        stores, pool = self._carve(Carver(self.memory.weights), rest, options)
+        self.store = stores[0]
+        for (model, backend), store in zip(models, stores, strict=True):
             scratch = Scratch.carve(rest, model, backend, self.limits, fp8=options.fp8)
-            own, team = (pool, self.team) if model is policy else (None, TPGroup())
-            self._runners.append(
-                ModelRunner(model, backend, scratch, self.limits, limit, own, self._stream, team)
-            )
+            limit, own, team = options.vocab_limit, pool, self.team
+            if model is not self.model:  # A draft model must propose no id that the policy lacks.
+                limit, own, team = limit or self.model.vocab_size, None, TPGroup()
+            parts = model, store, backend, scratch
+            self._runners.append(ModelRunner(*parts, self.limits, limit, own, self._stream, team))
 
     def _restore(self) -> None:
         if (draft := self._stored_draft) is not None:

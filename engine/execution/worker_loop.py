@@ -14,15 +14,13 @@ import torch
 
 from rollout.engine.cache.spec import CacheGroups
 from rollout.engine.execution.inputs import Inputs
-from rollout.engine.execution.regions import Carver
-from rollout.engine.execution.stored import declare
 from rollout.engine.execution.worker import Worker
 from rollout.engine.fingerprint import fingerprint
 from rollout.engine.options import Options
 from rollout.engine.parallel.collectives import invitation
 from rollout.engine.parallel.group import TPGroup
 from rollout.engine.parallel.processes import start_workers
-from rollout.engine.parallel.shard import Shards
+from rollout.engine.parallel.shard import build_shard
 from rollout.engine.scheduling.scheduler import Limits
 from rollout.errors import ModelError
 from rollout.kernels.layout import Spans
@@ -44,7 +42,7 @@ def start_team(config: Any, devices: Sequence[torch.device]) -> TPGroup:
     """With this process as rank 0, and a new one for each other device."""
     if len(devices) == 1:
         return TPGroup()
-    Shards(declare(config, Carver(), torch.float32)[0], len(devices))  # Refuses before any starts.
+    build_shard(config, torch.float32, len(devices))  # Refuses before any starts.
     return team_of(0, len(devices), *start_workers(devices))
 
 

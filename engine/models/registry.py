@@ -4,8 +4,9 @@ from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any
 
+import torch
+
 from rollout import checks
-from rollout.engine.models.declaration import require_unset
 from rollout.engine.models.families import (
     gemma3,
     granitemoe,
@@ -18,10 +19,11 @@ from rollout.engine.models.families import (
     qwen3_moe,
 )
 from rollout.engine.models.layers import Decoder
+from rollout.engine.models.scope import Scope
+from rollout.engine.models.settings import require_unset
 from rollout.errors import ModelError
-from rollout.weights.store import WeightStore
 
-FAMILIES: Mapping[str, Callable[[Any, WeightStore], Decoder]] = MappingProxyType(
+FAMILIES: Mapping[str, Callable[[Scope], Decoder]] = MappingProxyType(
     {
         "gemma3_text": gemma3.build,
         "granitemoe": granitemoe.build,
@@ -48,14 +50,24 @@ def check_model_type(model_type: object) -> None:
         raise ModelError(f"model_type={model_type!r} is not supported; {', '.join(FAMILIES)} are")
 
 
-def build_model(config: Any, layout: WeightStore) -> Decoder:
+def build_model(config: Any, dtype: torch.dtype = torch.float32, tp_size: int = 1) -> Decoder:
+    """Checks the config, and returns the layers and their weights' specs. It allocates nothing."""
+    try:
+        _check_config(config)
+        with torch.device("cpu"):  # For RoPE's frequencies, whatever the caller's default is.
+            return FAMILIES[config.model_type](Scope(config, dtype, tp_size))
+    except ModelError:
+        raise
+    except Exception as error:
+        raise ModelError(f"the config has a missing or unusable setting: {error!r}") from error
+
+
+def _check_config(config: Any) -> None:
     check_model_type(config.model_type)
     if config.architectures and not any("ForCausalLM" in name for name in config.architectures):
         raise ModelError(f"architectures={config.architectures} has no causal language model")
-    settings = config.to_dict()
-    require_unset(settings, _MUST_BE_UNSET)
-    if settings.get("is_causal") is False:
+    require_unset(config, *_MUST_BE_UNSET)
+    if config.to_dict().get("is_causal") is False:
         raise ModelError("is_causal=False is not supported")
     for name in _SIZES:
         checks.integer(name, getattr(config, name), 1, ModelError)
-    return FAMILIES[config.model_type](config, layout)

@@ -1,105 +1,44 @@
-"""Which rows of each weight a rank holds.
+"""One rank's part of a model, and the tensor-parallel sizes that are refused.
 
 Every projection is cut by its outputs, and attention by its heads. So no sum is ever split, and
-each number is computed as one device would. The embedding, the head, routers and norms stay whole.
+each number is computed as one device would. Each `WeightSpec` says which rows a rank holds.
 """
 
-import numpy as np
-import torch
-from numpy.typing import NDArray
-from torch import Tensor
+from typing import Any
 
-from rollout.engine.execution.regions import Carver
-from rollout.engine.models.layers import Decoder, Linear, MoE, replaced
+import torch
+
+from rollout.engine.models.layers import Decoder
+from rollout.engine.models.registry import build_model
 from rollout.errors import ModelError
 from rollout.kernels.backend import backend_for
-from rollout.kernels.layout import Heads
-
-_Cut = tuple[tuple[int, int], ...]
-"""A weight's parts from the top down, each as (height, the number of pieces that it is cut in)."""
 
 
-class Shards:
-    def __init__(self, model: Decoder, size: int) -> None:
-        """`model` is whole, on the meta device. With fewer KV heads than ranks, ranks share one."""
-        self._model, self._size, heads = model, size, model.heads
-        _check_divisible(model, size)
-        self._heads = Heads(heads.query // size, max(heads.kv // size, 1), heads.dim)
-        self._cuts: dict[int, tuple[Tensor, _Cut]] = {}
-        self._rows: dict[tuple[_Cut, int], NDArray[np.int64]] = {}
-        kv = heads.kv * heads.dim, min(heads.kv, size)
-        for linear in model.linears:
-            self._cut_linear(linear, ((len(linear.weight), size),))
-        for block in model.blocks:
-            self._cut_linear(block.attention.qkv, ((heads.query * heads.dim, size), kv, kv))
-        for mixture in model.moe_layers:
-            self._cut_experts(mixture)
-
-    def rows(self, whole: Tensor, rank: int) -> NDArray[np.int64] | None:
-        """In ascending order, those of a stack of matrices counted through. None if it is whole."""
-        if id(whole) not in self._cuts:
-            return None
-        if (key := (self._cuts[id(whole)][1], rank)) not in self._rows:
-            top, runs = 0, []
-            for height, pieces in key[0]:
-                first = top + rank * pieces // self._size * (height // pieces)
-                runs.append(np.arange(first, first + height // pieces))
-                top += height
-            self._rows[key] = np.concatenate(runs)
-        return self._rows[key]
-
-    def declare(self, carver: Carver) -> tuple[Decoder, dict[int, Tensor]]:
-        """One rank's model, and its tensor for the id of each whole one."""
-        tensors: dict[int, Tensor] = {}
-
-        def own(whole: Tensor) -> Tensor:
-            if whole.is_meta and id(whole) not in tensors:  # The rest are no weights.
-                tensors[id(whole)] = carver.take(self._shape(whole), whole.dtype)
-            return tensors.get(id(whole), whole)
-
-        return replaced(replaced(self._model, Tensor, own), Heads, lambda _: self._heads), tensors
-
-    def check_cpu_products(self, rank: int) -> None:
-        """A BLAS library picks its kernel by shape, so a piece could be summed in another order."""
-        multiply, generator = backend_for(torch.device("cpu")).logits, torch.Generator()
-        weights = {each.shape: each for each, _ in self._cuts.values() if each.ndim > 1}
-        for whole in weights.values():
-            (height, depth), rows = whole.shape[-2:], self.rows(whole, rank)
-            assert rows is not None
-            both = torch.randn(1 + height, depth, generator=generator, dtype=torch.float32)
-            x, weight, rows = both[:1], both[1:], rows[rows < height]
-            if not torch.equal(multiply(x, weight)[:, rows], multiply(x, weight[rows])):
-                raise ModelError(
-                    f"with tensor_parallel={self._size} this CPU would change the bits of products "
-                    f"with a weight of {[height, depth]}; use another size"
-                )
-
-    def _cut_linear(self, linear: Linear, cut: _Cut) -> None:
-        for tensor in (linear.weight, linear.bias):
-            if tensor is not None:
-                self._cuts[id(tensor)] = tensor, cut
-
-    def _cut_experts(self, mixture: MoE) -> None:
-        every, hidden, inner = mixture.down.shape
-        self._cuts[id(mixture.gate_up)] = mixture.gate_up, ((inner, self._size),) * 2 * every
-        self._cuts[id(mixture.down)] = mixture.down, ((hidden, self._size),) * every
-
-    def _shape(self, whole: Tensor) -> tuple[int, ...]:
-        if (rows := self.rows(whole, 0)) is None:
-            return whole.shape
-        if whole.ndim == 3:
-            return len(whole), len(rows) // len(whole), whole.shape[2]
-        return len(rows), *whole.shape[1:]
-
-
-def _check_divisible(model: Decoder, size: int) -> None:
-    heads, problems = model.heads, []
-    if heads.query % size:
-        problems.append(f"the {heads.query} attention heads")
-    if heads.kv % size and size % heads.kv:
-        problems.append(f"the {heads.kv} KV heads")
-    widths = {("hidden_size", model.head.shape[1])}
+def build_shard(config: Any, dtype: torch.dtype, size: int) -> Decoder:
+    """With fewer KV heads than ranks, ranks share one."""
+    model, problems = build_model(config, dtype, size), []
+    if config.num_attention_heads % size:
+        problems.append(f"the {config.num_attention_heads} attention heads")
+    if (kv := config.num_key_value_heads) % size and size % kv:
+        problems.append(f"the {kv} KV heads")
+    widths = {("hidden_size", config.hidden_size)}
     widths |= {("intermediate_size", each.mlp.inner) for each in model.blocks}
     problems += [f"{name}={n} in multiples of 8" for name, n in sorted(widths) if n % (8 * size)]
-    if problems:
+    if problems and size > 1:
         raise ModelError(f"tensor_parallel={size} cannot share out {' or '.join(problems)}")
+    return model
+
+
+def check_cpu_products(model: Decoder, rank: int, size: int) -> None:
+    """A BLAS library picks its kernel by shape, so a shard could be summed in another order."""
+    multiply, generator = backend_for(torch.device("cpu")).logits, torch.Generator()
+    sharded = (each for each in model.specs if each.rank_shape(size) != each.shape)
+    for spec in {each.shape: each for each in sharded if len(each.shape) > 1}.values():
+        (height, depth), rows = spec.shape[-2:], spec.rank_rows(rank, size)
+        both = torch.randn(1 + height, depth, generator=generator, dtype=torch.float32)
+        x, weight = both[:1], both[1:]
+        if not torch.equal(multiply(x, weight)[:, rows], multiply(x, weight[rows])):
+            raise ModelError(
+                f"with tensor_parallel={size} this CPU would change the bits of products "
+                f"with a weight of {[height, depth]}; use another size"
+            )

@@ -1,38 +1,27 @@
-"""A layout whose tensors are spread over the ranks. Rank 0 writes and reads them as if whole."""
+"""Weights that are spread over the ranks. Rank 0 writes and reads them as if they were whole."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from rollout.engine.parallel.group import TPGroup
-from rollout.engine.parallel.shard import Shards
 from rollout.kernels.cuda.copies import upload
 from rollout.weights.entry import row_count
-from rollout.weights.low_rank import rows_of
-from rollout.weights.store import WeightStore
+from rollout.weights.spec import WeightSpec
+from rollout.weights.store import Allocate, WeightStore
 
 _BYTES_AT_ONCE = 64 << 20
 
 
 class ShardedStore(WeightStore):
-    """Its targets are the whole model's, on the meta device."""
-
-    def __init__(
-        self, outline: WeightStore, shards: Shards, tensors: Mapping[int, Tensor], team: TPGroup
-    ) -> None:
-        vars(self).update(vars(outline))
-        self._shards, self._tensors, self._team = shards, tensors, team
-
-    @property
-    def device(self) -> torch.device:
-        return next(iter(self._tensors.values())).device
+    def __init__(self, specs: Sequence[WeightSpec], allocate: Allocate, team: TPGroup) -> None:
+        super().__init__(specs, allocate, team.size)
+        self._team = team
 
     def write(self, name: str, first: int, rows: Tensor) -> None:
         for some in rows.split(max(_BYTES_AT_ONCE // rows[:1].nbytes, 1)):
-            sent = some.to(self.device, self.dtype).reshape(len(some), -1).contiguous()
+            sent = some.to(self._own(name)).reshape(len(some), -1).contiguous()
             self.spread(name, first, len(some), sent)
             first += len(some)
 
@@ -43,46 +32,37 @@ class ShardedStore(WeightStore):
             rows = self._team.broadcast(
                 own.new_empty(count, own.shape[1]) if rows is None else rows
             )
-            held, places = self._held(name, self._team.rank, slice(first, first + count))
-            own.index_copy_(0, places, rows.index_select(0, held))
+            held, local = self._held(name, self._team.rank, slice(first, first + count))
+            own.index_copy_(0, local, rows.index_select(0, held))
 
     def read(self, name: str) -> Tensor:
         """Each rank in turn sends its rows."""
-        own, shape, team = self._own(name), tuple(self.shape(name) or ()), self._team
-        if self._shards.rows(self._whole(name), 0) is None:
-            return own.view(shape)
+        (spec, part), own, team = self._parts[name], self._own(name), self._team
+        if self[spec].shape == spec.shape:
+            return super().read(name)
         with team.in_step("read", name):
-            whole = own.new_empty(row_count(shape), own.shape[1])
+            whole = own.new_empty(row_count(part.shape), own.shape[1])
             for rank in range(team.size):
-                held, places = self._held(name, rank, slice(None))
-                whole.index_copy_(0, held, team.broadcast(own.index_select(0, places), rank))
-        return whole.view(shape)
+                held, local = self._held(name, rank, slice(None))
+                whole.index_copy_(0, held, team.broadcast(own.index_select(0, local), rank))
+        return whole.view(part.shape)
 
     def wait_for_copies(self) -> None:
         with self._team.together("wait_for_copies"):
             super().wait_for_copies()
         self._team.check()
 
-    def _whole(self, name: str) -> Tensor:
-        view = self.view(name)
-        assert view is not None
-        return view if view._base is None else view._base
-
     def _own(self, name: str) -> Tensor:
-        own = self._tensors[id(self._whole(name))]
+        own = self[self._parts[name][0]]
         return own.view(row_count(own.shape), -1)
 
     def _held(self, name: str, rank: int, some: slice) -> tuple[Tensor, Tensor]:
-        """Which of some of this name's rows a rank holds, and where in its tensor."""
-        view = self.view(name)
-        assert view is not None
-        view = view[:, None] if view.ndim == 1 else view
-        place = view.shape, view.stride(), int(view.storage_offset())
-        places: NDArray[np.int64] = rows_of(*place).numpy()[some]
-        held = np.arange(len(places))
-        if (rows := self._shards.rows(self._whole(name), rank)) is not None:
-            found = np.minimum(np.searchsorted(rows, places), len(rows) - 1)
-            held = np.flatnonzero(rows[found] == places)
-            places = found[held]
-        first, second = upload(np.stack((held, places)), self.device)
+        """Which of some of this name's rows a rank holds, and at which rows of its own tensor."""
+        spec, part = self._parts[name]
+        rows = np.concatenate([np.arange(run.start, run.stop, run.step) for run in part.rows])
+        expert, row = np.divmod(rows[some], sum(section.rows for section in spec.shard))
+        own = spec.rank_rows(rank, self._team.size)
+        held = np.flatnonzero(np.isin(row, own))
+        local = expert[held] * len(own) + np.searchsorted(own, row[held])
+        first, second = upload(np.stack((held, local)), self.device)
         return first, second

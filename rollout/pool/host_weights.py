@@ -2,27 +2,25 @@
 so neither the trainer nor another replica has to be there when one is replaced."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rollout.engine.execution.regions import Carver, HostRegion
-from rollout.engine.execution.stored import declare
+from rollout.engine.execution.stored import host_store
 from rollout.engine.models.registry import build_model
 from rollout.kernels.cuda import driver
-from rollout.weights.store import WeightStore
+from rollout.weights.entry import row_count
+from rollout.weights.spec import Part, WeightSpec
 
 
 class HostWeights:
     def __init__(self, config: Any, dtype: torch.dtype) -> None:
-        sizer = Carver()
-        self.outline = declare(config, sizer, dtype)
+        self.model = build_model(config, dtype)
         with torch.inference_mode(False):  # The tensors outlive the caller's mode.
-            self._region = HostRegion(sizer.size)
-            carver = Carver(self._region)
-            self.store: WeightStore = _Contiguous(lambda shape: carver.take(shape, dtype))
-            build_model(config, self.store)
+            self._region, self.store = host_store([_stacked(each) for each in self.model.specs])
+            self._views = {name: self.store.read(name) for name in self.store.targets}
         self._pinned_for: torch.device | None = None
 
     def pin(self, device: torch.device) -> None:
@@ -33,8 +31,7 @@ class HostWeights:
         self._pinned_for = device
 
     def tensors(self, names: Collection[str] | None = None) -> dict[str, Tensor]:
-        targets = self.store.targets
-        return {name: each for name, each in targets.items() if names is None or name in names}
+        return {name: each for name, each in self._views.items() if names is None or name in names}
 
     def close(self) -> None:
         if self._pinned_for is not None:
@@ -43,11 +40,10 @@ class HostWeights:
         self._region.close()
 
 
-class _Contiguous(WeightStore):
-    """No kernel reads these tensors, so each can be one run of bytes, which copies fastest."""
-
-    def interleaved(self, even: str, odd: str, height: int, *rest: int) -> Tensor:
-        return self.stacked({even: height, odd: height}, *rest)
-
-    def interleaved_halves(self, name: str, height: int, width: int) -> Tensor:
-        return self.single(name, 2 * height, width)
+def _stacked(spec: WeightSpec) -> WeightSpec:
+    """No kernel reads this copy, so each part can be one run of bytes, which copies fastest."""
+    start, parts = 0, {}
+    for name, (shape, _) in spec.parts.items():
+        parts[name] = Part(shape, [range(start, start + row_count(shape))])
+        start += row_count(shape)
+    return replace(spec, parts=parts)

@@ -47,7 +47,7 @@ class Supervisor:
         self._spawn, self._options, self._blueprint = spawn, options, blueprint
         self._resources, self.adapters = resources, Adapters(options.engine["max_adapters"])
         self.loop, self._weights, self._broadcaster = loop, weights, broadcaster
-        self.store, self.outline = weights.store, weights.outline
+        self.store, self.model = weights.store, weights.model
         self._slots: dict[int, Handle] = {}
         self._keepers: list[threading.Thread] = []
         self._closing = threading.Event()

@@ -9,13 +9,14 @@ import torch
 from torch import nn
 
 from rollout import checks
-from rollout.engine.execution.stored import outline_of
+from rollout.engine.models.layers import Block
+from rollout.engine.models.registry import build_model
 from rollout.engine.options import is_fp8, resolve_dtype
 from rollout.errors import ModelError
 from rollout.train import forwards
 from rollout.train.arithmetic import Arithmetic
 from rollout.train.forwards import MARK, Aligned
-from rollout.train.fusion import Outline, check_adapters
+from rollout.train.fusion import ModuleWeights, check_adapters
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -43,7 +44,7 @@ def align(
     resolve_dtype(dtype, torch.device("cpu"))
     checks.choice("lora", lora, ("merged", "adapter"), ModelError)
     root = causal_lm_in(model)
-    decoder, layout = outline_of(root.config)
+    decoder = build_model(root.config)
     check_adapters(model)
     if not all(hasattr(root.model, name) for name in ("embed_tokens", "layers", "norm")):
         raise ModelError(f"a {type(root.model).__name__} is not the decoder that its config names")
@@ -51,26 +52,25 @@ def align(
         layers = len(root.model.layers)
         raise ModelError(f"the model has {layers} layers, but its config {len(decoder.blocks)}")
 
-    head = Outline.of(decoder.head, layout, "lm_head.")
-    norm = Outline.of(decoder.norm, layout, "model.norm.")
+    head, norm = ModuleWeights(decoder, "lm_head"), ModuleWeights(decoder, "model.norm")
     head.check(root.lm_head)
     norm.check(root.model.norm)
-    changes: list[tuple[Any, Callable[..., Any], Outline]] = [
-        (root, forwards.causal_lm, head),
-        (root.model, forwards.decoder, norm),
+    changes: list[tuple[Any, Callable[..., Any], ModuleWeights, Block | None]] = [
+        (root, forwards.causal_lm, head, None),
+        (root.model, forwards.decoder, norm, None),
     ]
-    for index, (module, block) in enumerate(zip(root.model.layers, decoder.blocks, strict=True)):
-        outline = Outline.of(block, layout, f"model.layers.{index}.")
-        outline.check(module)
-        changes.append((_unwrapped(module), forwards.block, outline))
+    for index, module in enumerate(root.model.layers):
+        weights = ModuleWeights(decoder, f"model.layers.{index}")
+        weights.check(module)
+        changes.append((_unwrapped(module), forwards.block, weights, decoder.blocks[index]))
     _warn_of_dropout(root)
 
     arithmetic = Arithmetic(
         decoder, dtype, vocab_limit, fp8=is_fp8(kv_dtype), merges=lora == "merged"
     )
     unalign(root)
-    for module, forward, outline in changes:
-        setattr(module, MARK, Aligned(arithmetic, outline, vars(module).get("forward")))
+    for module, forward, weights, block in changes:
+        setattr(module, MARK, Aligned(arithmetic, weights, block, vars(module).get("forward")))
         module.forward = MethodType(torch.compiler.disable(forward), module)
     return model
 

@@ -17,7 +17,6 @@ class Arithmetic:
     def __init__(
         self, model: Decoder, dtype: object, vocab_limit: object, *, fp8: bool, merges: bool
     ) -> None:
-        """`model` is on the meta device."""
         self.model, self._dtype = model, dtype
         self.merges, self._fp8 = merges, fp8
         self.vocab_limit = check_vocab_limit(vocab_limit, model.vocab_size)
@@ -44,5 +43,5 @@ class Arithmetic:
             with torch.inference_mode(False):  # It is kept, and a later call may need gradients.
                 self._tables[device] = self.model.rope_tables(2 ** longest.bit_length()).to(device)
         return PackedAttention(
-            lengths, self.model.heads, self._tables[device], self.backend(device), fp8=self._fp8
+            lengths, self.model, self._tables[device], self.backend(device), fp8=self._fp8
         )

@@ -1,26 +1,16 @@
 """Attention over packed sequences: the engine's kernels forward, and torch's backward."""
 
-from typing import NamedTuple
-
 import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+from rollout.engine.models.layers import Attention, Decoder
 from rollout.kernels.backend import Backend
 from rollout.kernels.cpu.fp8 import through_fp8
 from rollout.kernels.cuda.copies import upload
-from rollout.kernels.layout import PAGE, HeadNorm, Heads, LayerCache, Spans, unroll
-
-
-class Settings(NamedTuple):
-    """A layer without its weights, which must not be kept for the backward pass."""
-
-    window: int | None
-    rotary: int
-    eps: float = 0.0
-    offset: float = 0.0
+from rollout.kernels.layout import PAGE, LayerCache, Spans, unroll
 
 
 class PackedAttention:
@@ -29,13 +19,14 @@ class PackedAttention:
     def __init__(
         self,
         lengths: NDArray[np.int64],
-        heads: Heads,
+        model: Decoder,
         rope_tables: Tensor,
         backend: Backend,
         *,
         fp8: bool,
     ) -> None:
-        self._backend, self._heads, self._tables = backend, heads, rope_tables
+        self._backend, self._heads = backend, model.heads
+        self._tables = dict(zip(model.ropes, rope_tables, strict=True))
         self._lengths, self._fp8 = lengths.tolist(), fp8
         device, tiles = rope_tables.device, -(-lengths // PAGE)
         block_table = ((np.cumsum(tiles) - tiles)[:, None] + np.arange(tiles.max())).astype(
@@ -50,31 +41,31 @@ class PackedAttention:
         self._offsets = upload(np.append(0, np.cumsum(lengths)).astype(np.int32), device)
 
         spans = Spans(np.zeros_like(lengths), lengths, block_table[None])
-        words = backend.workspace_words(heads, spans.leading_singles, 1, 1)
+        words = backend.workspace_words(model.heads, spans.leading_singles, 1, 1)
         workspace = torch.empty(words, dtype=torch.int32, device=device)
-        self._attend = backend.plan_attention(spans, heads, workspace, 1)
+        self._attend = backend.plan_attention(spans, model.heads, workspace, 1)
 
-    def kernel(self, layer: Settings, qkv: Tensor, *gains: Tensor) -> Tensor:
-        """Goes through a KV pool that lasts for this call. `gains` are the head norm's, if any."""
+    def kernel(self, layer: Attention, qkv: Tensor, *gains: Tensor) -> Tensor:
+        """Goes through a KV pool that lasts for this call. `gains` are those of `qk_norms`."""
         shape = (2, self._pages, self._heads.kv, PAGE, self._heads.dim)
         keys, values = qkv.new_empty(shape, dtype=self._backend.kv_dtype(qkv.dtype, fp8=self._fp8))
         scales = qkv.new_empty(self._pages, self._heads.kv, 2, PAGE) if self._fp8 else None
         cache = LayerCache(keys, values, scales)
-        norm = HeadNorm(gains[0], gains[1], layer.eps, layer.offset) if gains else None
+        norm = layer.head_norm(*gains)
         queries = self._backend.rotate_and_store(
-            qkv, self._tables[layer.rotary], self._positions, self._slot_mapping, cache, norm
+            qkv, self._tables[layer.rope], self._positions, self._slot_mapping, cache, norm
         )
         out = queries.new_empty(queries.shape)
         self._attend(queries, cache, layer.window, out)
         return out
 
-    def formula(self, layer: Settings, qkv: Tensor, *gains: Tensor) -> Tensor:
-        heads, window, table = self._heads, layer.window, self._tables[layer.rotary]
+    def formula(self, layer: Attention, qkv: Tensor, *gains: Tensor) -> Tensor:
+        heads, window, table = self._heads, layer.window, self._tables[layer.rope]
         counts = [heads.query, heads.kv, heads.kv]
         queries, keys, values = qkv.view(len(qkv), -1, heads.dim).split(counts, 1)
-        if gains:
-            queries = F.rms_norm(queries, [heads.dim], gains[0] + layer.offset, layer.eps)
-            keys = F.rms_norm(keys, [heads.dim], gains[1] + layer.offset, layer.eps)
+        if norm := layer.head_norm(*gains):
+            queries = F.rms_norm(queries, [heads.dim], norm.query + norm.offset, norm.eps)
+            keys = F.rms_norm(keys, [heads.dim], norm.key + norm.offset, norm.eps)
         cos, sin = table[self._positions, None].to(qkv.dtype).chunk(2, -1)
         cos, sin = torch.cat((cos, cos), -1), torch.cat((-sin, sin), -1)
         queries, keys = (

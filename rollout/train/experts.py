@@ -39,7 +39,7 @@ def checked_experts(given: Iterable[Any], lengths: list[int], model: Decoder) ->
             f"experts must be a list, with an array for each of {len(lengths)} completions"
         )
     arrays = [np.asarray(each.cpu() if isinstance(each, Tensor) else each) for each in given]
-    num_experts = len(moe_layers[0].router)
+    num_experts = moe_layers[0].num_experts
     for index, (array, length) in enumerate(zip(arrays, lengths, strict=True)):
         shape = [length, len(moe_layers), moe_layers[0].top_k]
         if list(array.shape) != shape or array.dtype.kind not in "iu":

@@ -15,13 +15,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from rollout.engine.models.layers import scaled
+from rollout.engine.models.layers import Block
+from rollout.engine.models.layers.decoder import scaled
 from rollout.errors import ModelError, RequestError
 from rollout.kernels.cuda.copies import upload
 from rollout.train.arguments import check_arguments, check_boundaries
 from rollout.train.arithmetic import Arithmetic
 from rollout.train.forward_context import TrainingContext, as_on_the_engine
-from rollout.train.fusion import Outline, embedding_table
+from rollout.train.fusion import ModuleWeights, Unfused, embedding_table
 from rollout.train.head import Scored, logprobs_and_entropy
 from rollout.train.packing import find_sequences
 
@@ -33,7 +34,8 @@ class Aligned:
     """What each aligned module holds under the name `MARK`."""
 
     arithmetic: Arithmetic
-    outline: Outline  # Of the block; of the decoder's last norm; of the whole model's head.
+    weights: ModuleWeights  # The block's; the decoder's last norm's; the whole model's head's.
+    block: Block | None
     replaced: Any  # The `forward` that the instance had of its own, if any.
 
 
@@ -102,14 +104,18 @@ def decoder(
     check_boundaries(options, lengths)
     real = upload(indices, device) if len(indices) < rows * length else None
     hidden = embedded.flatten(0, 1) if real is None else embedded.flatten(0, 1)[real]
-    arithmetic, routing = aligned.arithmetic, None if experts is None else upload(experts, device)
+    arithmetic, routing = aligned.arithmetic, None
+    if experts is not None:
+        routing = dict(zip(arithmetic.model.moe_layers, upload(experts, device), strict=True))
     with as_on_the_engine(device):
         backend, attention = arithmetic.backend(device), arithmetic.attention(lengths, device)
-    step, hidden = TrainingContext(backend, attention, routing), hidden.to(arithmetic.dtype(device))
+    # FSDP casts the tensors in a dataclass that a layer is given, but not those in a `partial`.
+    context = partial(TrainingContext, backend, attention=attention, experts=routing)
+    hidden = hidden.to(arithmetic.dtype(device))
     if inputs_embeds is None or not has_factor:
         hidden = arithmetic.model.scaled_embeddings(hidden)
     for layer in self.layers:
-        hidden = layer(hidden, step=step, stored=_adapter_dtypes(layer))
+        hidden = layer(hidden, context=context, stored=_adapter_dtypes(layer))
     hidden = _call_as(self.norm, _norm, aligned, hidden)
     if real is not None:
         hidden = hidden.new_zeros(rows * length, width).index_copy(0, real, hidden)
@@ -117,9 +123,10 @@ def decoder(
     return output.to_tuple() if as_tuple else output
 
 
-def block(self: Any, hidden: Tensor, *, step: TrainingContext, stored: set[str]) -> Tensor:
+def block(self: Any, hidden: Tensor, *, context: Callable[..., Any], stored: set[str]) -> Tensor:
     """`stored` is what `_adapter_dtypes` gave before the module's hooks ran."""
-    if getattr(self, MARK).arithmetic.merges and stored != _adapter_dtypes(self):
+    aligned = getattr(self, MARK)
+    if aligned.arithmetic.merges and stored != _adapter_dtypes(self):
         warnings.warn(
             "mixed precision rounds this LoRA adapter before it is merged, and the engine merges "
             "it unrounded, so their logprobs differ; store the model in that precision instead",
@@ -128,8 +135,8 @@ def block(self: Any, hidden: Tensor, *, step: TrainingContext, stored: set[str])
 
     def run(hidden: Tensor) -> Tensor:
         with as_on_the_engine(hidden.device):
-            layer, rows = _inputs(self, getattr(self, MARK), hidden)
-            return torch.add(*layer(rows, None, step))
+            weights, rows = _inputs(self, aligned, hidden)
+            return torch.add(*aligned.block(rows, None, context(weights)))
 
     # Earlier releases of transformers checkpoint in `__call__`, and later ones in the `forward`
     # that this one stands in for.
@@ -165,33 +172,33 @@ def _embed(module: Any, aligned: Aligned, ids: Tensor) -> Tensor:
 
 def _norm(module: Any, aligned: Aligned, hidden: Tensor) -> Tensor:
     with as_on_the_engine(hidden.device):
-        layer, rows = _inputs(module, aligned, hidden)
-        return TrainingContext(aligned.arithmetic.backend(rows.device)).add_rms_norm(
-            rows, None, layer
-        )[0]
+        weights, rows = _inputs(module, aligned, hidden)
+        context = TrainingContext(aligned.arithmetic.backend(rows.device), weights)
+        return context.add_rms_norm(rows, None, aligned.arithmetic.model.norm)[0]
 
 
 def _head(module: Any, aligned: Aligned, hidden: Tensor, scored: Scored | None) -> Any:
     with as_on_the_engine(hidden.device):
-        backend = aligned.arithmetic.backend(hidden.device)
-        weight, rows = _inputs(module, aligned, hidden)
+        backend, head = aligned.arithmetic.backend(hidden.device), aligned.arithmetic.model.head
+        weights, rows = _inputs(module, aligned, hidden)
         limit = aligned.arithmetic.vocab_limit
         if scored is not None:
-            return logprobs_and_entropy(backend, scored, limit, rows, weight)
-        logits = TrainingContext(backend).logits(rows, weight)
+            (parameter,) = weights[head.name].parameters
+            return logprobs_and_entropy(backend, scored, limit, rows, head, parameter)
+        logits = TrainingContext(backend, weights).logits(rows, head)
         if limit is not None:
             is_padding = torch.arange(logits.shape[1], device=logits.device) >= limit
             logits = logits.masked_fill(is_padding, -torch.inf)
         return logits.unflatten(0, hidden.shape[:-1])
 
 
-def _inputs(module: Any, aligned: Aligned, hidden: Tensor) -> tuple[Any, Tensor]:
-    """The module's layer, and `hidden` as rows that the kernels take."""
+def _inputs(module: Any, aligned: Aligned, hidden: Tensor) -> tuple[dict[str, Unfused], Tensor]:
+    """The module's weights, and `hidden` as rows that the kernels take."""
     dtype = aligned.arithmetic.dtype(hidden.device)
     if hidden.dtype not in (dtype, torch.float32):
         raise ModelError(
-            f"the model is aligned for {dtype}, but {aligned.outline.prefix[:-1]} was given "
+            f"the model is aligned for {dtype}, but {aligned.weights.name} was given "
             f"{hidden.dtype}; let mixed precision, train.align and the Engine have one dtype"
         )
     rows = hidden.flatten(0, -2).to(dtype).contiguous()
-    return aligned.outline.bind(module, rows, merge=aligned.arithmetic.merges), rows
+    return aligned.weights.bind(module, rows, merge=aligned.arithmetic.merges), rows

@@ -2,21 +2,20 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cached_property, partial
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from rollout.engine.models.layers import replaced
+from rollout.engine.models.layers import Decoder
 from rollout.errors import ModelError, WeightError
-from rollout.weights.entry import is_sharded, name_list
+from rollout.weights.entry import as_rows, is_sharded, name_list
 from rollout.weights.lora import Lora, module_lora
-from rollout.weights.low_rank import joined_factors, rows_of
+from rollout.weights.low_rank import joined_factors
 from rollout.weights.modules import module_entries
 from rollout.weights.peft_settings import applied_adapters, check_live_settings, is_peft_layer
-from rollout.weights.store import WeightStore
+from rollout.weights.spec import WeightSpec
 
 
 def check_adapters(model: nn.Module) -> None:
@@ -37,131 +36,71 @@ def embedding_table(module: nn.Module, *, merge: bool) -> Tensor:
     return entries[0].load()
 
 
-class Place(NamedTuple):
-    """Where a parameter lies in a fused tensor, as `as_strided` takes it."""
-
-    size: tuple[int, ...]
-    stride: tuple[int, ...]
-    offset: int
-    shape: tuple[int, ...]  # The parameter's own.
-
-
-@dataclass(frozen=True)
-class Fusion:
-    shape: tuple[int, ...]
-    places: Mapping[str, Place]  # By the parameter's name within its module.
-
-    def join(self, parts: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-        """Rounds as `Engine.update_weights` does."""
-        first = parts[0]
-        is_whole = [each.size for each in self.places.values()] == [self.shape]
-        if (
-            is_whole
-            and first.is_contiguous()
-            and first.data_ptr() % 16 == 0
-            and first.dtype == dtype
-        ):
-            return first
-        whole = first.new_empty(self.shape, dtype=dtype)
-        for view, part in zip(self._views(whole), parts, strict=True):
-            view.copy_(part.reshape(view.shape))
-        return whole
-
-    def factors(self, lora: Lora, dtype: torch.dtype) -> tuple[Tensor, Tensor] | None:
-        """An adapter's (down, up) for this tensor, as `Engine.load_adapter` joins them."""
-        parts = [
-            (rows_of(place.size, place.stride, place.offset), factors)
-            for name, place in self.places.items()
-            for factors in lora.get(name, ())
-        ]
-        return joined_factors(parts, self.shape[0], dtype) if parts else None
-
-    def split(self, whole: Tensor) -> list[Tensor]:
-        pairs = zip(self._views(whole), self.places.values(), strict=True)
-        return [view.reshape(place.shape) for view, place in pairs]
-
-    def _views(self, whole: Tensor) -> list[Tensor]:
-        start, places = int(whole.storage_offset()), self.places.values()
-        return [whole.as_strided(each.size, each.stride, start + each.offset) for each in places]
+def fuse(spec: WeightSpec, parameters: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+    """One parameter for each of the spec's parts. It rounds as `Engine.update_weights` does."""
+    first, is_one_run = parameters[0], sum(len(part.rows) for part in spec.parts.values()) == 1
+    if is_one_run and first.is_contiguous() and first.data_ptr() % 16 == 0 and first.dtype == dtype:
+        return first
+    whole = first.new_empty(spec.shape, dtype=dtype)
+    for part, parameter in zip(spec.parts.values(), parameters, strict=True):
+        part.write(whole, as_rows(parameter))
+    return whole
 
 
-class Weight(NamedTuple):
-    """Stands where a layer expects a tensor. An operation joins the parts when it needs them, and
-    again in its backward pass, so no copy outlives the layer and FSDP can free what it gathered."""
+def split(spec: WeightSpec, gradient: Tensor) -> list[Tensor]:
+    return [part.read(gradient) for part in spec.parts.values()]
 
-    fusion: Fusion
-    parts: tuple[Tensor, ...]
+
+class Unfused(NamedTuple):
+    """The parameters of one weight. An operation fuses them when it needs them, and again in its
+    backward pass, so no copy outlives the layer and FSDP can free what it gathered."""
+
+    parameters: list[Tensor]
     factors: tuple[Tensor, Tensor] | None  # Of an adapter that is not merged.
 
 
-@dataclass(frozen=True)
-class Outline:
-    """One of the engine's layers, with a `Fusion` in place of each tensor."""
+class ModuleWeights:
+    """The engine's weights whose parameters lie in one of transformers' modules."""
 
-    prefix: str
-    layer: Any
-    shapes: Mapping[str, tuple[int, ...]]
-
-    @classmethod
-    def of(cls, layer: Any, layout: WeightStore, prefix: str) -> "Outline":
-        """`layer` holds `layout`'s tensors, and their names start with `prefix`."""
-        names = [n for n in (*layout.targets, *layout.ties, *layout.fused) if n.startswith(prefix)]
-        parts = {part for name in names if name in layout.fused for part in layout.covered(name)}
-        own = {name.removeprefix(prefix): name for name in names if name not in parts}
-        views: dict[str, Any] = {name: layout.view(full) for name, full in own.items()}
-        shapes = {name: tuple(layout.shape(full) or ()) for name, full in own.items()}
-
-        def fusion(whole: Tensor) -> Fusion:
-            places = {
-                name: Place(
-                    tuple(view.shape), view.stride(), int(view.storage_offset()), shapes[name]
-                )
-                for name, view in views.items()
-                if view is whole or view._base is whole
-            }
-            return Fusion(tuple(whole.shape), places)
-
-        return cls(prefix, replaced(layer, Tensor, fusion), shapes)
-
-    @cached_property
-    def adaptable(self) -> set[str]:
-        linears = getattr(self.layer, "linears", ())
-        return {name for each in linears for name in each.weight.places}
+    def __init__(self, model: Decoder, name: str) -> None:
+        self.name, self._prefix = name, f"{name}."
+        self._specs = [each for each in model.specs if each.name.startswith(self._prefix)]
+        self._shapes = {n: part.shape for each in self._specs for n, part in each.parts.items()}
+        linears = (each.weight for each in model.linears)
+        self._adaptable = {n for each in linears for n in each.parts if n in self._shapes}
 
     def check(self, module: nn.Module) -> None:
         """A module that is not yet materialised is checked when it first runs."""
         if not any(each.is_meta for each in module.parameters()):
             with _as_model_error():
-                self._require_shapes({each.name: each.shape for each in module_entries(module)})
+                entries = module_entries(module)
+            self._require_shapes({self._prefix + each.name: each.shape for each in entries})
 
-    def bind(self, module: nn.Module, like: Tensor, *, merge: bool) -> Any:
-        """The layer with a `Weight` for each tensor, from the module's parameters as they are now.
+    def bind(self, module: nn.Module, like: Tensor, *, merge: bool) -> dict[str, Unfused]:
+        """By each weight's name, the module's parameters as they are now.
 
         A LoRA adapter is merged in as `Engine.update_weights` merges it, or else kept apart.
         """
-        read, device = partial(_gathered, self.prefix[:-1]), like.device
+        read, prefix = partial(_gathered, self.name), self._prefix
         with _as_model_error():
-            tensors = {each.name: each.load() for each in module_entries(module, read, merge=merge)}
-            lora = Lora() if merge else module_lora(module, read)
-        if others := lora.keys() - self.adaptable:
-            raise ModelError(
-                f"only a merged adapter can change {name_list(self.prefix + n for n in others)}"
-            )
+            tensors = {prefix + e.name: e.load() for e in module_entries(module, read, merge=merge)}
+            adapted = () if merge else module_lora(module, read).items()
+        lora = Lora((prefix + name, factors) for name, factors in adapted)
+        if others := lora.keys() - self._adaptable:
+            raise ModelError(f"only a merged adapter can change {name_list(others)}")
         self._require_shapes({name: tuple(each.shape) for name, each in tensors.items()})
-        if elsewhere := {each.device for each in tensors.values()} - {device}:
+        if elsewhere := {each.device for each in tensors.values()} - {like.device}:
             raise ModelError(
-                f"{self.prefix[:-1]} is on {elsewhere.pop()} and its input on {device}; "
+                f"{self.name} is on {elsewhere.pop()} and its input on {like.device}; "
                 "an aligned model runs on one device"
             )
-
-        def weight(fusion: Fusion) -> Weight:
-            parts = tuple(tensors[name] for name in fusion.places)
-            return Weight(fusion, parts, fusion.factors(lora, like.dtype))
-
-        return replaced(self.layer, Fusion, weight)
+        return {
+            s.name: Unfused([tensors[n] for n in s.parts], joined_factors(s, lora, like.dtype))
+            for s in self._specs
+        }
 
     def _require_shapes(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
-        if odd := {self.prefix + name for name, _ in shapes.items() ^ self.shapes.items()}:
+        if odd := {name for name, _ in shapes.items() ^ self._shapes.items()}:
             raise ModelError(
                 f"an aligned model needs the parameters that its config describes, but these are "
                 f"missing, unknown or of another shape: {name_list(odd)}"

@@ -9,24 +9,25 @@ from torch.autograd import Function
 from torch.autograd.function import once_differentiable
 
 from rollout.kernels.backend import Backend
-from rollout.train.fusion import Fusion
+from rollout.train.fusion import fuse, split
+from rollout.weights.spec import WeightSpec
 
 
-class Join(Function):
+class Fuse(Function):
     """For the small tensors, whose fused copy may as well be kept."""
 
     @staticmethod
-    def forward(ctx: Any, fusion: Fusion, dtype: torch.dtype, *parts: Tensor) -> Tensor:
-        ctx.fusion = fusion
-        return fusion.join(parts, dtype).clone()
+    def forward(ctx: Any, spec: WeightSpec, dtype: torch.dtype, *parts: Tensor) -> Tensor:
+        ctx.spec = spec
+        return fuse(spec, parts, dtype).clone()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        return None, None, *ctx.fusion.split(gradient.contiguous())
+        return None, None, *split(ctx.spec, gradient.contiguous())
 
 
 class Gemm(Function):
-    """`multiply(x, weight, bias)`, where the weight is `parts` joined."""
+    """`multiply(x, weight, bias)`, where the weight is `parts` fused."""
 
     @staticmethod
     def forward(
@@ -34,24 +35,20 @@ class Gemm(Function):
         multiply: Callable[[Tensor, Tensor, Tensor | None], Tensor],
         x: Tensor,
         bias: Tensor | None,
-        fusion: Fusion,
+        spec: WeightSpec,
         *parts: Tensor,
     ) -> Tensor:
-        ctx.fusion, ctx.dtype = fusion, x.dtype
+        ctx.spec, ctx.dtype = spec, x.dtype
         ctx.save_for_backward(x if any(ctx.needs_input_grad[4:]) else None, *parts)
-        return multiply(x, fusion.join(parts, x.dtype), bias)
+        return multiply(x, fuse(spec, parts, x.dtype), bias)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        (x, *parts), fusion, wanted = (
-            ctx.saved_tensors,
-            ctx.fusion,
-            ctx.needs_input_grad,
-        )
+        (x, *parts), spec, wanted = ctx.saved_tensors, ctx.spec, ctx.needs_input_grad
         gradient = gradient.to(ctx.dtype)
-        of_x = gradient @ fusion.join(parts, ctx.dtype) if wanted[1] else None
-        of_parts = [None] * len(parts) if x is None else fusion.split(gradient.T @ x)
+        of_x = gradient @ fuse(spec, parts, ctx.dtype) if wanted[1] else None
+        of_parts = [None] * len(parts) if x is None else split(spec, gradient.T @ x)
         return None, of_x, gradient.sum(0) if wanted[2] else None, None, *of_parts
 
 

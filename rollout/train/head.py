@@ -15,7 +15,8 @@ from rollout.kernels.cuda.copies import upload
 from rollout.sampling.logprobs import head_logits, logit_scale, report
 from rollout.sampling.mask import Mask, apply_mask
 from rollout.sampling.params import ScoringParams
-from rollout.train.fusion import Fusion, Weight
+from rollout.train.fusion import fuse
+from rollout.weights.spec import WeightSpec
 
 
 @dataclass(frozen=True)
@@ -42,11 +43,16 @@ def _blocks(hidden: Tensor) -> list[slice]:
 
 
 def logprobs_and_entropy(
-    backend: Backend, scored: Scored, vocab_limit: int | None, hidden: Tensor, weight: Weight
+    backend: Backend,
+    scored: Scored,
+    limit: int | None,
+    hidden: Tensor,
+    spec: WeightSpec,
+    head: Tensor,
 ) -> tuple[Tensor, Tensor]:
     def run(wanted: Scored) -> Any:
         apply: Any = Head.apply
-        return apply(backend, wanted, vocab_limit, hidden, weight.fusion, *weight.parts)
+        return apply(backend, wanted, limit, hidden, spec, head)
 
     logprobs, entropy = run(scored)
     if scored.params.entropy and scored.mask is not None and not scored.masks_entropy:
@@ -64,15 +70,15 @@ class Head(Function):
         scored: Scored,
         vocab_limit: int | None,
         hidden: Tensor,
-        fusion: Fusion,
+        spec: WeightSpec,
         part: Tensor,
     ) -> tuple[Tensor, Tensor]:
         params, targets = scored.params, upload(scored.targets, hidden.device)
-        ctx.backend, ctx.fusion = backend, fusion
+        ctx.backend, ctx.spec = backend, spec
         ctx.mask, ctx.vocab_limit = scored.mask, vocab_limit
         ctx.scale = logit_scale(params.temperature)
         ctx.set_materialize_grads(False)
-        weight = fusion.join([part], hidden.dtype)
+        weight = fuse(spec, [part], hidden.dtype)
         logprobs = torch.zeros_like(targets, dtype=torch.float32)
         entropy = torch.zeros_like(logprobs)
         for rows in _blocks(hidden):
@@ -89,7 +95,7 @@ class Head(Function):
     @once_differentiable
     def backward(ctx: Any, of_logprobs: Tensor | None, of_entropy: Tensor | None) -> Any:
         (targets, hidden, part, entropy), scale = ctx.saved_tensors, ctx.scale
-        weight = ctx.fusion.join([part], hidden.dtype)
+        weight = fuse(ctx.spec, [part], hidden.dtype)
         of_logprobs = torch.zeros_like(entropy) if of_logprobs is None else of_logprobs
         of_hidden = torch.empty_like(hidden)
         is_trained = ctx.needs_input_grad[5]

@@ -91,8 +91,8 @@ def score(
     if MARK not in vars(root):
         raise ModelError("the model is not aligned: call train.align(model) first")
     check_adapters(model)  # One may have been added since.
-    outline = getattr(root, MARK).arithmetic.model
-    vocabulary = Vocabulary(outline.vocab_size, None)
+    decoder = getattr(root, MARK).arithmetic.model
+    vocabulary = Vocabulary(decoder.vocab_size, None)
     pairs = _checked_pairs(prompts, completions, vocabulary)
     mask = None if masks is None else checked_masks(masks, [each for _, each in pairs], vocabulary)
     if not pairs:
@@ -110,7 +110,7 @@ def score(
         input_ids=torch.from_numpy(np.concatenate(inputs)[None]).to(device, torch.int64),
         position_ids=torch.from_numpy(unroll(lengths)[1][None]),
         scored=scored,
-        experts=None if experts is None else checked_experts(experts, lengths.tolist(), outline),
+        experts=None if experts is None else checked_experts(experts, lengths.tolist(), decoder),
     )
     return list(logprobs.split(counts)), list(entropies.split(counts))
 

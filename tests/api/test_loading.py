@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM
 
 import rollout
 from rollout import EnginePool, ModelError, WeightError, train
+from rollout.engine.models.registry import build_model
 from rollout.loading import checkpoint_folder, find_model, load_draft
 from rollout.weights.checkpoint import shards
 from tests.tiny import EOS, SMOL, fresh_probe, open_engine, tiny_config, tiny_model, tiny_tokenizer
@@ -128,9 +129,8 @@ def test_a_folder_with_only_tekken_json_brings_its_tokenizer(tmp_path):
     tiny_config("mistral").save_pretrained(tmp_path)
     policy = find_model(tmp_path, None, needs_weights=False)
     assert policy.tokenizer.encode("Hello") == [1, 22177]
-    assert (
-        load_draft(tmp_path, policy, torch.float32, is_random=True).config.model_type == "mistral"
-    )
+    draft = load_draft(tmp_path, policy, torch.float32, is_random=True)
+    assert draft.model.specs == build_model(tiny_config("mistral")).specs
 
 
 def test_without_the_package_that_a_file_needs(w0, tmp_path, monkeypatch):

@@ -92,6 +92,8 @@ def test_a_config_as_transformers_4_wrote_it(tmp_path, key):
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
         ({"is_causal": False}, "is_causal"),
         ({"model_type": "gemma3_text", "final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ({"model_type": "qwen3_moe", "moe_intermediate_size": 0}, "unusable setting.*experts"),
+        ({"model_type": "qwen3_moe", "moe_intermediate_size": -8}, "unusable setting.*experts"),
     ],
 )
 def test_an_unsupported_setting_is_refused_by_name(tmp_path, changes, named):

@@ -1,22 +1,20 @@
-"""GraniteMoe: a mixture of experts in every layer, and four constant factors."""
+"""GraniteMoe: an MoE in every layer, and four constant factors."""
 
-from typing import Any
-
-from rollout.engine.models.declaration import Experts, Traits, declare_decoder
-from rollout.engine.models.layers import Decoder
-from rollout.weights.store import WeightStore
+from rollout.engine.models.layers import Attention, Block, Decoder, MoE, RMSNorm
+from rollout.engine.models.scope import Scope
 
 
-def build(config: Any, layout: WeightStore) -> Decoder:
-    layers = range(config.num_hidden_layers)
-    traits = Traits(
-        windows=[None] * len(layers),
-        qkv_bias=config.attention_bias,
-        output_bias=config.attention_bias,
-        experts=Experts(config.num_local_experts, config.intermediate_size, layers),
-        embedding_scale=config.embedding_multiplier,
-        score_scale=config.attention_multiplier,
+def build(model: Scope) -> Decoder:
+    multiplier, divisor = model.config.embedding_multiplier, model.config.logits_scaling
+    return Decoder(model, _block, embedding_scale=multiplier, logit_scale=1 / divisor)
+
+
+def _block(layer: Scope, index: int) -> Block:
+    config, scaling = layer.config, layer.config.attention_multiplier
+    return Block(
+        RMSNorm(layer / "input_layernorm"),
+        Attention(layer / "self_attn", index, bias=config.attention_bias, scaling=scaling),
+        RMSNorm(layer / "post_attention_layernorm"),
+        MoE(layer / "mlp", config.num_local_experts, config.intermediate_size),
         residual_scale=config.residual_multiplier,
-        logit_scale=1 / config.logits_scaling,
     )
-    return declare_decoder(config, layout, traits)

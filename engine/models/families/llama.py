@@ -1,17 +1,17 @@
 """Llama, and the models that use its architecture, such as SmolLM2."""
 
-from typing import Any
-
-from rollout.engine.models.declaration import Traits, declare_decoder
-from rollout.engine.models.layers import Decoder
-from rollout.weights.store import WeightStore
+from rollout.engine.models.layers import Attention, Block, Decoder, GatedMLP, RMSNorm
+from rollout.engine.models.scope import Scope
 
 
-def build(config: Any, layout: WeightStore) -> Decoder:
-    traits = Traits(
-        windows=[None] * config.num_hidden_layers,
-        qkv_bias=config.attention_bias,
-        output_bias=config.attention_bias,
-        mlp_bias=config.mlp_bias,
+def build(model: Scope) -> Decoder:
+    return Decoder(model, _block)
+
+
+def _block(layer: Scope, index: int) -> Block:
+    return Block(
+        RMSNorm(layer / "input_layernorm"),
+        Attention(layer / "self_attn", index, bias=layer.config.attention_bias),
+        RMSNorm(layer / "post_attention_layernorm"),
+        GatedMLP(layer / "mlp", bias=layer.config.mlp_bias),
     )
-    return declare_decoder(config, layout, traits)

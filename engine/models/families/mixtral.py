@@ -1,14 +1,17 @@
-"""Mixtral: Mistral with a mixture of experts in every layer."""
+"""Mixtral: Mistral with an MoE in every layer."""
 
-from typing import Any
-
-from rollout.engine.models.declaration import Experts, Traits, declare_decoder
-from rollout.engine.models.layers import Decoder
-from rollout.weights.store import WeightStore
+from rollout.engine.models.layers import Attention, Block, Decoder, MoE, RMSNorm
+from rollout.engine.models.scope import Scope
 
 
-def build(config: Any, layout: WeightStore) -> Decoder:
-    layers = range(config.num_hidden_layers)
-    experts = Experts(config.num_local_experts, config.intermediate_size, layers)
-    traits = Traits(windows=[config.sliding_window] * len(layers), experts=experts)
-    return declare_decoder(config, layout, traits)
+def build(model: Scope) -> Decoder:
+    return Decoder(model, _block)
+
+
+def _block(layer: Scope, index: int) -> Block:
+    return Block(
+        RMSNorm(layer / "input_layernorm"),
+        Attention(layer / "self_attn", index, layer.config.sliding_window),
+        RMSNorm(layer / "post_attention_layernorm"),
+        MoE(layer / "mlp", layer.config.num_local_experts, layer.config.intermediate_size),
+    )

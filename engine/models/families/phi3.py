@@ -1,12 +1,17 @@
 """Phi-3, and Phi-4 which has its architecture: Mistral, with fused tensors in the checkpoint."""
 
-from typing import Any
-
-from rollout.engine.models.declaration import Traits, declare_decoder
-from rollout.engine.models.layers import Decoder
-from rollout.weights.store import WeightStore
+from rollout.engine.models.layers import Attention, Block, Decoder, GatedMLP, RMSNorm
+from rollout.engine.models.scope import Scope
 
 
-def build(config: Any, layout: WeightStore) -> Decoder:
-    traits = Traits(windows=[config.sliding_window] * config.num_hidden_layers, fused_names=True)
-    return declare_decoder(config, layout, traits)
+def build(model: Scope) -> Decoder:
+    return Decoder(model, _block)
+
+
+def _block(layer: Scope, index: int) -> Block:
+    return Block(
+        RMSNorm(layer / "input_layernorm"),
+        Attention(layer / "self_attn", index, layer.config.sliding_window, fused=True),
+        RMSNorm(layer / "post_attention_layernorm"),
+        GatedMLP(layer / "mlp", fused=True),
+    )

@@ -1,17 +1,19 @@
-"""Qwen3: a norm on each query and key head."""
+"""Qwen3: an RMSNorm on each query and key head."""
 
-from typing import Any
-
-from rollout.engine.models.declaration import Traits, declare_decoder, windows_by_layer_type
-from rollout.engine.models.layers import Decoder
-from rollout.weights.store import WeightStore
+from rollout.engine.models.layers import Attention, Block, Decoder, GatedMLP, RMSNorm
+from rollout.engine.models.scope import Scope
+from rollout.engine.models.settings import window_by_layer_type
 
 
-def build(config: Any, layout: WeightStore) -> Decoder:
-    traits = Traits(
-        windows=windows_by_layer_type(config),
-        qkv_bias=config.attention_bias,
-        output_bias=config.attention_bias,
-        head_norm=True,
+def build(model: Scope) -> Decoder:
+    return Decoder(model, _block)
+
+
+def _block(layer: Scope, index: int) -> Block:
+    window, bias = window_by_layer_type(layer.config, index), layer.config.attention_bias
+    return Block(
+        RMSNorm(layer / "input_layernorm"),
+        Attention(layer / "self_attn", index, window, bias=bias, qk_norm=RMSNorm),
+        RMSNorm(layer / "post_attention_layernorm"),
+        GatedMLP(layer / "mlp"),
     )
-    return declare_decoder(config, layout, traits)

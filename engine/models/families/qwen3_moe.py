@@ -1,26 +1,25 @@
-"""Qwen3-MoE: Qwen3 with a mixture of experts in all or some of its layers."""
+"""Qwen3-MoE: Qwen3 with an MoE in all or some of its layers."""
 
-from typing import Any
-
-from rollout.engine.models.declaration import Experts, Traits, declare_decoder
-from rollout.engine.models.layers import Decoder
-from rollout.weights.store import WeightStore
+from rollout.engine.models.layers import Attention, Block, Decoder, GatedMLP, MoE, RMSNorm
+from rollout.engine.models.scope import Scope
 
 
-def build(config: Any, layout: WeightStore) -> Decoder:
-    layers = range(config.num_hidden_layers)
-    sparse = {each for each in layers if (each + 1) % config.decoder_sparse_step == 0}
-    experts = Experts(
-        count=config.num_experts,
-        inner=config.moe_intermediate_size,
-        layers=sparse - set(config.mlp_only_layers) if config.num_experts else (),
-        normalise=config.norm_topk_prob,
+def build(model: Scope) -> Decoder:
+    return Decoder(model, _block)
+
+
+def _block(layer: Scope, index: int) -> Block:
+    window, bias = layer.config.sliding_window, layer.config.attention_bias
+    return Block(
+        RMSNorm(layer / "input_layernorm"),
+        Attention(layer / "self_attn", index, window, bias=bias, qk_norm=RMSNorm),
+        RMSNorm(layer / "post_attention_layernorm"),
+        _mlp(layer / "mlp", index),
     )
-    traits = Traits(
-        windows=[config.sliding_window] * len(layers),
-        qkv_bias=config.attention_bias,
-        output_bias=config.attention_bias,
-        head_norm=True,
-        experts=experts,
-    )
-    return declare_decoder(config, layout, traits)
+
+
+def _mlp(mlp: Scope, index: int) -> GatedMLP | MoE:
+    config, experts = mlp.config, mlp.config.num_experts
+    if not experts or index in config.mlp_only_layers or (index + 1) % config.decoder_sparse_step:
+        return GatedMLP(mlp)
+    return MoE(mlp, experts, config.moe_intermediate_size, normalise=config.norm_topk_prob)

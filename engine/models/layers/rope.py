@@ -1,4 +1,4 @@
-"""Rotary frequencies for each supported kind of scaling, and the table that kernels read."""
+"""RoPE's frequencies for each supported kind of scaling, and the table that kernels read."""
 
 import math
 from collections.abc import Mapping
@@ -14,39 +14,45 @@ from rollout.errors import ModelError
 
 @dataclass(frozen=True)
 class RoPE:
-    frequencies: Tensor  # float32 [dim / 2], in radians per position
+    """Layers whose RoPEs are equal share one table."""
+
+    frequencies: tuple[float, ...]  # dim / 2 float32 values, in radians per position
     max_positions: int
-    magnitude: float = 1.0
+    magnitude: float
 
     def table(self, positions: int) -> Tensor:
         """float32 [positions, dim]: cosines, then sines. Angles are float32, as in training."""
         steps = np.arange(positions, dtype=np.float32)
-        angles = np.outer(steps, self.frequencies.numpy()).astype(np.float64)
+        angles = np.outer(steps, np.array(self.frequencies, np.float32)).astype(np.float64)
         table = np.hstack((np.cos(angles), np.sin(angles))) * self.magnitude
         return torch.from_numpy(table.astype(np.float32))
 
 
-def rope_from(settings: Mapping[str, Any], dim: int, max_positions: int) -> RoPE:
-    """`settings` is a transformers config's `rope_parameters`."""
+def rope_from(settings: Mapping[str, Any], dim: int, reach: int, scaling: float | None) -> RoPE:
+    """`settings` is a config's `rope_parameters`, and `reach` its `max_position_embeddings`."""
     if (share := settings.get("partial_rotary_factor")) not in (None, 1):
         raise ModelError(f"partial_rotary_factor={share} is not supported")
     if dim % 2:
         raise ModelError(f"head_dim={dim} is odd, so it cannot be rotated in pairs")
     plain = 1 / settings["rope_theta"] ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim)
+    magnitude = 1.0
     match kind := settings.get("rope_type", "default"):
         case "default":
-            return RoPE(plain, max_positions)
+            frequencies = plain
         case "linear":
-            return RoPE(plain / settings["factor"], max_positions)
+            frequencies = plain / settings["factor"]
         case "llama3":
-            return RoPE(_llama3(plain, settings), max_positions)
+            frequencies = _llama3(plain, settings)
         case "yarn":
-            return _yarn(plain, settings, max_positions)
+            frequencies, reach, magnitude = _yarn(plain, settings, reach)
         case "longrope":
-            return _longrope(plain, settings, max_positions)
-    raise ModelError(
-        f"rope_type={kind!r} is not supported; default, linear, llama3, yarn and longrope are"
-    )
+            frequencies, reach, magnitude = _longrope(plain, settings, reach)
+        case _:
+            known = "default, linear, llama3, yarn and longrope"
+            raise ModelError(f"rope_type={kind!r} is not supported; {known} are")
+    if scaling is not None:  # The kernels scale scores by dim ** -0.5. Q and K each take the rest.
+        magnitude *= (scaling * dim**0.5) ** 0.5
+    return RoPE(tuple(frequencies.tolist()), reach, magnitude)
 
 
 def _blend(plain: Tensor, factor: float, slowed_share: Tensor) -> Tensor:
@@ -62,19 +68,19 @@ def _llama3(plain: Tensor, settings: Mapping[str, Any]) -> Tensor:
     return _blend(plain, settings["factor"], slowed)
 
 
-def _longrope(plain: Tensor, settings: Mapping[str, Any], max_positions: int) -> RoPE:
+def _longrope(plain: Tensor, settings: Mapping[str, Any], reach: int) -> tuple[Tensor, int, float]:
     """Within the original context only. One token more changes the rotation of all before it."""
     original = settings["original_max_position_embeddings"]
-    factor = settings.get("factor") or max_positions / original
+    factor = settings.get("factor") or reach / original
     magnitude = settings.get("attention_factor") or (1 + math.log(max(factor, 1), original)) ** 0.5
     slowed = plain / torch.tensor(settings["short_factor"], dtype=torch.float32)
-    return RoPE(slowed, min(original, max_positions), magnitude)
+    return slowed, min(original, reach), magnitude
 
 
-def _yarn(plain: Tensor, settings: Mapping[str, Any], max_positions: int) -> RoPE:
-    """The same idea, with a ramp over the pairs' indexes, and larger attention scores."""
+def _yarn(plain: Tensor, settings: Mapping[str, Any], reach: int) -> tuple[Tensor, int, float]:
+    """YaRN: as `_llama3`, with a ramp over the pairs' indexes, and larger attention scores."""
     original = settings["original_max_position_embeddings"]
-    factor = settings.get("factor") or max_positions / original
+    factor = settings.get("factor") or reach / original
 
     def pair_that_turns(times: float) -> float:
         return len(plain) * math.log(original / (times * math.tau), settings["rope_theta"])
@@ -93,5 +99,4 @@ def _yarn(plain: Tensor, settings: Mapping[str, Any], max_positions: int) -> RoP
     if magnitude is None:
         above, below = settings.get("mscale"), settings.get("mscale_all_dim")
         magnitude = gain(above) / gain(below) if above and below else gain(1)
-    reach = max(max_positions, int(original * factor))
-    return RoPE(_blend(plain, factor, slowed), reach, magnitude)
+    return _blend(plain, factor, slowed), max(reach, int(original * factor)), magnitude

@@ -1,0 +1,63 @@
+"""Grouped-query attention with RoPE. Under tensor parallelism each rank has some of the heads."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from rollout.engine.cache.spec import CacheSpec
+from rollout.engine.models.layers.linear import Linear, LinearContext
+from rollout.engine.models.layers.norm import RMSNorm
+from rollout.engine.models.layers.rope import rope_from
+from rollout.engine.models.scope import Scope
+from rollout.errors import ModelError
+from rollout.kernels.layout import HeadNorm, Heads
+from rollout.weights.spec import Section
+
+
+class AttentionContext(LinearContext, Protocol):
+    def attend(self, qkv: Tensor, layer: "Attention") -> Tensor: ...
+
+
+class Attention:
+    def __init__(
+        self,
+        scope: Scope,
+        index: int,
+        window: int | None = None,  # A sliding window. None sees the whole history.
+        *,
+        bias: bool = False,  # On all four projections.
+        qkv_bias: bool = False,
+        qk_norm: Callable[[Scope, int], RMSNorm] | None = None,
+        rope_parameters: Mapping[str, Any] | None = None,  # By default the config's.
+        scaling: float | None = None,  # Of the scores. By default head_dim ** -0.5.
+        fused: bool = False,  # Whether transformers has one qkv_proj too.
+    ) -> None:
+        self.index, self.window = index, window
+        config, hidden = scope.config, scope.config.hidden_size
+        heads, kv = config.num_attention_heads, config.num_key_value_heads
+        dim = getattr(config, "head_dim", None) or hidden // heads
+        if heads % kv:
+            raise ModelError(f"num_key_value_heads={kv} does not divide {heads} heads")
+        self.heads = Heads(heads // scope.tp_size, max(kv // scope.tp_size, 1), dim)  # This rank's.
+        self.cache = CacheSpec(self.heads, window)
+        self.rope = rope_from(
+            rope_parameters or config.rope_parameters, dim, config.max_position_embeddings, scaling
+        )
+
+        k, v, end = heads * dim, (heads + kv) * dim, (heads + 2 * kv) * dim
+        parts = {"q_proj": [range(k)], "k_proj": [range(k, v)], "v_proj": [range(v, end)]}
+        shard = [Section(count * dim, unit=dim) for count in (heads, kv, kv)]
+        fuses = {} if fused else parts
+        self.qkv = Linear(scope, "qkv_proj", hidden, shard, bias or qkv_bias, fuses)
+        self.output = Linear(scope, "o_proj", heads * dim, [Section(hidden)], bias)
+        self.qk_norms = [qk_norm(scope / name, dim) for name in ("q_norm", "k_norm") if qk_norm]
+
+    def head_norm(self, *gains: Tensor) -> HeadNorm | None:
+        """`qk_norms` as the kernels take them, given their tensors."""
+        norms = self.qk_norms
+        return HeadNorm(gains[0], gains[1], norms[0].eps, norms[0].offset) if norms else None
+
+    def __call__(self, x: Tensor, context: AttentionContext) -> Tensor:
+        attended = context.attend(context.linear(x, self.qkv), self).flatten(1)
+        return context.all_gather(context.linear(context.all_gather(attended), self.output))

@@ -1,0 +1,105 @@
+"""A pre-norm decoder: the embedding, a stack of blocks, a last norm and the head."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from rollout.engine.models.layers.attention import Attention, AttentionContext
+from rollout.engine.models.layers.linear import Linear
+from rollout.engine.models.layers.mlp import GatedMLP
+from rollout.engine.models.layers.moe import MoE, MoEContext
+from rollout.engine.models.layers.norm import RMSNorm
+from rollout.engine.models.scope import Scope
+
+
+class ForwardContext(AttentionContext, MoEContext, Protocol):
+    """One forward pass: the engine's over its KV pool, or the trainer's with gradients."""
+
+    def add_rms_norm(
+        self, x: Tensor, residual: Tensor | None, layer: RMSNorm
+    ) -> tuple[Tensor, Tensor]: ...
+
+
+@dataclass(frozen=True)
+class Block:
+    attention_norm: RMSNorm
+    attention: Attention
+    mlp_norm: RMSNorm
+    mlp: GatedMLP | MoE
+    # These apply to what attention and the MLP add to the residual.
+    attention_output_norm: RMSNorm | None = None
+    mlp_output_norm: RMSNorm | None = None
+    residual_scale: float = 1.0
+
+    @property
+    def linears(self) -> tuple[Linear, ...]:
+        """Those that every token goes through."""
+        mlp = () if isinstance(self.mlp, MoE) else (self.mlp.gate_up, self.mlp.down)
+        return (self.attention.qkv, self.attention.output, *mlp)
+
+    @property
+    def mlps_per_token(self) -> int:
+        return self.mlp.top_k if isinstance(self.mlp, MoE) else 1
+
+    def __call__(
+        self, x: Tensor, residual: Tensor | None, context: ForwardContext
+    ) -> tuple[Tensor, Tensor]:
+        """The hidden state is `x + residual`, going in and coming out. The next norm adds them."""
+        x, residual = context.add_rms_norm(x, residual, self.attention_norm)
+        x = self._output(self.attention(x, context), self.attention_output_norm, context)
+        x, residual = context.add_rms_norm(x, residual, self.mlp_norm)
+        return self._output(self.mlp(x, context), self.mlp_output_norm, context), residual
+
+    def _output(self, x: Tensor, norm: RMSNorm | None, context: ForwardContext) -> Tensor:
+        return scaled(context.add_rms_norm(x, None, norm)[0] if norm else x, self.residual_scale)
+
+
+class Decoder:
+    def __init__(
+        self,
+        scope: Scope,
+        block: Callable[[Scope, int], Block],
+        *,
+        norm: Callable[[Scope], RMSNorm] = RMSNorm,
+        embedding_scale: float = 1.0,
+        logit_scale: float = 1.0,
+    ) -> None:
+        config, layers = scope.config, scope / "model.layers"
+        self.vocab_size: int = config.vocab_size
+        table = config.vocab_size, config.hidden_size
+        self.embedding = scope.weight("model.embed_tokens.weight", *table)
+        self.blocks = [block(layers / index, index) for index in range(config.num_hidden_layers)]
+        tied_to = self.embedding.name if config.tie_word_embeddings else None
+        self.head = scope.weight("lm_head.weight", *table, tied_to=tied_to)
+        self.norm = norm(scope / "model.norm")
+        self.embedding_scale, self.logit_scale = embedding_scale, logit_scale
+
+        self.specs = scope.declared
+        self.linears = [linear for each in self.blocks for linear in each.linears]
+        self.moe_layers = [each.mlp for each in self.blocks if isinstance(each.mlp, MoE)]
+        (self.heads,) = {each.attention.heads for each in self.blocks}
+        self.ropes = list(dict.fromkeys(each.attention.rope for each in self.blocks))
+        self.max_positions = min(each.max_positions for each in self.ropes)
+
+    def rope_tables(self, positions: int) -> Tensor:
+        return torch.stack([each.table(positions) for each in self.ropes])
+
+    def scaled_embeddings(self, x: Tensor) -> Tensor:
+        """The factor is rounded to the dtype, as it was when Gemma was trained."""
+        if self.embedding_scale == 1:
+            return x
+        return x * torch.tensor(self.embedding_scale, dtype=x.dtype, device="cpu").item()
+
+    def __call__(self, embeddings: Tensor, context: ForwardContext) -> Tensor:
+        """From rows of `embedding` to the normed hidden states, which `head` turns into logits."""
+        x, residual = self.scaled_embeddings(embeddings), None
+        for block in self.blocks:
+            x, residual = block(x, residual, context)
+        return scaled(context.add_rms_norm(x, residual, self.norm)[0], self.logit_scale)
+
+
+def scaled(x: Tensor, factor: float) -> Tensor:
+    return x if factor == 1 else x * factor

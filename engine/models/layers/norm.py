@@ -1,0 +1,11 @@
+"""RMSNorm."""
+
+from rollout.engine.models.scope import Scope
+
+
+class RMSNorm:
+    def __init__(self, scope: Scope, width: int | None = None, *, offset: float = 0.0) -> None:
+        """Its gain is `weight + offset`."""
+        self.weight = scope.weight("weight", width or scope.config.hidden_size)
+        self.eps: float = scope.config.rms_norm_eps
+        self.offset = offset

@@ -1,0 +1,47 @@
+"""Where a layer declares its weights, under the names that transformers gives them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from rollout.weights.entry import row_count
+from rollout.weights.spec import Part, Section, WeightSpec
+
+
+@dataclass(frozen=True)
+class Scope:
+    """One of transformers' modules. `scope / "mlp"` is a submodule."""
+
+    config: Any
+    dtype: torch.dtype
+    tp_size: int
+    prefix: str = ""
+    declared: list[WeightSpec] = field(default_factory=list)  # The whole model's, in memory order.
+
+    def __truediv__(self, child: str | int) -> "Scope":
+        return replace(self, prefix=f"{self.prefix}{child}.")
+
+    def weight(
+        self,
+        name: str,
+        *shape: int,
+        fuses: Mapping[str, Sequence[range]] = {},
+        shard: Sequence[Section] = (),
+        tied_to: str | None = None,
+    ) -> WeightSpec:
+        """By default it is the parameter of this name, and every rank holds all of it.
+
+        `fuses` has the rows of each parameter that it is made of instead.
+        """
+        name, parts = self.prefix + name, {}
+        if min(shape) < 1:
+            raise ValueError(f"{name} would have the shape {list(shape)}")
+        for part, rows in fuses.items():
+            parts[self.prefix + part] = Part((sum(map(len, rows)), *shape[1:]), rows)
+        parts = parts or {name: Part(shape, [range(row_count(shape))])}
+        height = shape[1] if len(shape) == 3 else shape[0]
+        shard = shard or [Section(height, unit=height)]
+        self.declared.append(WeightSpec(name, shape, self.dtype, parts, shard, tied_to))
+        return self.declared[-1]
