@@ -1,1 +1,1 @@
-"""Speculation: guesses at a row's next tokens, which one step then checks all at once."""
+"""Speculative decoding: drafts of a row's next tokens, which one step then verifies at once."""

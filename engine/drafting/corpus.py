@@ -1,4 +1,4 @@
-"""Recent text in bounded memory, indexed by the tokens that came before each token."""
+"""Recent token ids in bounded memory, each indexed by the n-grams that came before it."""
 
 from typing import Any, NamedTuple
 
@@ -8,14 +8,14 @@ from numpy.typing import NDArray
 from rollout.engine.drafting.drafter import Tokens
 
 ORDERS = np.array([1, 2, 3, 5, 8, 16, 32])
-"""The lengths of the contexts under which each token is filed."""
+"""The lengths of the n-grams under which each token is indexed."""
 
 _SERIAL_BITS = 40
 _SERIAL = (1 << _SERIAL_BITS) - 1
 
 
 class Found(NamedTuple):
-    """What is filed under some contexts. Each is [contexts, orders]."""
+    """The index's entries for some contexts. Each is [contexts, orders]."""
 
     cells: NDArray[np.int64]  # Where in the index.
     checks: NDArray[np.int64]  # What tells this context from others that share the cell.
@@ -39,7 +39,7 @@ class Corpus:
         self._factors = np.random.default_rng(0).integers(2**63, size=ORDERS[-1] + 1) | 1
 
     def find(self, last: Tokens, scopes: NDArray[np.int64]) -> Found:
-        """Looks up the contexts that end with these tokens, each among the text of its scope."""
+        """Looks up the contexts that end with these tokens, each within its own scope."""
         places = np.maximum(last.positions[:, None] - np.arange(ORDERS[-1]), 0)
         terms = (last.token_ids[last.rows[:, None], places] + 1) * self._factors[:-1]
         keys = terms.cumsum(1)[:, ORDERS - 1] + scopes[:, None]
@@ -56,14 +56,14 @@ class Corpus:
         previous: NDArray[np.int64],
         found: Found,
     ) -> NDArray[np.int64]:
-        """Files tokens under the contexts `found`, and returns their serial numbers.
+        """Indexes tokens under the contexts `found`, and returns their serial numbers.
 
         `previous` is the serial number of the token before each, or -1 for the one just given.
         """
         serials = self._head + np.arange(len(tokens))
-        # An entry that was right stays, as more text follows it than the new token.
-        is_news = (found.slots == self.nowhere) | (self.tokens[found.slots] != tokens[:, None])
-        self._index[found.cells[is_news]] = (found.checks + serials[:, None])[is_news]
+        # An entry that predicted this token stays, as it has the longer continuation.
+        is_replaced = (found.slots == self.nowhere) | (self.tokens[found.slots] != tokens[:, None])
+        self._index[found.cells[is_replaced]] = (found.checks + serials[:, None])[is_replaced]
         self._head += len(tokens)
         slots, previous = serials % self.capacity, np.where(previous < 0, serials - 1, previous)
         self.tokens[slots], self.kinds[slots], self._following[slots] = tokens, kinds, self.nowhere
@@ -72,7 +72,7 @@ class Corpus:
         return serials
 
     def runs(self, slots: NDArray[np.int64], length: int) -> NDArray[np.int64]:
-        """[slots, length]: each slot and those that follow it in its text."""
+        """[slots, length]: each slot and those that follow it in its sequence."""
         runs = np.empty((length, len(slots)), np.int64)
         runs[0] = slots
         for nth in range(1, length):

@@ -1,4 +1,4 @@
-"""Estimates of a step's time, and from them which drafts are worth checking."""
+"""Estimates of a step's time, and from them which drafts are worth verifying."""
 
 from dataclasses import dataclass
 
@@ -14,7 +14,7 @@ _HOST_SECONDS = 2e-3  # For one step on a GPU, which a small model finishes soon
 
 @dataclass(frozen=True)
 class StepCost:
-    """In seconds, on an H100 or on two CPU cores. Only their ratios matter, and only to speed."""
+    """In seconds, on an H100 or on two CPU cores. Only the ratios matter, and only to speed."""
 
     fixed: float
     per_entry: float
@@ -24,7 +24,7 @@ class StepCost:
 
     @classmethod
     def of(cls, model: Decoder, store: WeightStore) -> "StepCost":
-        """An entry mostly goes to experts of its own, so it pays for reading them."""
+        """In an MoE layer, entries rarely share experts, so each pays for reading its own."""
         layers, hidden = len(model.blocks), model.head.shape[1]
         routed = sum(3 * hidden * each.inner * each.top_k for each in model.moe_layers)
         dense = model.head, *(each.weight for each in model.linears)

@@ -21,8 +21,8 @@ class Tokens(NamedTuple):
 
 
 class Drafter(Protocol):
-    """A draft counts only where the sampler draws that very token. So whatever a drafter says, the
-    output is the same."""
+    """A draft token is accepted only if the sampler draws that very token, so no drafter can change
+    the output."""
 
     @property
     def seconds_per_depth(self) -> float:
@@ -35,7 +35,7 @@ class Drafter(Protocol):
         """Sees every token that is committed. A row's come together and in order."""
 
     def chances(self, last: Tokens) -> NDArray[np.float64]:
-        """[rows, DEPTH]: how likely a draft after these tokens is to be right up to each depth.
+        """[rows, DEPTH]: how likely a draft after these tokens is accepted up to each depth.
 
         It is asked before most steps, so it must be quick.
         """
@@ -45,5 +45,5 @@ class Drafter(Protocol):
     ) -> NDArray[np.int32]:
         """[rows, the largest count]: drafts for the tokens that `chances` was last given.
 
-        Each row's `pages` have room for its count.
+        `pages` is the block table, which has room for each row's count.
         """

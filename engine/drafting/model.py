@@ -21,8 +21,8 @@ from rollout.engine.sequence import Sequence
 from rollout.kernels.layout import PAGE, unroll
 from rollout.sampling.params import SamplingParams
 
-_FIRST_GUESS = 0.75
-_FADING = 0.998  # Per step, so that a model that did badly is tried again now and then.
+_PRIOR_RATE = 0.75  # Of acceptance.
+_DECAY = 0.998  # Per step, so that a model that did badly is tried again now and then.
 _TRIALS_KEPT = 60
 
 
@@ -31,15 +31,15 @@ class ModelDrafter:
         self._runner, self._limits = runner, limits
         cost = StepCost.of(runner.model, runner.store)
         self.seconds_per_depth = max(float(cost.seconds(np.array(1))), cost.stall / 2)
-        self._samples: dict[int, Sequence] = {}
+        self._sequences: dict[int, Sequence] = {}
         self._computed = np.zeros(limits.table_rows, np.int64)  # Tokens whose KV this model has.
         self._drafted_at = np.zeros(limits.table_rows, np.int64)
         self._drafts = np.full((limits.table_rows, DEPTH + 1), -1, np.int32)
         self._tallies = np.zeros((limits.table_rows + 1, 2))  # (hits, trials) by row, then of all.
 
     def follow(self, plan: Plan, hidden: Tensor) -> None:
-        for row, sample, _ in plan.new_samples():
-            self._samples[row], self._computed[row] = _unprocessed(sample), 0
+        for row, sequence, _ in plan.new_samples():
+            self._sequences[row], self._computed[row] = _without_processors(sequence), 0
             self._drafts[row], self._tallies[row] = -1, 0
 
     def learn(self, drawn: Tokens, logprobs: NDArray[np.float32]) -> None:
@@ -48,14 +48,14 @@ class ModelDrafter:
         results = np.column_stack((guesses == token_ids[rows, positions], guesses >= 0))
         np.add.at(tallies, rows, results)
         tallies[-1] += results.sum(0)
-        tallies *= _FADING * _TRIALS_KEPT / np.maximum(tallies[:, 1:], _TRIALS_KEPT)
+        tallies *= _DECAY * _TRIALS_KEPT / np.maximum(tallies[:, 1:], _TRIALS_KEPT)
         self._drafts[rows] = -1
-        # A row's last token replaces a draft or follows them all, so from there no KV is right.
+        # A row's last token replaces a rejected draft or follows them all: KV is stale from there.
         self._computed[rows] = np.minimum(self._computed[rows], positions)
 
     def chances(self, last: Tokens) -> NDArray[np.float64]:
         (hits, trials), (all_hits, all_trials) = self._tallies[last.rows].T, self._tallies[-1]
-        usual = (all_hits + 16 * _FIRST_GUESS) / (all_trials + 16)
+        usual = (all_hits + 16 * _PRIOR_RATE) / (all_trials + 16)
         rates = (hits + 8 * usual) / (trials + 8)
         chances: NDArray[np.float64] = rates[:, None] ** np.arange(1, DEPTH + 1)
         return chances
@@ -68,7 +68,7 @@ class ModelDrafter:
         last, counts, pages = Tokens(rows, positions, last.token_ids), counts[some], pages[some]
         self._runner.sampler.admit(
             [
-                (row, self._samples[row], last.token_ids[row, : position + 1])
+                (row, self._sequences[row], last.token_ids[row, : position + 1])
                 for row, position in zip(rows.tolist(), positions.tolist(), strict=True)
             ]
         )
@@ -93,21 +93,21 @@ class ModelDrafter:
         """Computes the KV that the rows lack, and draws the first token of each draft."""
         (rows, positions, _), limits = last, self._limits
         starts = self._known_prefixes(last, pages)
-        # As many tokens as a decode step holds can wait for the last one, which a graph runs.
+        # Chunked prefill, until the rest fits in one decode step, which a CUDA graph runs.
         while (behind := positions - starts).sum() + len(rows) > limits.entries:
             counts = np.diff(np.minimum(behind.cumsum(), limits.step_tokens), prepend=0)
             on = counts > 0
             entry, nth = unroll(counts)
-            tokens = self._known(last, rows[entry], starts[entry] + nth)
+            tokens = self._token_ids(last, rows[entry], starts[entry] + nth)
             self._runner.forward(_plan(rows[on], starts[on], counts[on], pages[on], tokens))
             starts += counts
         entry, nth = unroll(behind + 1)
         at = rows[entry], starts[entry] + nth
-        plan = _plan(*at, np.ones_like(entry), pages[entry], self._known(last, *at))
+        plan = _plan(*at, np.ones_like(entry), pages[entry], self._token_ids(last, *at))
         return self._run(replace(plan, drawing=(behind + 1).cumsum() - 1), last)
 
     def _known_prefixes(self, last: Tokens, pages: NDArray[np.int32]) -> NDArray[np.int64]:
-        """A page that rows share is computed for the first of them."""
+        """Where each row's prefill starts. A shared page is computed only for its first row."""
         starts: NDArray[np.int64] = self._computed[last.rows]
         for entry in np.flatnonzero(starts == 0):
             reach = np.where(np.arange(len(starts)) < entry, last.positions, starts)
@@ -115,10 +115,10 @@ class ModelDrafter:
             starts[entry] = min(np.minimum(shared, reach).max(), last.positions[entry])
         return starts
 
-    def _known(
+    def _token_ids(
         self, last: Tokens, rows: NDArray[np.int64], positions: NDArray[np.int64]
     ) -> NDArray[np.int32]:
-        """The policy's vocabulary may be padded further than this model's."""
+        """Token ids, clamped, as the policy's vocabulary may be padded further than this one's."""
         return np.minimum(last.token_ids[rows, positions], self._runner.model.vocab_size - 1)
 
     def _run(self, plan: Plan, last: Tokens) -> StepOutput:
@@ -138,10 +138,10 @@ def _plan(
     )
 
 
-def _unprocessed(sample: Sequence) -> Sequence:
+def _without_processors(sequence: Sequence) -> Sequence:
     """Logits processors would need each drafted token on the host before the next is drawn."""
-    own = sample.params
+    own = sequence.params
     params = SamplingParams(
         temperature=own.temperature, top_k=own.top_k, top_p=own.top_p, min_p=own.min_p
     )
-    return Sequence(sample.prompt, params, seed=sample.seed, sample_index=sample.sample_index)
+    return Sequence(sequence.prompt, params, seed=sequence.seed, sample_index=sequence.sample_index)

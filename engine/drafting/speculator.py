@@ -42,13 +42,12 @@ class Speculator:
         logprobs: NDArray[np.float32],
         scheduler: Scheduler,
     ) -> None:
-        """Takes the drawing entries whose tokens the scheduler has just kept."""
+        """`kept` indexes the drawing entries whose tokens the scheduler has just committed."""
         entries, token_ids = plan.drawing[kept], scheduler.token_ids
         rows, positions = plan.rows[entries], plan.ends[entries]
-        if (late := plan.depths[entries] > 0).any():
-            self._sampler.accept(
-                rows[late], positions[late], token_ids[rows[late], positions[late]]
-            )
+        if (after_draft := plan.depths[entries] > 0).any():
+            at = rows[after_draft], positions[after_draft]
+            self._sampler.accept(*at, token_ids[at])
         self.drafter.learn(Tokens(rows, positions, token_ids), logprobs[kept])
 
     def is_worth_a_wait(self, scheduler: Scheduler) -> bool:
@@ -59,7 +58,7 @@ class Speculator:
         return bool(self._counts(last, scheduler, stalls=2).any())
 
     def extend(self, plan: Plan, scheduler: Scheduler) -> Plan:
-        """No other plan may be out."""
+        """Adds drafts to a decode step, if they pay. No other step may be in flight."""
         if not plan.only_decodes:
             return plan
         last = Tokens(plan.rows, plan.starts, scheduler.token_ids)

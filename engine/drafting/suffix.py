@@ -1,4 +1,4 @@
-"""Drafts whatever followed the longest suffix of a row's text when that suffix was last seen.
+"""N-gram drafts: the tokens that followed the longest suffix of a row when it was last seen.
 
 It reads the row's own prompt and output, and every recent rollout of the same prompt.
 """
@@ -19,13 +19,13 @@ _LOGPROB_STEPS = np.log([0.2, 0.5, 0.8, 0.95])
 _KINDS = 3 + len(_LOGPROB_STEPS)
 # The order that a match has grown to, after each number of right tokens.
 _GROWN = np.searchsorted(ORDERS, ORDERS[:, None] + np.arange(DEPTH), "right") - 1
-_FIRST_GUESS = np.outer(np.linspace(0.15, 0.75, len(ORDERS)), np.arange(_KINDS) > 0)
+_PRIOR_RATE = np.outer(np.linspace(0.15, 0.75, len(ORDERS)), np.arange(_KINDS) > 0)
 _TRIALS_KEPT = 200
 
 
 class SuffixDrafter:
-    """Each token that it learns also tests the guess that it would have made, drafted or not. So it
-    knows its hit rate at no cost, by sampling or greedy, length of match and kind of token."""
+    """It compares every committed token with the one that it would have drafted. That gives its
+    acceptance rate at no cost: for sampling and greedy, by length of match and kind of token."""
 
     seconds_per_depth = 0.0
 
@@ -51,9 +51,9 @@ class SuffixDrafter:
         guess = self._is_greedy[rows], order, corpus.kinds[slots]
         np.add.at(self._trials, guess, 1)
         np.add.at(self._hits, guess, (corpus.tokens[slots] == tokens) & (slots != corpus.nowhere))
-        fading = _TRIALS_KEPT / np.maximum(self._trials, _TRIALS_KEPT)
-        self._trials *= fading
-        self._hits *= fading
+        decay = _TRIALS_KEPT / np.maximum(self._trials, _TRIALS_KEPT)
+        self._trials *= decay
+        self._hits *= decay
 
         previous = np.where(np.append(False, rows[1:] == rows[:-1]), -1, self._newest[rows])
         kinds = _GIVEN + 1 + np.searchsorted(_LOGPROB_STEPS, logprobs)
@@ -63,7 +63,7 @@ class SuffixDrafter:
         corpus = self._corpus
         order, slots = _longest(corpus.find(last, self._scopes[last.rows]), corpus.nowhere)
         self._runs = corpus.runs(slots, DEPTH)
-        rates = (self._hits + 2 * _FIRST_GUESS) / (self._trials + 2)
+        rates = (self._hits + 2 * _PRIOR_RATE) / (self._trials + 2)
         each = rates[self._is_greedy[last.rows, None], _GROWN[order], corpus.kinds[self._runs]]
         chances: NDArray[np.float64] = each.cumprod(1)
         return chances
@@ -74,7 +74,7 @@ class SuffixDrafter:
         return self._corpus.tokens[self._runs[:, : counts.max()]]
 
     def _read(self, row: int, token_ids: NDArray[np.int32]) -> None:
-        """Files text that a row arrives with, unless its end shows that it is filed already."""
+        """Indexes the token ids that a row arrives with, unless their end is indexed already."""
         corpus, scope, count = self._corpus, self._scopes[row : row + 1], len(token_ids) - 1
 
         def find(positions: NDArray[np.int64]) -> Found:

@@ -12,7 +12,7 @@ from rollout.engine.execution.inputs import Inputs
 from rollout.engine.scheduling.scheduler import Limits
 from rollout.kernels.layout import CHUNK_PAGES, PAGE
 
-_MAX_ROWS = 1024  # Beyond this the device hides the launches anyway.
+_MAX_ROWS = 1024  # A larger step takes longer on the GPU than its launches on the host.
 
 
 class Staged(NamedTuple):
@@ -23,7 +23,7 @@ class Staged(NamedTuple):
 
 
 def warmup_batches(limits: Limits, has_adapters: bool) -> list[Inputs]:
-    """Idle steps of every size, largest first: with no chunk shared, and with one shared by all.
+    """Dummy steps of every size, largest first, with and without a prefix for cascade attention.
 
     The sizes are whole matmul tiles, as a tile that is taller than its matrix loads slowly.
     """
@@ -63,9 +63,9 @@ class CudaGraphs:
     def _capture(
         self, forward: Callable[[], Tensor], pool: Any
     ) -> tuple[torch.cuda.CUDAGraph, Tensor]:
-        forward()  # Loads and tries the kernels, which a capture may not.
+        forward()  # Kernels are loaded and bit-checked here, as neither is allowed in a capture.
         graph = torch.cuda.CUDAGraph()
-        # Not `torch.cuda.graph`, which stops the whole device and would fail other threads' calls.
+        # Not `torch.cuda.graph`, which syncs the device and would fail other threads' CUDA calls.
         graph.capture_begin(pool, capture_error_mode="thread_local")
         try:
             return graph, forward()

@@ -1,4 +1,4 @@
-"""The device tensors that are not weights. All have fixed addresses, and none is worth saving."""
+"""The device tensors that are not weights. All have fixed addresses, and sleep discards them."""
 
 from dataclasses import dataclass
 from itertools import zip_longest
@@ -40,12 +40,12 @@ class Scratch:
         scales_shape = (layers * fp8, limits.pages + 1, heads.kv, 2, PAGE)
         top_k = moe_layers[0].top_k if moe_layers else 0
         routes_shape = (limits.pages + 1, PAGE, len(moe_layers), top_k)
-        has_many = any(each.num_experts > 256 for each in moe_layers)
+        needs_int16 = any(each.num_experts > 256 for each in moe_layers)
         workspace = backend.workspace_words(heads, limits.entries, limits.length, groups)
         return cls(
             kv=carver.take(kv_shape, backend.kv_dtype(model.head.dtype, fp8=fp8)),
             kv_scales=carver.take(scales_shape, model.head.dtype),
-            routes=carver.take(routes_shape, torch.int16 if has_many else torch.uint8),
+            routes=carver.take(routes_shape, torch.int16 if needs_int16 else torch.uint8),
             rope_tables=carver.take((len(model.ropes), limits.length, heads.dim), torch.float32),
             sampler_state=carver.take((limits.table_rows, 3), torch.int64),
             step_inputs=carver.take(((SHARED_COLUMNS + groups) * limits.step_tokens,), torch.int32),

@@ -1,4 +1,4 @@
-"""Owns the device: builds the models there, and gives their memory back and takes it again."""
+"""Owns the device: builds the models there, and frees their memory for sleep and restores it."""
 
 from collections.abc import Collection
 from contextlib import suppress
@@ -165,8 +165,8 @@ class Worker:
             runner.restore()
 
     def _cache_step_block(self) -> None:
-        """Torch will cut every step's tensors from this one block. Left to itself it would keep a
-        block for each size that it has met, which together overrun the budget."""
+        """Gives torch's caching allocator one block to split for every step's tensors. Otherwise it
+        would keep a block for each size that it has met, which together overrun the budget."""
         with suppress(torch.OutOfMemoryError):  # Small steps may still fit.
             self.memory.kv.data.new_empty(self._step_bytes)
 

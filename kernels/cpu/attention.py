@@ -39,7 +39,7 @@ class _Visits:
     first_visit: Tensor  # [tokens * heads]
     query: Tensor  # [visits], the (token, head) that makes the visit
     tile: Tensor  # [visits, 1], counted over the pool's pages and KV heads
-    oldest: Tensor  # [visits, 1], the first and the last place in the tile that the query sees
+    oldest: Tensor  # [visits, 1], the first and the last offset in the tile that the query sees
     newest: Tensor
 
 
@@ -92,7 +92,7 @@ def _attend(queries: Tensor, cache: LayerCache, visits: _Visits) -> Tensor:
         key_rows, cache.keys.view(-1, PAGE), mode="sum", per_sample_weights=scaled
     )
 
-    # An unseen slot may hold NaN, and 0 * NaN is NaN. So the nearest seen one is read instead.
+    # A masked slot may hold NaN, and 0 * NaN is NaN. So the nearest visible one is read instead.
     offsets = torch.arange(PAGE, dtype=torch.int32)
     seen = offsets.clamp(visits.oldest, visits.newest)
     scores.masked_fill_(seen != offsets, -torch.inf)
