@@ -20,9 +20,9 @@ class Core:
     """The loop's `Batcher` on this process's device. Only the loop's thread calls it."""
 
     def __init__(
-        self, config: Any, options: Options, draft: StoredModel | None, team: TPGroup
+        self, config: Any, options: Options, draft: StoredModel | None, tp_group: TPGroup
     ) -> None:
-        self.worker = Worker(config, options, draft, team)
+        self.worker = Worker(config, options, draft, tp_group)
         self.scheduler = Scheduler(self.worker.limits)
         self._runner, self._speculator = self.worker.policy, Speculator.of(self.worker)
         self._in_flight: deque[tuple[StepOutput, int]] = deque()  # With the weights' version.
@@ -48,7 +48,7 @@ class Core:
         except Exception as error:
             self._fail_step(error)
         # An engine outlives a step that fails, but neither its device nor one of its ranks.
-        self.worker.team.check()
+        self.worker.tp_group.check()
         if self._device_error is not None:
             raise self._device_error
 
@@ -68,7 +68,7 @@ class Core:
         while in_flight and (len(in_flight) > leave or in_flight[0][0].is_ready()):
             in_flight[0][0].wait()
             output, version = in_flight.popleft()
-            self.worker.team.check()  # A step that lost a rank ends with made-up values.
+            self.worker.tp_group.check()  # A step that lost a rank ends with made-up values.
             if (drawn := output.drawn()) is not None:
                 plan, (tokens, logprobs) = output.plan, drawn
                 sequences = scheduler.sequences_of(plan, plan.drawing) if output.has_extras else []

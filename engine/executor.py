@@ -72,11 +72,11 @@ class LocalExecutor:
     serves_from_store = True
 
     def __init__(
-        self, config: Any, options: Options, draft: StoredModel | None, team: TPGroup
+        self, config: Any, options: Options, draft: StoredModel | None, tp_group: TPGroup
     ) -> None:
         self.fingerprint, self.adapters = fingerprint(options), Adapters(options.max_adapters)
         self.loop = Loop(
-            lambda: Core(config, options, draft, team), on_cpu=options.device.type == "cpu"
+            lambda: Core(config, options, draft, tp_group), on_cpu=options.device.type == "cpu"
         )
 
     def start(self) -> None:
@@ -84,7 +84,7 @@ class LocalExecutor:
         worker = loop.batcher.worker
         self.outline, self.store = worker.outline, worker.store
         self.max_model_len = worker.limits.length
-        worker.team.when_broken(lambda: loop.post(id))  # Any command wakes the loop, to find out.
+        worker.tp_group.when_broken(lambda: loop.post(id))  # Any command wakes the loop.
 
     def exclusively(self) -> AbstractContextManager[None]:
         return nullcontext()

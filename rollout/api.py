@@ -127,13 +127,17 @@ class Engine:
         draft = None
         if speculation not in (None, "suffix"):
             draft = load_draft(speculation, found, options.dtype, is_random=load == "random")
-        team = self._team(found.config, devices)
+        tp_group = self._tp_group(found.config, devices)
         try:
-            options = worker_loop.lead(team, found.config, options) if team.size > 1 else options
-            executor = LocalExecutor(found.config, options, draft, team)
+            options = (
+                worker_loop.initialize(tp_group, found.config, options)
+                if tp_group.size > 1
+                else options
+            )
+            executor = LocalExecutor(found.config, options, draft, tp_group)
             self._start(executor, found, load, seed, vocab_limit, options.max_adapter_rank)
         except BaseException:
-            team.close()
+            tp_group.close()
             raise
 
     @property
@@ -376,5 +380,5 @@ class Engine:
         size = checks.integer("tensor_parallel", tensor_parallel, 1, ModelError)
         return resolve_devices(device, size)
 
-    def _team(self, config: Any, devices: list[torch.device]) -> TPGroup:
-        return worker_loop.start_team(config, devices)
+    def _tp_group(self, config: Any, devices: list[torch.device]) -> TPGroup:
+        return worker_loop.start_tp_group(config, devices)

@@ -17,7 +17,7 @@ from rollout.chat.messages import plain_data
 from rollout.engine.execution import worker_loop
 from rollout.engine.options import resolve_device
 from rollout.engine.parallel.group import TPGroup
-from rollout.engine.parallel.rendezvous import meet
+from rollout.engine.parallel.rendezvous import rendezvous
 from rollout.errors import EngineStateError, RequestError
 from rollout.loading import find_model
 from rollout.prompts import as_batch
@@ -62,8 +62,8 @@ class GroupEngine(Engine):
 
     def __init__(self, model: Any, *, tensor_parallel: Any, **options: Any) -> None:
         rank, size = tensor_parallel.rank(), tensor_parallel.size()
-        self._ranks = worker_loop.team_of(rank, size, meet(tensor_parallel))
-        self._calls = TPGroup(rank, size, meet(tensor_parallel), (Rollout, Score, Mask))
+        self._ranks = worker_loop.tp_group_of(rank, size, rendezvous(tensor_parallel))
+        self._calls = TPGroup(rank, size, rendezvous(tensor_parallel), (Rollout, Score, Mask))
         self._turn, self._facts = threading.RLock(), dict[str, Any]()
         # A sharded model needs every rank's part in its gathers, as in an update.
         is_live = isinstance(model, nn.Module) and options.get("load", "checkpoint") == "checkpoint"
@@ -137,7 +137,7 @@ class GroupEngine(Engine):
     def _devices(self, device: object, tensor_parallel: object) -> list[torch.device]:
         return [resolve_device(device)]
 
-    def _team(self, config: Any, devices: list[torch.device]) -> TPGroup:
+    def _tp_group(self, config: Any, devices: list[torch.device]) -> TPGroup:
         return self._ranks
 
     def _start_serving(
@@ -152,7 +152,7 @@ class GroupEngine(Engine):
             model, tokenizer, needs_weights=False, revision=revision
         ).tokenizer
         own = resolve_device(device)
-        thread = threading.Thread(target=worker_loop.follow, args=(self._ranks, own), daemon=True)
+        thread = threading.Thread(target=worker_loop.run, args=(self._ranks, own), daemon=True)
         thread.start()
         self._finalizer = weakref.finalize(self, functools.partial(_leave, self._ranks, thread))
 
@@ -214,6 +214,6 @@ def _require_same(call: list[str], others: list[list[str]]) -> None:
             )
 
 
-def _leave(team: TPGroup, thread: threading.Thread) -> None:
-    team.close()
+def _leave(tp_group: TPGroup, thread: threading.Thread) -> None:
+    tp_group.close()
     thread.join()

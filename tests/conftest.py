@@ -65,5 +65,5 @@ def threads(monkeypatch):
     from tests.pool.replicas import ThreadCluster
 
     monkeypatch.setattr("rollout.pool.assembly.Cluster", ThreadCluster)
-    monkeypatch.setattr("rollout.pool.replica._BEAT_SECONDS", 0.02)
-    monkeypatch.setattr("rollout.weights.transfer.link._FAREWELL_SECONDS", 0.2)
+    monkeypatch.setattr("rollout.pool.replica._HEARTBEAT_SECONDS", 0.02)
+    monkeypatch.setattr("rollout.weights.transfer.link._SHUTDOWN_SECONDS", 0.2)

@@ -40,11 +40,11 @@ class ModelRunner:
         vocab_limit: int | None,
         adapters: LoraPool | None,
         stream: torch.cuda.Stream | None,
-        team: TPGroup,
+        tp_group: TPGroup,
     ) -> None:
         self.model, self._backend, self._scratch, self._limits = model, backend, scratch, limits
         self._vocab_limit, self._stream, self._device = vocab_limit, stream, model.head.device
-        self.adapters, self.team = adapters, team
+        self.adapters, self.tp_group = adapters, tp_group
         self._caches, self._tables = scratch.layer_caches(), scratch.rope_tables.unbind()
         self._host_tables = model.rope_tables(limits.length)
         self._graphs: CudaGraphs | None = None
@@ -58,7 +58,7 @@ class ModelRunner:
 
     def run(self, inputs: Inputs, copies: tuple[tuple[int, int], ...]) -> Tensor:
         """The part of `forward` that every tensor-parallel rank takes."""
-        with self.team.in_step("run", inputs, copies):
+        with self.tp_group.collective_rpc_async("run", inputs, copies):
             if copies:
                 self._scratch.copy_pages(copies)
             if self._graphs is not None and self._graphs.covers(inputs):
@@ -112,8 +112,8 @@ class ModelRunner:
 
     def _stage(self, backend: Backend, inputs: Inputs) -> Staged:
         """Copies the inputs to their fixed addresses, from which a CUDA graph can read them."""
-        scratch, team = self._scratch, self.team
-        gather = team.gather if team.size > 1 else None
+        scratch, tp_group = self._scratch, self.tp_group
+        gather = tp_group.gather if tp_group.size > 1 else None
         tokens, rows, positions, lora_slots, *slots = upload_into(
             scratch.step_inputs, inputs.columns
         )
@@ -130,7 +130,7 @@ class ModelRunner:
             step = PagedContext(
                 backend, self._caches, positions, slots, self._tables, attend, adapters, gather
             )
-            hidden = self.model(team.broadcast(resolved), step)
+            hidden = self.model(tp_group.broadcast(resolved), step)
             if step.experts:
                 chosen = torch.stack(step.experts, 1).to(scratch.routes.dtype)
                 scratch.routes.flatten(0, 1).index_copy_(0, slots[0].long(), chosen)

@@ -36,9 +36,9 @@ class Worker:
     """
 
     def __init__(
-        self, config: Any, options: Options, draft: StoredModel | None, team: TPGroup
+        self, config: Any, options: Options, draft: StoredModel | None, tp_group: TPGroup
     ) -> None:
-        self._stored_draft, self.team = draft, team
+        self._stored_draft, self.tp_group = draft, tp_group
         self._stream = None
         if options.device.type == "cuda":
             torch.cuda.set_device(options.device)
@@ -47,15 +47,15 @@ class Worker:
 
         weights, rest = Carver(), Carver()
         self.outline = declare(config, Carver(), options.dtype)
-        self._shards = Shards(self.outline[0], team.size) if team.size > 1 else None
+        self._shards = Shards(self.outline[0], tp_group.size) if tp_group.size > 1 else None
         if self._shards is not None and options.device.type == "cpu":
-            self._shards.check_cpu_products(team.rank)
+            self._shards.check_cpu_products(tp_group.rank)
         outlines = [self._declare(config, weights)[0]]
         if draft is not None:
             outlines.append(declare(draft.config, rest, options.dtype)[0])
         self._adapter_pool(rest, options)
         models = [(each, choose_backend(each, options)) for each in outlines]
-        self.limits = team.decided(
+        self.limits = tp_group.decided(
             partial(budget.choose_limits, models, weights.size + rest.size, options)
         )
         is_budgeted = self._stream is not None and options.kv_tokens is None
@@ -71,7 +71,7 @@ class Worker:
 
         self._runners: list[ModelRunner] = []
         try:
-            with team.guarded():
+            with tp_group.guarded():
                 self._place(config, [backend for _, backend in models], options)
                 self._restore()
                 if self._stream is not None and options.cuda_graphs:
@@ -80,7 +80,7 @@ class Worker:
                     self._return_cached_blocks()
                 self._cache_step_block()
                 self.synchronize()
-                team.all_agree(True)  # Waits for the others.
+                tp_group.all_agree(True)  # Waits for the others.
         except BaseException:
             self.close()
             raise
@@ -98,20 +98,20 @@ class Worker:
             self._stream.synchronize()
 
     def offload(self, save_weights: bool) -> None:
-        with self.team.together("offload", save_weights):
+        with self.tp_group.collective_rpc("offload", save_weights):
             self.synchronize()
             self.memory.offload(save_weights=save_weights)
             self._return_cached_blocks()
 
     def discard(self) -> None:
-        with self.team.together("discard"):
+        with self.tp_group.collective_rpc("discard"):
             self.synchronize()
             self.memory.discard()
             self._return_cached_blocks()
 
     def wake(self, tags: Collection[str]) -> bool:
         """Returns False, and wakes nothing, if any rank has too little free memory."""
-        with self.team.together("wake", list(tags)):
+        with self.tp_group.collective_rpc("wake", list(tags)):
             try:
                 self.memory.restore(tags)
                 if KV_CACHE in tags:
@@ -120,7 +120,7 @@ class Worker:
             except torch.OutOfMemoryError:
                 fits = False
             self.synchronize()
-            if not (fits := self.team.all_agree(fits)):
+            if not (fits := self.tp_group.all_agree(fits)):
                 self.memory.release(tags)
             elif KV_CACHE in tags:
                 self._cache_step_block()
@@ -128,7 +128,7 @@ class Worker:
 
     def store_adapter(self, slot: int, joined: Joined | None, is_awake: bool) -> None:
         assert self.policy.adapters is not None
-        with self.team.together("store_adapter", slot, joined, is_awake):
+        with self.tp_group.collective_rpc("store_adapter", slot, joined, is_awake):
             self.policy.adapters.store(slot, joined, is_awake=is_awake)
 
     def close(self) -> None:
@@ -137,7 +137,7 @@ class Worker:
             self.synchronize()
         for runner in self._runners:
             runner.drop_graphs()
-        self.team.close()
+        self.tp_group.close()
         with suppress(RuntimeError):
             self.memory.close()
             self._return_cached_blocks()
@@ -147,11 +147,11 @@ class Worker:
         if self._shards is None:
             return declare(config, carver, self.outline[1].dtype)
         model, tensors = self._shards.declare(carver)
-        return model, ShardedStore(self.outline[1], self._shards, tensors, self.team)
+        return model, ShardedStore(self.outline[1], self._shards, tensors, self.tp_group)
 
     def _adapter_pool(self, carver: Carver, options: Options) -> LoraPool | None:
         def own_rows(weight: Tensor) -> Any:
-            return self._shards.rows(weight, self.team.rank) if self._shards else slice(None)
+            return self._shards.rows(weight, self.tp_group.rank) if self._shards else slice(None)
 
         if not options.max_adapters:
             return None
@@ -167,9 +167,9 @@ class Worker:
         pool = self._adapter_pool(rest, options)
         for (model, limit), backend in zip(placed, backends, strict=True):
             scratch = Scratch.carve(rest, model, backend, self.limits, fp8=options.fp8)
-            own, team = (pool, self.team) if model is policy else (None, TPGroup())
+            own, group = (pool, self.tp_group) if model is policy else (None, TPGroup())
             self._runners.append(
-                ModelRunner(model, backend, scratch, self.limits, limit, own, self._stream, team)
+                ModelRunner(model, backend, scratch, self.limits, limit, own, self._stream, group)
             )
 
     def _restore(self) -> None:

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch._C._distributed_c10d import FileStore
 
-from rollout.engine.parallel.connection import PATIENCE_SECONDS
+from rollout.engine.parallel.connection import TIMEOUT_SECONDS
 from rollout.errors import EngineStateError
 from rollout.weights.transfer.transports import communicator as nccl
 from rollout.weights.transfer.transports.gloo import open_group
 
-_GLOO_SECONDS = PATIENCE_SECONDS + 10  # Nothing else ends a wait for a frozen rank that lives on.
+_GLOO_SECONDS = TIMEOUT_SECONDS + 10  # Nothing else ends a wait for a frozen rank that lives on.
 
 
 class Collectives(Protocol):
@@ -26,7 +26,7 @@ class Collectives(Protocol):
         """Ends the waits for other ranks. It may not return while a graph holds a collective."""
 
 
-def invitation(device: torch.device, file: str) -> str:
+def new_store(device: torch.device, file: str) -> str:
     """What every rank needs for `joiner`. `file` is one that they can all create and write."""
     if device.type == "cpu":
         return file
@@ -39,9 +39,10 @@ def joiner(device: torch.device) -> Callable[[str, int, int, torch.device], Coll
 
 
 class _Gloo:
-    def __init__(self, invitation: str, rank: int, size: int, device: torch.device) -> None:
-        store = FileStore(invitation, size)
-        self._group: Any = open_group(store, rank, size, "127.0.0.1", _GLOO_SECONDS)
+    def __init__(self, store: str, rank: int, size: int, device: torch.device) -> None:
+        self._group: Any = open_group(
+            FileStore(store, size), rank, size, "127.0.0.1", _GLOO_SECONDS
+        )
 
     def broadcast(self, data: Tensor, root: int) -> None:
         self._group.broadcast(data, root).wait()
@@ -61,10 +62,10 @@ class _Nccl:
     returns. NCCL promises an abort only for the other kind, but torch's watchdog relies on it too.
     """
 
-    def __init__(self, invitation: str, rank: int, size: int, device: torch.device) -> None:
+    def __init__(self, store: str, rank: int, size: int, device: torch.device) -> None:
         self._library, self._device = nccl.load(), device
         self._handle, self._calling = ctypes.c_void_p(), threading.Lock()
-        unique_id = nccl.UniqueId.from_buffer_copy(bytes.fromhex(invitation))
+        unique_id = nccl.UniqueId.from_buffer_copy(bytes.fromhex(store))
         with torch.cuda.device(device):
             every = torch.empty(size, 256, dtype=torch.uint8, device=device)
             status = self._library.ncclCommInitRank(
@@ -94,7 +95,7 @@ class _Nccl:
         stream = ctypes.c_void_p(torch.cuda.current_stream(self._device).cuda_stream)
         with self._calling, torch.cuda.device(self._device):
             if not self._handle:
-                raise EngineStateError("the ranks have parted")
+                raise EngineStateError("the TP group is broken")
             status = getattr(self._library, name)(
                 *buffers, ctypes.c_size_t(len(source)), nccl.UINT8, *root, self._handle, stream
             )

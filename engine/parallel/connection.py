@@ -12,41 +12,41 @@ from typing import Any
 from rollout.engine.parallel.wire import Wire
 from rollout.errors import EngineStateError
 
-PATIENCE_SECONDS = 120
-_MESSAGE, _HEARTBEAT, _FAREWELL = b"m", b"h", b"f"
+TIMEOUT_SECONDS = 120
+_MESSAGE, _HEARTBEAT, _CLOSE = b"m", b"h", b"f"
 
 
 class Connection:
     """A thread reads all that arrives, so a sender never waits for the other rank's work."""
 
     def __init__(
-        self, connection: socket.socket, peer: int, wire: Wire, on_lost: Callable[[str], None]
+        self, connection: socket.socket, rank: int, wire: Wire, on_lost: Callable[[str], None]
     ) -> None:
-        self._socket, self._peer, self._wire, self._on_lost = connection, peer, wire, on_lost
-        self._socket.settimeout(PATIENCE_SECONDS)
-        self._inbox: SimpleQueue[bytearray | None] = SimpleQueue()
+        self._socket, self._rank, self._wire, self._on_lost = connection, rank, wire, on_lost
+        self._socket.settimeout(TIMEOUT_SECONDS)
+        self._received: SimpleQueue[bytearray | None] = SimpleQueue()
         self._sending, self._last_sent = threading.Lock(), 0.0
         self._cause = ""
-        self._thread = threading.Thread(target=self._listen, name="rollout-line", daemon=True)
+        self._thread = threading.Thread(target=self._listen, name="rollout-connection", daemon=True)
 
     def start(self) -> None:
         self._thread.start()
 
     def send(self, encoded: bytes) -> None:
-        """If it cannot, the line is lost, which `on_lost` and `receive` tell."""
+        """If it cannot, the connection is lost, which `on_lost` and `receive` tell."""
         with self._sending:
             self._send(_MESSAGE, encoded)
 
     def receive(self) -> Any:
-        if (data := self._inbox.get()) is None:
-            self._inbox.put(None)
+        if (data := self._received.get()) is None:
+            self._received.put(None)
             raise EngineStateError(self._cause)
         return self._wire.decode(data)
 
     def close(self, cause: str) -> None:
         """Tells the other rank why, if it is listening."""
         self._cause = self._cause or cause
-        self._offer(_FAREWELL, cause.encode(errors="replace"))
+        self._offer(_CLOSE, cause.encode(errors="replace"))
         self._hang_up()
 
     def _hang_up(self) -> None:
@@ -81,29 +81,29 @@ class Connection:
         try:
             cause = self._relay()
         except (OSError, EOFError):
-            cause = f"rank {self._peer} has died"
+            cause = f"rank {self._rank} has died"
         self._cause = self._cause or cause
         self._hang_up()
         self._on_lost(self._cause)
-        self._inbox.put(None)
+        self._received.put(None)
         with self._sending:
             self._socket.close()
 
     def _relay(self) -> str:
         """Silence is counted in waits, not by the clock, as both ranks may have been suspended."""
         silent = 0
-        while silent < PATIENCE_SECONDS:
+        while silent < TIMEOUT_SECONDS:
             if time.monotonic() - self._last_sent > 1:
                 self._offer(_HEARTBEAT, b"")
             silent += 1
             if self._is_ready(select.POLLIN, 1):
                 head, silent = self._read(9), 0
                 kind, body = head[:1], self._read(int.from_bytes(head[1:]))
-                if kind == _FAREWELL:
+                if kind == _CLOSE:
                     return body.decode()
                 if kind == _MESSAGE:
-                    self._inbox.put(body)
-        return f"rank {self._peer} has not answered for {PATIENCE_SECONDS} s"
+                    self._received.put(body)
+        return f"rank {self._rank} has not answered for {TIMEOUT_SECONDS} s"
 
     def _read(self, size: int) -> bytearray:
         rest = memoryview(data := bytearray(size))

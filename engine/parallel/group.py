@@ -1,4 +1,4 @@
-"""The ranks of one engine, as one of them sees the others. Most engines are a team of one."""
+"""The ranks of one engine, as one of them sees the others. Most engines have a TP group of one."""
 
 import socket
 import threading
@@ -21,9 +21,8 @@ T = TypeVar("T")
 
 
 class TPGroup:
-    """Rank 0 has a line to every other rank, and tells them what to do. Once a rank is lost, or
-    the ranks are out of step, the team is broken for good: every wait ends, and every call raises.
-    """
+    """Rank 0 has a connection to every other rank, and makes calls on them. Once a rank is lost or
+    fails in a call, the group is broken for good: every wait ends, and every call raises."""
 
     def __init__(
         self,
@@ -33,22 +32,22 @@ class TPGroup:
         classes: Sequence[type] = (),
         processes: Sequence[Popen[bytes]] = (),
     ) -> None:
-        """`classes` are those that messages may hold. `processes` end with the team."""
+        """`classes` are those that messages may hold. `processes` end with the TP group."""
         self.rank, self.size, self._processes = rank, size, processes
         self._wire = Wire(classes)
         self._collectives: Collectives | None = None
         self._broken: Future[str] = Future()
         self._breaking = threading.RLock()
         self._aborter = threading.Thread(target=self._abort, name="rollout-abort", daemon=True)
-        self._lines = [
+        self._connections = [
             Connection(sockets[at], at, self._wire, self._break) for at in sorted(sockets)
         ]
-        for line in self._lines:
-            line.start()
+        for connection in self._connections:
+            connection.start()
 
     def check(self) -> None:
         if self._broken.done():
-            raise EngineStateError(f"the ranks have parted, as {self._broken.result()}")
+            raise EngineStateError(f"the TP group is broken, as {self._broken.result()}")
 
     def when_broken(self, callback: Callable[[], object]) -> None:
         self._broken.add_done_callback(lambda _: callback())
@@ -58,13 +57,13 @@ class TPGroup:
         encoded = self._wire.encode(message)
         with self._breaking:  # A rank that leaves once it has read this must not deprive the next.
             self.check()
-            for line in self._lines:
-                line.send(encoded)
+            for connection in self._connections:
+                connection.send(encoded)
 
     def receive(self) -> list[Any]:
         """One message from each rank that `send` reaches."""
         with self.guarded():
-            return [line.receive() for line in self._lines]
+            return [connection.receive() for connection in self._connections]
 
     def decided(self, decide: Callable[[], T]) -> T:
         """What rank 0 decides."""
@@ -75,17 +74,17 @@ class TPGroup:
         return decision  # type: ignore[no-any-return]
 
     @contextmanager
-    def in_step(self, *command: object) -> Iterator[None]:
-        """Has the other ranks run the body too. If it fails anywhere, the team is broken."""
+    def collective_rpc_async(self, *command: object) -> Iterator[None]:
+        """Has the other ranks run the body too. If it fails anywhere, the TP group is broken."""
         with self.guarded():
-            if self.rank == 0 and self._lines:
+            if self.rank == 0 and self._connections:
                 self.send(*command)
             yield
 
     @contextmanager
-    def together(self, *command: object) -> Iterator[None]:
+    def collective_rpc(self, *command: object) -> Iterator[None]:
         """The same, but it waits until they have."""
-        with self.in_step(*command):
+        with self.collective_rpc_async(*command):
             yield
             if self.rank == 0:
                 self.receive()
@@ -100,23 +99,23 @@ class TPGroup:
 
     @contextmanager
     def guarded(self) -> Iterator[None]:
-        """Any exception breaks the team."""
+        """Any exception breaks the TP group."""
         try:
             yield
         except BaseException as error:
-            if not self._lines:
+            if not self._connections:
                 raise
-            wait([self._broken], 0.5)  # If another rank is to blame, its line says so.
+            wait([self._broken], 0.5)  # If another rank is to blame, its connection says so.
             is_ours = not self._broken.done()
             self._break(f"rank {self.rank} failed with {type(error).__name__}: {error}")
             if not is_ours and isinstance(error, Exception):
                 self.check()
             raise
 
-    def join(self, invitation: str, device: torch.device) -> None:
+    def join(self, store: str, device: torch.device) -> None:
         with self.guarded():
             joined: Future[Any] = in_background(
-                lambda: joiner(device)(invitation, self.rank, self.size, device)
+                lambda: joiner(device)(store, self.rank, self.size, device)
             )
             wait([joined, self._broken], return_when="FIRST_COMPLETED")
             self.check()
@@ -137,7 +136,7 @@ class TPGroup:
 
     def close(self) -> None:
         """Drop every graph first."""
-        if self._lines:
+        if self._connections:
             self._break(f"rank {self.rank} has closed the engine")
             self._aborter.join(30)
 
@@ -146,8 +145,8 @@ class TPGroup:
             if self._broken.done():
                 return
             self._broken.set_result(cause)
-            for line in self._lines:
-                line.close(cause)
+            for connection in self._connections:
+                connection.close(cause)
             self._aborter.start()
 
     def _abort(self) -> None:

@@ -1,4 +1,4 @@
-"""Starts a process for each rank but the first, and meets ranks in a folder that is private."""
+"""Starts a process for each rank but the first, and connects ranks in a private folder."""
 
 import os
 import socket

@@ -13,7 +13,7 @@ from rollout.errors import ModelError
 _PATH_BYTES = 256
 
 
-def meet(group: Any) -> dict[int, socket.socket]:
+def rendezvous(group: Any) -> dict[int, socket.socket]:
     """Every rank calls it. Rank 0 gets a socket to each of the others, and they one to it."""
     rank, size, sockets = group.rank(), group.size(), {}
     device = "cpu" if "cpu" in distributed.get_backend_config(group) else "cuda"

@@ -21,10 +21,10 @@ class ShardedStore(WeightStore):
     """Its targets are the whole model's, on the meta device."""
 
     def __init__(
-        self, outline: WeightStore, shards: Shards, tensors: Mapping[int, Tensor], team: TPGroup
+        self, outline: WeightStore, shards: Shards, tensors: Mapping[int, Tensor], tp_group: TPGroup
     ) -> None:
         vars(self).update(vars(outline))
-        self._shards, self._tensors, self._team = shards, tensors, team
+        self._shards, self._tensors, self._tp_group = shards, tensors, tp_group
 
     @property
     def device(self) -> torch.device:
@@ -38,30 +38,30 @@ class ShardedStore(WeightStore):
 
     def spread(self, name: str, first: int, count: int, rows: Tensor | None = None) -> None:
         """Rank 0 sends the rows to all, and each keeps its own."""
-        with self._team.in_step("spread", name, first, count):
+        with self._tp_group.collective_rpc_async("spread", name, first, count):
             own = self._own(name)
-            rows = self._team.broadcast(
+            rows = self._tp_group.broadcast(
                 own.new_empty(count, own.shape[1]) if rows is None else rows
             )
-            held, places = self._held(name, self._team.rank, slice(first, first + count))
+            held, places = self._held(name, self._tp_group.rank, slice(first, first + count))
             own.index_copy_(0, places, rows.index_select(0, held))
 
     def read(self, name: str) -> Tensor:
         """Each rank in turn sends its rows."""
-        own, shape, team = self._own(name), tuple(self.shape(name) or ()), self._team
+        own, shape, tp_group = self._own(name), tuple(self.shape(name) or ()), self._tp_group
         if self._shards.rows(self._whole(name), 0) is None:
             return own.view(shape)
-        with team.in_step("read", name):
+        with tp_group.collective_rpc_async("read", name):
             whole = own.new_empty(row_count(shape), own.shape[1])
-            for rank in range(team.size):
+            for rank in range(tp_group.size):
                 held, places = self._held(name, rank, slice(None))
-                whole.index_copy_(0, held, team.broadcast(own.index_select(0, places), rank))
+                whole.index_copy_(0, held, tp_group.broadcast(own.index_select(0, places), rank))
         return whole.view(shape)
 
     def wait_for_copies(self) -> None:
-        with self._team.together("wait_for_copies"):
+        with self._tp_group.collective_rpc("wait_for_copies"):
             super().wait_for_copies()
-        self._team.check()
+        self._tp_group.check()
 
     def _whole(self, name: str) -> Tensor:
         view = self.view(name)

@@ -14,7 +14,7 @@ from rollout.pool.broadcast import Broadcaster
 from rollout.pool.cluster import Cluster
 from rollout.pool.dispatcher import Dispatcher
 from rollout.pool.host_weights import HostWeights
-from rollout.pool.messages import Blueprint
+from rollout.pool.messages import EngineSpec
 from rollout.pool.options import PoolOptions
 from rollout.pool.supervisor import Supervisor
 
@@ -46,5 +46,5 @@ def assemble(found: FoundModel, options: PoolOptions) -> Supervisor:
         # "random" also stands for a draft model's weights.
         load = "random" if engine["load"] == "random" else "empty"
         theirs = {**engine, "device": device.type, "load": load}
-        blueprint = Blueprint(found.config, found.tokenizer, found.end_ids, theirs, secret)
-        return Supervisor(spawn, options, blueprint, loop, weights, broadcaster, stack.pop_all())
+        spec = EngineSpec(found.config, found.tokenizer, found.end_ids, theirs, secret)
+        return Supervisor(spawn, options, spec, loop, weights, broadcaster, stack.pop_all())

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from rollout.errors import TransferError
-from rollout.pool.handle import Handle
-from rollout.pool.messages import Profile
+from rollout.pool.handle import ReplicaHandle
+from rollout.pool.messages import ReplicaInfo
 from rollout.threads import in_background
 from rollout.weights.transfer.sender import WeightSender
-from rollout.weights.transfer.transports.place import Place
+from rollout.weights.transfer.transports.identity import DeviceIdentity
 
 _POLL_SECONDS = 0.1
 
@@ -23,7 +23,7 @@ class Route(NamedTuple):
     addresses: tuple[str, ...]
 
 
-def routes(replicas: Iterable[Profile], own_gpu: str | None, transport: str) -> list[Route]:
+def routes(replicas: Iterable[ReplicaInfo], own_gpu: str | None, transport: str) -> list[Route]:
     """One, unless GPUs are shared: NCCL refuses two ranks on one, the sender's included."""
     groups: defaultdict[tuple[str, int], list[str]] = defaultdict(list)
     seen: Counter[str] = Counter()
@@ -47,17 +47,17 @@ class Broadcaster:
     ) -> None:
         self._transport, self._device = transport, device
         self._secret, self._timeout = secret, timeout
-        self._gpu = Place.of(device).gpu if device else None
+        self._gpu = DeviceIdentity.of(device).gpu if device else None
         self._senders: dict[Route, WeightSender] = {}
 
     def send(
         self,
-        replicas: Collection[Handle],
+        replicas: Collection[ReplicaHandle],
         tensors: Mapping[str, Tensor],
         version: int,
         in_flight: Any = "recompute",
     ) -> None:
-        wanted = routes([each.profile for each in replicas], self._gpu, self._transport)
+        wanted = routes([each.info for each in replicas], self._gpu, self._transport)
         for route in self._senders.keys() - wanted:
             self._senders.pop(route).close()
         for route in wanted:
@@ -75,7 +75,7 @@ class Broadcaster:
         while self._senders:
             self._senders.popitem()[1].close()
 
-    def _connect(self, route: Route, replicas: Collection[Handle]) -> WeightSender:
+    def _connect(self, route: Route, replicas: Collection[ReplicaHandle]) -> WeightSender:
         """A sender cannot tell a replica that died before it connected from one that is slow."""
         device = None if route.transport == "gloo" else self._device
         terms: Any = {"device": device, "timeout": self._timeout, "secret": self._secret}

@@ -17,7 +17,7 @@ from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from rollout.errors import ModelError
-from rollout.pool.handle import ReplicaLostError, silence
+from rollout.pool.handle import ReplicaLostError, timeout_cause
 from rollout.pool.options import PoolOptions
 from rollout.pool.replica import Replica
 
@@ -74,7 +74,7 @@ class Cluster:
             strategy = PlacementGroupSchedulingStrategy(
                 options.placement_group, options.bundle(slot)
             )
-        threads: Any = {"concurrency_groups": {"news": 1}}
+        threads: Any = {"concurrency_groups": {"poll": 1}}
         kind: Any = ray.remote(**threads)(RolloutReplica)
         try:
             actor = kind.options(
@@ -104,10 +104,10 @@ class Process:
     def receive(self, timeout: float) -> bytes:
         _require(self._connection)
         try:
-            news = self._actor.news.options(concurrency_group="news").remote()
-            frame: bytes = ray.get(news, timeout=timeout)
+            events = self._actor.poll.options(concurrency_group="poll").remote()
+            frame: bytes = ray.get(events, timeout=timeout)
         except GetTimeoutError:
-            raise ReplicaLostError(silence(timeout)) from None
+            raise ReplicaLostError(timeout_cause(timeout)) from None
         except RayError as error:
             cause = error.cause if isinstance(error, RayTaskError) else error
             raise ReplicaLostError(str(cause)) from error

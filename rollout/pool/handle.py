@@ -1,4 +1,4 @@
-"""The pool's end of one replica: its calls, and a thread that reads its news until it is lost."""
+"""The pool's end of one replica: its calls, and a thread that reads its events until it is lost."""
 
 import pickle
 import threading
@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from rollout.errors import EngineStateError
-from rollout.pool.messages import Breakdown, News, Piece, Profile, Reply, Stats
+from rollout.pool.messages import Breakdown, Event, Piece, ReplicaInfo, Reply, Stats
 from rollout.threads import SafeFuture
 
 
@@ -15,7 +15,7 @@ class ReplicaLostError(EngineStateError):
     """A replica has died, broken down or stopped answering."""
 
 
-def silence(timeout: float) -> str:
+def timeout_cause(timeout: float) -> str:
     return f"it did not answer within timeout={timeout:g}: it hangs, or Ray has no room for it"
 
 
@@ -27,18 +27,18 @@ class Process(Protocol):
     def kill(self) -> None: ...
 
 
-class Handle:
+class ReplicaHandle:
     """An answer comes after all that the replica said before it has been taken in, and a lost
     replica's calls fail after `on_loss` has returned. Any thread may call it."""
 
-    profile: Profile
+    info: ReplicaInfo
 
     def __init__(
         self,
         process: Process,
         timeout: float,
         on_pieces: Callable[[list[Piece]], None],
-        on_loss: Callable[["Handle"], None],
+        on_loss: Callable[["ReplicaHandle"], None],
     ) -> None:
         self._process, self._timeout = process, timeout
         self._on_pieces, self._on_loss = on_pieces, on_loss
@@ -64,7 +64,7 @@ class Handle:
 
     def result(self, answer: SafeFuture[Any]) -> Any:
         if not answer.wait(self._timeout):
-            self.kill(silence(self._timeout))
+            self.kill(timeout_cause(self._timeout))
         return answer.result()
 
     def call(self, name: str, *arguments: object) -> Any:
@@ -96,11 +96,11 @@ class Handle:
         for answer in awaited or ():
             answer.set_exception(ReplicaLostError(self.loss))
 
-    def _take(self, news: list[News]) -> None:
-        if pieces := [each for each in news if isinstance(each, Piece)]:
+    def _take(self, events: list[Event]) -> None:
+        if pieces := [each for each in events if isinstance(each, Piece)]:
             self._on_pieces(pieces)
         assert self._awaited is not None
-        for each in news:
+        for each in events:
             match each:
                 case Stats(values):
                     self.stats = values

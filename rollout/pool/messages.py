@@ -11,7 +11,7 @@ from rollout.sampling.params import SamplingParams
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class EngineSpec:
     """An engine without its weights. A replica needs none of the model's files."""
 
     config: Any
@@ -22,7 +22,7 @@ class Blueprint:
 
 
 @dataclass(frozen=True)
-class Profile:
+class ReplicaInfo:
     """An engine that has started."""
 
     address: str  # Where it takes weights.
@@ -72,4 +72,4 @@ class Breakdown(NamedTuple):
     cause: str
 
 
-News = Piece | Reply | Stats | Breakdown
+Event = Piece | Reply | Stats | Breakdown

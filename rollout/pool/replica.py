@@ -14,18 +14,18 @@ from rollout.api import Engine
 from rollout.engine.adapters import Joined
 from rollout.errors import RolloutError
 from rollout.pool.messages import (
-    Blueprint,
     Breakdown,
-    News,
-    Profile,
+    EngineSpec,
+    Event,
+    ReplicaInfo,
     Reply,
     Stats,
     Work,
 )
 from rollout.pool.reporter import Reporter
-from rollout.weights.transfer.transports.place import Place
+from rollout.weights.transfer.transports.identity import DeviceIdentity
 
-_BEAT_SECONDS = 0.5
+_HEARTBEAT_SECONDS = 0.5
 
 
 class Replica:
@@ -34,9 +34,9 @@ class Replica:
 
     def __init__(self, host: str) -> None:
         self._host = f"[{host}]" if ":" in host else host
-        self._outbox: SimpleQueue[News] = SimpleQueue()
+        self._events: SimpleQueue[Event] = SimpleQueue()
         self._is_open = False
-        self._last_beat = 0.0
+        self._last_heartbeat = 0.0
 
     def run(self, name: str, arguments: tuple[Any, ...], replies: bool) -> None:
         try:
@@ -48,36 +48,36 @@ class Replica:
                 self.report()  # Only a sound engine can refuse.
                 reply = Reply(None, refusal)
         except Exception as error:
-            self._outbox.put(Breakdown(f"{name} failed with {type(error).__name__}: {error}"))
+            self._events.put(Breakdown(f"{name} failed with {type(error).__name__}: {error}"))
         else:
             if replies:
-                self._outbox.put(reply)
+                self._events.put(reply)
 
-    def news(self) -> bytes:
+    def poll(self) -> bytes:
         """Waits briefly for any. If the engine's thread has ended or hangs, so does this call."""
-        if time.monotonic() > self._last_beat + _BEAT_SECONDS:
+        if time.monotonic() > self._last_heartbeat + _HEARTBEAT_SECONDS:
             self.report()
-            self._last_beat = time.monotonic()
-        news = []
+            self._last_heartbeat = time.monotonic()
+        events = []
         with suppress(Empty):
-            news.append(self._outbox.get(timeout=_BEAT_SECONDS))
-        news += [self._outbox.get() for _ in range(self._outbox.qsize())]
-        return pickle.dumps(news)  # Ray would give each small array a buffer of its own.
+            events.append(self._events.get(timeout=_HEARTBEAT_SECONDS))
+        events += [self._events.get() for _ in range(self._events.qsize())]
+        return pickle.dumps(events)  # Ray would give each small array a buffer of its own.
 
-    def survey(self) -> tuple[str | None, int]:
+    def gpu_memory(self) -> tuple[str | None, int]:
         """The GPU that Ray gave this process, and its free bytes. This makes its CUDA context."""
-        return Place.of(torch.device("cuda")).gpu, torch.cuda.mem_get_info()[0]
+        return DeviceIdentity.of(torch.device("cuda")).gpu, torch.cuda.mem_get_info()[0]
 
-    def open(self, blueprint: Blueprint) -> Profile:
+    def open(self, spec: EngineSpec) -> ReplicaInfo:
         model: Any = nn.Module()
-        model.config = blueprint.config
-        model.generation_config = SimpleNamespace(eos_token_id=blueprint.end_ids)
-        self._engine = engine = Engine(model, tokenizer=blueprint.tokenizer, **blueprint.options)
-        self._reporter = Reporter(engine._inputs, self._outbox.put)
+        model.config = spec.config
+        model.generation_config = SimpleNamespace(eos_token_id=spec.end_ids)
+        self._engine = engine = Engine(model, tokenizer=spec.tokenizer, **spec.options)
+        self._reporter = Reporter(engine._inputs, self._events.put)
         self._is_open = True
-        return Profile(
-            address=engine.listen(f"tcp://{self._host}:*", secret=blueprint.secret),
-            gpu=Place.of(engine._lifecycle.store.device).gpu,
+        return ReplicaInfo(
+            address=engine.listen(f"tcp://{self._host}:*", secret=spec.secret),
+            gpu=DeviceIdentity.of(engine._lifecycle.store.device).gpu,
             fingerprint=engine.fingerprint,
             max_model_len=engine.max_model_len,
             kv_tokens=engine.stats()["kv_tokens"],
@@ -86,7 +86,7 @@ class Replica:
     def report(self) -> None:
         if self._is_open:
             loop = self._engine._loop
-            loop.call(lambda _: self._outbox.put(Stats(loop.stats())))
+            loop.call(lambda _: self._events.put(Stats(loop.stats())))
 
     def add(self, work: list[Work]) -> None:
         sequences = self._reporter.sequences_for(work)
@@ -96,8 +96,8 @@ class Replica:
     def abort(self, keys: list[int]) -> None:
         self._engine._loop.post(lambda core: self._reporter.abort(core, keys))
 
-    def follow(self, keys: list[int]) -> None:
-        self._engine._loop.post(lambda core: self._reporter.follow(core, keys))
+    def stream(self, keys: list[int]) -> None:
+        self._engine._loop.post(lambda core: self._reporter.stream(core, keys))
 
     def freeze(self) -> None:
         """Stops, and reports every sample so far: other weights could not draw it again."""

@@ -7,14 +7,14 @@ from rollout.engine.core import Core
 from rollout.engine.sequence import Ending, Output, Sequence
 from rollout.errors import RequestError
 from rollout.inputs import InputProcessor
-from rollout.pool.messages import Breakdown, News, Piece, Work
+from rollout.pool.messages import Breakdown, Event, Piece, Work
 from rollout.sampling.params import ScoringParams
 
 
 class Reporter:
     """All but `sequences_for` runs on the engine's thread."""
 
-    def __init__(self, inputs: InputProcessor, post: Callable[[News], None]) -> None:
+    def __init__(self, inputs: InputProcessor, post: Callable[[Event], None]) -> None:
         self._inputs, self._post = inputs, post
         self._by_key: dict[int, Sequence] = {}
         self._keys: dict[Sequence, int] = {}
@@ -36,7 +36,7 @@ class Reporter:
     def abort(self, core: Core, keys: list[int]) -> None:
         core.abort(self._unfinished(keys))
 
-    def follow(self, core: Core, keys: list[int]) -> None:
+    def stream(self, core: Core, keys: list[int]) -> None:
         core.stream(self._unfinished(keys))
 
     def flush(self, core: Core) -> None:

@@ -15,15 +15,15 @@ from rollout.engine.loop import Loop
 from rollout.errors import EngineStateError, ModelError, RolloutError, TransferError
 from rollout.pool.broadcast import Broadcaster
 from rollout.pool.dispatcher import Dispatcher
-from rollout.pool.handle import Handle, Process, ReplicaLostError
+from rollout.pool.handle import Process, ReplicaHandle, ReplicaLostError
 from rollout.pool.host_weights import HostWeights
-from rollout.pool.messages import Blueprint, Piece, Profile
+from rollout.pool.messages import EngineSpec, Piece, ReplicaInfo
 from rollout.pool.options import PoolOptions
 from rollout.weights.checksums import checksums
 from rollout.weights.update import Update
 
 _log = logging.getLogger("rollout")
-_FAREWELL_SECONDS = 10
+_SHUTDOWN_SECONDS = 10
 _LONGEST_BACKOFF_SECONDS = 30
 
 
@@ -38,46 +38,48 @@ class Supervisor:
         self,
         spawn: Callable[[int], Process],
         options: PoolOptions,
-        blueprint: Blueprint,
+        spec: EngineSpec,
         loop: Loop[Dispatcher],
         weights: HostWeights,
         broadcaster: Broadcaster,
         resources: ExitStack,
     ) -> None:
-        self._spawn, self._options, self._blueprint = spawn, options, blueprint
+        self._spawn, self._options, self._spec = spawn, options, spec
         self._resources, self.adapters = resources, Adapters(options.engine["max_adapters"])
         self.loop, self._weights, self._broadcaster = loop, weights, broadcaster
         self.store, self.outline = weights.store, weights.outline
-        self._slots: dict[int, Handle] = {}
-        self._keepers: list[threading.Thread] = []
+        self._slots: dict[int, ReplicaHandle] = {}
+        self._monitors: list[threading.Thread] = []
         self._closing = threading.Event()
         self._steady = threading.Condition()
         self._building = 0
 
     def start(self) -> None:
         self.loop.start()
-        count, blueprint = self._options.replicas, self._blueprint
+        count, spec = self._options.replicas, self._spec
         try:
             replicas = [self._launch(slot) for slot in range(count)]
             opening = [
-                each.ask("open", replace(blueprint, options=blueprint.options | {"memory": memory}))
-                for each, memory in zip(replicas, _budgets(replicas, blueprint), strict=True)
+                each.ask("open", replace(spec, options=spec.options | {"memory": memory}))
+                for each, memory in zip(replicas, _budgets(replicas, spec), strict=True)
             ]
-            profiles = [each.result(answer) for each, answer in zip(replicas, opening, strict=True)]
+            infos = [each.result(answer) for each, answer in zip(replicas, opening, strict=True)]
         except ReplicaLostError as error:
             raise ModelError(f"a replica could not start: {error}") from error
-        self.fingerprint = profiles[0].fingerprint
-        self.max_model_len = min(each.max_model_len for each in profiles)
-        for replica, profile in zip(replicas, profiles, strict=True):
-            self._accept(replica, profile)
-            self._enlist(replica)
-        for slot, profile in enumerate(profiles):
+        self.fingerprint = infos[0].fingerprint
+        self.max_model_len = min(each.max_model_len for each in infos)
+        for replica, info in zip(replicas, infos, strict=True):
+            self._accept(replica, info)
+            self._register(replica)
+        for slot, info in enumerate(infos):
             # The free memory will have changed, so a replacement is given the same sizes instead.
-            sizes = {"kv_tokens": profile.kv_tokens, "max_model_len": self.max_model_len}
-            arguments = slot, replace(blueprint, options=blueprint.options | sizes)
-            keeper = threading.Thread(None, self._keep, "rollout-keeper", arguments, daemon=True)
-            self._keepers.append(keeper)
-            keeper.start()
+            sizes = {"kv_tokens": info.kv_tokens, "max_model_len": self.max_model_len}
+            arguments = slot, replace(spec, options=spec.options | sizes)
+            thread = threading.Thread(
+                None, self._monitor, "rollout-monitor", arguments, daemon=True
+            )
+            self._monitors.append(thread)
+            thread.start()
 
     @contextmanager
     def exclusively(self) -> Iterator[None]:
@@ -130,7 +132,7 @@ class Supervisor:
 
     def owns(self, thread: threading.Thread) -> bool:
         readers = [each.reader for each in list(self._slots.values())]
-        return thread in (self.loop.commands.thread, *self._keepers, *readers)
+        return thread in (self.loop.commands.thread, *self._monitors, *readers)
 
     def _ask(self, name: str, *arguments: object) -> list[Any]:
         """The answers of the replicas that live. A refusal is raised once all have answered."""
@@ -168,20 +170,20 @@ class Supervisor:
         with self.exclusively():
             self._broadcaster.close()
             replicas = list(self._slots.values())
-        wait([each.ask("close") for each in serving], _FAREWELL_SECONDS)
+        wait([each.ask("close") for each in serving], _SHUTDOWN_SECONDS)
         for replica in replicas:
             replica.kill("the pool is closing")
         for replica in replicas:
             replica.join()
-        for keeper in self._keepers:
-            keeper.join()
+        for monitor in self._monitors:
+            monitor.join()
         self._resources.close()
 
-    def _launch(self, slot: int) -> Handle:
+    def _launch(self, slot: int) -> ReplicaHandle:
         with self._steady:
             if self._closing.is_set():
                 raise ReplicaLostError("the pool is closing")
-            self._slots[slot] = Handle(
+            self._slots[slot] = ReplicaHandle(
                 self._spawn(slot), self._options.timeout, self._take, self._lose
             )
             return self._slots[slot]
@@ -189,7 +191,7 @@ class Supervisor:
     def _take(self, pieces: list[Piece]) -> None:
         self.loop.call(lambda dispatcher: dispatcher.take(pieces))
 
-    def _lose(self, replica: Handle) -> None:
+    def _lose(self, replica: ReplicaHandle) -> None:
         def lose(dispatcher: Dispatcher) -> None:
             if replica in dispatcher.replicas:
                 if is_unexpected := not self._closing.is_set():
@@ -199,32 +201,32 @@ class Supervisor:
         with suppress(EngineStateError):  # The loop has ended.
             self.loop.call(lose)
 
-    def _accept(self, replica: Handle, profile: Profile) -> None:
-        if profile.fingerprint != self.fingerprint:
+    def _accept(self, replica: ReplicaHandle, info: ReplicaInfo) -> None:
+        if info.fingerprint != self.fingerprint:
             raise ModelError(
                 f"the replicas would give different bits, as one is {self.fingerprint!r} and "
-                f"another {profile.fingerprint!r}; keep them alike with a placement_group"
+                f"another {info.fingerprint!r}; keep them alike with a placement_group"
             )
-        replica.profile = profile
+        replica.info = info
         replica.call("report")
 
-    def _enlist(self, replica: Handle) -> None:
+    def _register(self, replica: ReplicaHandle) -> None:
         self.loop.call(lambda dispatcher: None if replica.loss else dispatcher.join(replica))
 
-    def _keep(self, slot: int, blueprint: Blueprint) -> None:
+    def _monitor(self, slot: int, spec: EngineSpec) -> None:
         failures = 0
         while True:
             self._slots[slot].join()
             if self._closing.wait(min(2**failures - 1, _LONGEST_BACKOFF_SECONDS)):
                 return
             try:
-                self._replace(slot, blueprint)
+                self._replace(slot, spec)
                 failures = 0
             except Exception as error:
                 failures += 1
                 self._give_up_on(self._slots[slot], str(error), is_again=failures > 1)
 
-    def _replace(self, slot: int, blueprint: Blueprint) -> None:
+    def _replace(self, slot: int, spec: EngineSpec) -> None:
         """It takes no memory on a GPU while the pool sleeps, as the trainer is using that."""
         replica, loop = self._launch(slot), self.loop
         replica.call("report")
@@ -232,18 +234,18 @@ class Supervisor:
             self._steady.wait_for(lambda: not loop.state.asleep or self._closing.is_set())
             self._building += 1
         try:
-            self._accept(replica, replica.call("open", blueprint))
+            self._accept(replica, replica.call("open", spec))
             with self._steady:
                 if not loop.state.missing:  # Otherwise the update that ends that sends them all.
                     self._broadcaster.send([replica], self._weights.tensors(), loop.state.version)
                 for name, adapter in self.adapters.by_name.items():
                     replica.call("load_adapter", name, adapter.factors, adapter.version)
-                self._enlist(replica)
+                self._register(replica)
         finally:
             with self.exclusively():
                 self._building -= 1
 
-    def _give_up_on(self, replica: Handle, cause: str, *, is_again: bool) -> None:
+    def _give_up_on(self, replica: ReplicaHandle, cause: str, *, is_again: bool) -> None:
         replica.kill(cause)
         if not self._closing.is_set():
             _log.warning("a new replica failed to start, and another will be tried: %s", cause)
@@ -260,11 +262,11 @@ def split_memory(share: float, gpus: Sequence[tuple[str, int]]) -> list[float]:
     return [share if sharing[gpu] == 1 else int(share * free / sharing[gpu]) for gpu, free in gpus]
 
 
-def _budgets(replicas: Sequence[Handle], blueprint: Blueprint) -> list[Any]:
-    memory = blueprint.options["memory"]
-    if blueprint.options["device"] == "cpu" or not (isinstance(memory, float) and 0 < memory <= 1):
+def _budgets(replicas: Sequence[ReplicaHandle], spec: EngineSpec) -> list[Any]:
+    memory = spec.options["memory"]
+    if spec.options["device"] == "cpu" or not (isinstance(memory, float) and 0 < memory <= 1):
         return [memory] * len(replicas)
     for _ in range(2):  # By the second round, each has paid for its CUDA context.
-        asked = [(each, each.ask("survey")) for each in replicas]
+        asked = [(each, each.ask("gpu_memory")) for each in replicas]
         gpus = [each.result(answer) for each, answer in asked]
     return split_memory(memory, gpus)

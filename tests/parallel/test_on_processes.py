@@ -15,7 +15,7 @@ WIDE = {"hidden_size": 256, "head_dim": 128, "num_attention_heads": 8, "num_key_
 
 
 def workers(engine):
-    return [each.pid for each in engine._loop.call(lambda core: core.worker.team._processes)]
+    return [each.pid for each in engine._loop.call(lambda core: core.worker.tp_group._processes)]
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,7 @@ def test_the_bits_of_one_device_until_a_rank_is_lost(device, variant, size, how,
         deltas, received = iter(engine.submit([1], params).stream()), []
         received += next(deltas).token_ids
         os.kill(pids[-1], how)
-        monkeypatch.setattr(connection, "PATIENCE_SECONDS", 3)
+        monkeypatch.setattr(connection, "TIMEOUT_SECONDS", 3)
         cause = "has died" if how == signal.SIGKILL else "has not answered"
         with pytest.raises(EngineStateError, match=f"rank {size - 1} {cause}"):
             received.extend(token for each in deltas for token in each.token_ids)

@@ -25,10 +25,10 @@ def ranks_on_threads(monkeypatch):
         sockets = {}
         for rank in range(1, len(devices)):
             sockets[rank], theirs = socket.socketpair()
-            team = worker_loop.team_of(rank, len(devices), {0: theirs})
-            arguments = team, devices[rank]
+            tp_group = worker_loop.tp_group_of(rank, len(devices), {0: theirs})
+            arguments = tp_group, devices[rank]
             threads.append(
-                threading.Thread(target=worker_loop.follow, args=arguments, name=f"#{rank}")
+                threading.Thread(target=worker_loop.run, args=arguments, name=f"#{rank}")
             )
             threads[-1].start()
         return sockets, []
@@ -146,7 +146,7 @@ def test_requests_that_wait_in_a_pause_fail_when_a_rank_is_lost(w0):
     with open_engine(w0, tensor_parallel=2) as engine:
         engine.pause()
         request = engine.submit([1])
-        engine._loop.call(lambda core: core.worker.team._lines[0]._hang_up())
+        engine._loop.call(lambda core: core.worker.tp_group._connections[0]._hang_up())
         with pytest.raises(EngineStateError, match="rank 1 has died"):
             request.result()
 

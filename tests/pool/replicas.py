@@ -21,10 +21,10 @@ class ThreadProcess:
         self._calls.submit(self.replica.run, *pickle.loads(pickle.dumps(call)))
 
     def receive(self, timeout):
-        news = None if self._is_dead.is_set() else self.replica.news()
+        events = None if self._is_dead.is_set() else self.replica.poll()
         if self._is_dead.is_set():
             raise ReplicaLostError("it was killed")
-        return news
+        return events
 
     def kill(self):
         if not self._is_dead.is_set():

@@ -101,8 +101,8 @@ def test_an_unknown_option_and_a_missing_extra(w0, monkeypatch):
 
 
 def test_replicas_that_would_differ_are_refused(w0, monkeypatch):
-    def unlike(self, blueprint, real=Replica.open):
-        return replace(real(self, blueprint), fingerprint=str(id(self)))
+    def unlike(self, spec, real=Replica.open):
+        return replace(real(self, spec), fingerprint=str(id(self)))
 
     monkeypatch.setattr(Replica, "open", unlike)
     with pytest.raises(ModelError, match="different bits"):

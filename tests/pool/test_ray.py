@@ -40,7 +40,7 @@ def doom(process, how):
         def progressed(job, news, real=reporter.progressed):
             real(job, news)
             if next(count) == 60:
-                while not replica._outbox.empty():
+                while not replica._events.empty():
                     time.sleep(0.01)
                 os.kill(os.getpid(), how)
 
@@ -117,7 +117,7 @@ class TestOnTheUsersCluster:
     @pytest.mark.slow
     def test_a_replica_that_is_killed_in_a_collective(self, w0, w1):
         def arm(_):
-            gloo.Inlet.receive = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+            gloo.Consumer.receive = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 
         with open_pool(w0, 3) as pool:
             ray.get(processes(pool)[0]._actor.__ray_call__.remote(arm))

@@ -62,7 +62,7 @@ def test_a_rollout_that_spans_an_update_survives_the_last_replica(dies):
 
 
 def test_a_death_in_mid_broadcast(w0, w1, monkeypatch):
-    def send(self, slot, size, real=gloo.Outlet.send):
+    def send(self, slot, size, real=gloo.Producer.send):
         if doomed not in processes(pool):
             return real(self, slot, size)
         doomed.kill()
@@ -70,7 +70,7 @@ def test_a_death_in_mid_broadcast(w0, w1, monkeypatch):
 
     with open_pool(w0, 2) as pool:
         survivor, doomed = processes(pool)
-        monkeypatch.setattr(gloo.Outlet, "send", send)
+        monkeypatch.setattr(gloo.Producer, "send", send)
         assert pool.update_weights(w1.named_parameters()) == 1  # It can be read only once.
         assert probe(survivor.replica._engine) == fresh_probe(w1)
         wait_for(pool, replicas=2, lost_replicas=1)
@@ -83,7 +83,7 @@ def test_a_broadcast_that_fails_with_nobody_dead_leaves_nothing_mixed(w0, w1, mo
 
     with open_pool(w0, 1) as pool:
         with monkeypatch.context() as patch:
-            patch.setattr(gloo.Outlet, "send", send)
+            patch.setattr(gloo.Producer, "send", send)
             with pytest.raises(TransferError, match="network is down"):
                 pool.update_weights(w1)
         with pytest.raises(EngineStateError, match="incomplete"):
@@ -160,8 +160,8 @@ def test_a_request_that_kills_every_replica_is_the_only_one_to_fail(w0, monkeypa
 
 
 def test_requests_fail_while_no_replica_can_start(w0, monkeypatch):
-    def unlike(self, blueprint, real=Replica.open):
-        return replace(real(self, blueprint), fingerprint="another GPU")
+    def unlike(self, spec, real=Replica.open):
+        return replace(real(self, spec), fingerprint="another GPU")
 
     monkeypatch.setattr("rollout.pool.supervisor._LONGEST_BACKOFF_SECONDS", 0.01)
     with open_pool(w0, 1) as pool:

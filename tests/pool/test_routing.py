@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from rollout.pool.broadcast import routes
-from rollout.pool.messages import Profile
+from rollout.pool.messages import ReplicaInfo
 from rollout.pool.options import PoolOptions, engine_options
 from rollout.pool.router import Router
 from rollout.pool.supervisor import split_memory
@@ -82,8 +82,8 @@ def test_prefixes_are_forgotten_as_a_cache_forgets_them(router):
     ],
 )
 def test_the_transport_follows_from_where_the_replicas_are(gpus, own, asked, wanted):
-    profiles = [Profile(str(n), gpu, "", 0, 0) for n, gpu in enumerate(gpus)]
-    assert [(how, "".join(to)) for how, to in routes(profiles, own, asked)] == wanted
+    infos = [ReplicaInfo(str(n), gpu, "", 0, 0) for n, gpu in enumerate(gpus)]
+    assert [(how, "".join(to)) for how, to in routes(infos, own, asked)] == wanted
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,7 @@ class TrainerProcess:
                 ):
                     fail()
                 if (moment, count) == ("in a collective", 12):
-                    TRANSPORTS[self._transport].outlet.send = fail
+                    TRANSPORTS[self._transport].producer.send = fail
                 yield pair
 
         self._sender.send(stream())

@@ -78,10 +78,10 @@ def sender(listening):
     with_one_change({"op": "bucket", "slot": 0, "pieces": [[NORM, [65], 1, 99]]}),
 )
 def test_a_sender_that_has_joined_changes_nothing(listening, sender, begin, bucket):
-    (engine, _), peers = listening, sender._link.peers
+    (engine, _), clients = listening, sender._link.clients
 
     def ask(op, message):
-        peers.ask((message if isinstance(message, dict) else {}) | {"op": op})
+        clients.ask((message if isinstance(message, dict) else {}) | {"op": op})
 
     with suppress(RolloutError):  # Some changes leave it in order.
         ask("begin", begin)

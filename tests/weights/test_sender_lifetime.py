@@ -162,13 +162,13 @@ def test_what_a_sender_said_before_it_left_is_dropped(w0, w1, greeting, monkeypa
         join | {"transport": "gloo", "invitation": "late"},
         {"op": "call", "method": "sleep", "arguments": [2]},
     ]
-    invitations, real = [], gloo.Inlet.__init__
+    rendezvouss, real = [], gloo.Consumer.__init__
 
-    def join_group(self, setup, invitation):
-        invitations.append(invitation)
-        real(self, setup, invitation)
+    def join_group(self, setup, rendezvous):
+        rendezvouss.append(rendezvous)
+        real(self, setup, rendezvous)
 
-    monkeypatch.setattr(gloo.Inlet, "__init__", join_group)
+    monkeypatch.setattr(gloo.Consumer, "__init__", join_group)
     with open_engine(w0) as engine, zmq.Context() as context:
         client = context.socket(zmq.DEALER)
         client.connect(address := engine.listen())
@@ -183,7 +183,7 @@ def test_what_a_sender_said_before_it_left_is_dropped(w0, w1, greeting, monkeypa
             time.sleep(0.2)  # For the hang-up to arrive.
         with connect(address) as sender:
             sender.send(w1)
-        assert "late" not in invitations
+        assert "late" not in rendezvouss
         assert probe(engine) == fresh_probe(w1)
 
 
@@ -193,10 +193,10 @@ def test_a_sender_that_leaves_while_the_engine_joins_frees_it(w0, w1, monkeypatc
         raise RuntimeError("no route")
 
     held = []
-    monkeypatch.setattr(link, "_FAREWELL_SECONDS", 0.1)
+    monkeypatch.setattr(link, "_SHUTDOWN_SECONDS", 0.1)
     with open_engine(w0) as engine:
         with monkeypatch.context() as patch:
-            patch.setattr(gloo.Outlet, "join", never_join)
+            patch.setattr(gloo.Producer, "join", never_join)
             with pytest.raises(TransferError, match="no route"):
                 connect(address := engine.listen(), timeout=3600)
         with connect(address) as sender:
@@ -214,23 +214,23 @@ def test_shared_buckets_outlive_a_busy_engines_hold_on_them(w0, monkeypatch):
     """gloo stands in for the transport whose buckets the engines map."""
     closed, shared = [], link.TRANSPORTS["gloo"]._replace(shares_memory=True)
     monkeypatch.setattr(link, "TRANSPORTS", {"gloo": shared})
-    for kind in (gloo.Inlet, gloo.Outlet):
+    for kind in (gloo.Consumer, gloo.Producer):
         record_closing(kind, closed, monkeypatch)
     with open_engine(w0) as engine:
         sender = connect(address := engine.listen())
-        outlet = sender._link._outlet
+        producer = sender._link._producer
         with busy_receiver(engine, address, monkeypatch), monkeypatch.context() as patch:
             patch.setattr(link_thread, "_CLOSE_SECONDS", 2.5)
             sender.close()
             assert closed == []
-        wait_for(lambda: outlet in closed)
-        assert isinstance(closed[0], gloo.Inlet)
+        wait_for(lambda: producer in closed)
+        assert isinstance(closed[0], gloo.Consumer)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("ending", [signal.SIGCONT, signal.SIGKILL], ids=["resumes", "dies"])
 def test_ipc_buckets_are_kept_until_a_hung_engine_lets_go(w1, ending, monkeypatch):
-    record_closing(ipc.Outlet, closed := [], monkeypatch)
+    record_closing(ipc.Producer, closed := [], monkeypatch)
     with Child(EngineProcess, "cuda") as engine:
         sender = WeightSender(engine.call("listen"), transport="ipc", bucket_bytes=8192)
         sender.send(w1)

@@ -12,8 +12,8 @@ from rollout.weights.entry import Entry, as_rows
 from rollout.weights.update import Update
 
 
-class Piece(NamedTuple):
-    """Consecutive rows of one tensor. A bucket's pieces lie end to end."""
+class Segment(NamedTuple):
+    """Consecutive rows of one tensor. A bucket's segments lie end to end."""
 
     name: str
     shape: tuple[int, ...]
@@ -21,7 +21,7 @@ class Piece(NamedTuple):
     rows: int
 
     @classmethod
-    def parse(cls, item: Any) -> "Piece":
+    def parse(cls, item: Any) -> "Segment":
         name, shape, first_row, rows = item
         first_row = checks.integer("first_row", first_row, 0, TransferError)
         return cls(name, tuple(shape), first_row, checks.integer("rows", rows, 1, TransferError))
@@ -35,12 +35,12 @@ class Piece(NamedTuple):
         return self.rows * math.prod(self.row_shape)
 
 
-def pack(entries: Iterable[Entry], claim: Callable[[], Tensor]) -> Iterator[list[Piece]]:
+def pack(entries: Iterable[Entry], claim: Callable[[], Tensor]) -> Iterator[list[Segment]]:
     """Yields the contents of each bucket when it is filled. `claim` gives the next, flat, bucket.
 
     A tensor is copied out before the next one is asked for, so a source may reuse its memory.
     """
-    bucket, pieces = claim(), list[Piece]()
+    bucket, segments = claim(), list[Segment]()
     for entry in entries:
         tensor = as_rows(entry.load())
         first, width = 0, math.prod(tensor.shape[1:])
@@ -51,26 +51,25 @@ def pack(entries: Iterable[Entry], claim: Callable[[], Tensor]) -> Iterator[list
                 bucket[: rows * width].view(rows, *tensor.shape[1:]).copy_(
                     tensor[first : first + rows]
                 )
-                pieces.append(Piece(entry.name, entry.shape, first, rows))
+                segments.append(Segment(entry.name, entry.shape, first, rows))
                 bucket, first = bucket[rows * width :], first + rows
-            elif pieces:
-                yield pieces
-                bucket, pieces = claim(), []
+            elif segments:
+                yield segments
+                bucket, segments = claim(), []
             else:
                 raise WeightError(f"one row of {entry.name} exceeds a bucket; raise bucket_bytes")
-    if pieces:
-        yield pieces
+    if segments:
+        yield segments
 
 
-def check_pieces(pieces: list[Piece], update: Update) -> None:
-    update.check(
-        [(piece.name, piece.shape) for piece in pieces if not piece.first_row], whole=False
-    )
-    for piece in pieces:
-        if not update.accepts_rows(piece.name, piece.shape, piece.first_row, piece.rows):
-            raise TransferError(f"the rows of {piece.name} came out of order")
+def check_segments(segments: list[Segment], update: Update) -> None:
+    update.check([(each.name, each.shape) for each in segments if not each.first_row], whole=False)
+    for segment in segments:
+        if not update.accepts_rows(segment.name, segment.shape, segment.first_row, segment.rows):
+            raise TransferError(f"the rows of {segment.name} came out of order")
 
 
-def unpack(bucket: Tensor, pieces: list[Piece], update: Update) -> None:
-    for piece, flat in zip(pieces, bucket.split([each.elements for each in pieces]), strict=True):
-        update.write(piece.name, flat.view(piece.rows, *piece.row_shape))
+def unpack(bucket: Tensor, segments: list[Segment], update: Update) -> None:
+    sizes = [each.elements for each in segments]
+    for segment, flat in zip(segments, bucket.split(sizes), strict=True):
+        update.write(segment.name, flat.view(segment.rows, *segment.row_shape))

@@ -19,7 +19,7 @@ _MAX_MESSAGE_BYTES = 32 << 20
 
 
 class Endpoint:
-    """A socket that can tell when a peer has gone.
+    """A socket that can tell when the other end has gone.
 
     With a secret, the link is encrypted by CurveZMQ, under a server key derived from the secret.
     A client that lacks the secret lacks that key, and cannot complete the handshake.

@@ -19,12 +19,12 @@ from rollout.weights.transfer.address import host_of
 from rollout.weights.transfer.link_thread import LinkThread
 from rollout.weights.transfer.options import LinkOptions
 from rollout.weights.transfer.transports.base import SLOTS, Setup
-from rollout.weights.transfer.transports.place import Place
+from rollout.weights.transfer.transports.identity import DeviceIdentity
 from rollout.weights.transfer.transports.registry import TRANSPORTS
 from rollout.weights.update import UpdateOptions, check_ties
 
 T = TypeVar("T")
-_FAREWELL_SECONDS = 2.0
+_SHUTDOWN_SECONDS = 2.0
 
 
 class Link:
@@ -54,7 +54,9 @@ class Link:
         return self._in_step
 
     def call(self, method: str, arguments: tuple[object, ...]) -> None:
-        self._run(partial(self.peers.ask, {"op": "call", "method": method, "arguments": arguments}))
+        self._run(
+            partial(self.clients.ask, {"op": "call", "method": method, "arguments": arguments})
+        )
 
     def update(self, entries: Entries, unread: Iterable[Entry], options: UpdateOptions) -> int:
         """Returns the version that all the engines now serve. `unread` iterates over `entries`."""
@@ -65,12 +67,12 @@ class Link:
 
         def claim() -> torch.Tensor:
             nonlocal slot
-            return self._run(partial(self._outlet.claim, slot := next(slots))).view(self._dtype)
+            return self._run(partial(self._producer.claim, slot := next(slots))).view(self._dtype)
 
         self._in_update, self._has_sent = True, False
         version = self._run(partial(self._begin, manifest, options))
-        for pieces in buckets.pack(unread, claim):
-            self._run(partial(self._send_bucket, slot, pieces))
+        for segments in buckets.pack(unread, claim):
+            self._run(partial(self._send_bucket, slot, segments))
         self._run(partial(self._commit, version))
         return version
 
@@ -78,7 +80,7 @@ class Link:
         """After a failed call: ends any update, and closes a link that is out of step."""
         with suppress(TransferError):
             if self._in_update:
-                self._thread.call(partial(self._cancel, cause), _FAREWELL_SECONDS)
+                self._thread.call(partial(self._cancel, cause), _SHUTDOWN_SECONDS)
         if not self._in_step:
             self.close()
 
@@ -111,43 +113,49 @@ class Link:
 
         options, resources = self._options, self._thread.resources
         transport, world = TRANSPORTS[options.transport], len(options.addresses) + 1
-        self.peers = peers = Clients(options, self._thread.require_running)
-        resources.callback(peers.close)
+        self.clients = clients = Clients(options, self._thread.require_running)
+        resources.callback(clients.close)
         hello = {"op": "hello", "protocol": channel.PROTOCOL, "transport": options.transport}
-        engines = peers.ask(hello | {"place": asdict(Place.of(options.device))})
+        engines = clients.ask(hello | {"place": asdict(DeviceIdentity.of(options.device))})
         if len(dtypes := {engine["dtype"] for engine in engines}) > 1:
             raise TransferError(f"the engines differ in dtype {sorted(dtypes)}: use a sender each")
         self._dtype: torch.dtype = getattr(torch, dtypes.pop())
         self._ties: dict[str, str] = engines[0]["ties"]
 
         host = host_of(options.addresses[0], options.secret)
-        self._outlet = transport.outlet(
+        self._producer = transport.producer(
             Setup(
-                0, world, options.bucket_bytes, options.timeout, options.device, host, peers.check
+                0, world, options.bucket_bytes, options.timeout, options.device, host, clients.check
             )
         )
-        resources.callback(self._outlet.close)
+        resources.callback(self._producer.close)
         # CUDA leaves it undefined what happens when memory is freed while another process maps it.
-        resources.callback(peers.leave, math.inf if transport.shares_memory else _FAREWELL_SECONDS)
+        resources.callback(
+            clients.leave, math.inf if transport.shares_memory else _SHUTDOWN_SECONDS
+        )
         terms = {"world": world, "bucket_bytes": options.bucket_bytes, "timeout": options.timeout}
         join = {"op": "join", "transport": options.transport, **terms}
-        peers.ask(join | {"invitation": self._outlet.invitation}, meanwhile=self._outlet.join)
+        clients.ask(join | {"invitation": self._producer.rendezvous}, meanwhile=self._producer.join)
         self._in_step = True
 
     def _begin(self, manifest: object, options: UpdateOptions) -> int:
         """Stops the engines, unless one refuses. Returns the version that they will all get."""
-        answers = self.peers.ask({"op": "begin", "manifest": manifest, "options": asdict(options)})
+        answers = self.clients.ask(
+            {"op": "begin", "manifest": manifest, "options": asdict(options)}
+        )
         return int(max(answer["version"] for answer in answers))
 
-    def _send_bucket(self, slot: int, pieces: list[buckets.Piece]) -> None:
+    def _send_bucket(self, slot: int, segments: list[buckets.Segment]) -> None:
         self._has_sent = True
-        self._outlet.seal()
-        self.peers.ask({"op": "bucket", "slot": slot, "pieces": pieces})
-        self._outlet.send(slot, sum(piece.elements for piece in pieces) * self._dtype.itemsize)
+        self._producer.seal()
+        self.clients.ask({"op": "bucket", "slot": slot, "pieces": segments})
+        self._producer.send(
+            slot, sum(segment.elements for segment in segments) * self._dtype.itemsize
+        )
 
     def _commit(self, version: int) -> None:
-        self.peers.ask({"op": "check"})
-        self.peers.ask({"op": "commit", "version": version})
+        self.clients.ask({"op": "check"})
+        self.clients.ask({"op": "commit", "version": version})
         self._in_update = False
 
     def _cancel(self, cause: BaseException) -> None:
@@ -155,4 +163,4 @@ class Link:
         if self._in_update:
             self._in_update = False
             self._in_step &= not self._has_sent  # A collective may be left half done.
-            self.peers.cancel(cause, _FAREWELL_SECONDS)
+            self.clients.cancel(cause, _SHUTDOWN_SECONDS)

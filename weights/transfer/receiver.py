@@ -14,10 +14,10 @@ from rollout.errors import TransferError
 from rollout.weights.store import WeightStore
 from rollout.weights.transfer import channel
 from rollout.weights.transfer.channel import Message
-from rollout.weights.transfer.control_server import Caller, ControlServer, Letter
+from rollout.weights.transfer.control_server import Client, ControlRequest, ControlServer
 from rollout.weights.transfer.transfer import Session, Transfer
 from rollout.weights.transfer.transports.base import Setup
-from rollout.weights.transfer.transports.place import Place, check_reach
+from rollout.weights.transfer.transports.identity import DeviceIdentity, check_reach
 from rollout.weights.transfer.transports.registry import TRANSPORTS
 from rollout.weights.update import Update, UpdateOptions
 
@@ -43,83 +43,87 @@ class Host(Protocol):
 class Receiver:
     def __init__(self, host: Host, address: str, secret: str | None) -> None:
         self._host = host
-        self._mailbox = ControlServer(address, secret)
-        self.address = self._mailbox.address
-        self._sessions: dict[Caller, Session] = {}
+        self._server = ControlServer(address, secret)
+        self.address = self._server.address
+        self._sessions: dict[Client, Session] = {}
         self.thread = threading.Thread(target=self._run, name="rollout-receiver", daemon=True)
         self.thread.start()
 
     def stop(self) -> None:
         """Its thread ends soon after."""
-        self._mailbox.is_stopping = True
+        self._server.is_stopping = True
 
     def _run(self) -> None:
         if (device := self._host.store.device).type == "cuda":
             torch.cuda.set_device(device)
             torch.cuda.set_stream(torch.cuda.Stream())
-        with closing(self._mailbox) as mailbox:
-            while not mailbox.is_stopping:
-                if (letter := mailbox.next_letter()) is not None:
+        with closing(self._server) as server:
+            while not server.is_stopping:
+                if (request := server.next_request()) is not None:
                     try:
-                        self._serve(letter)
+                        self._serve(request)
                     except Exception as error:
-                        mailbox.answer(letter, channel.error_message(error))
-                for caller in [each for each in self._sessions if each.is_gone]:
-                    self._end_session(caller)
-            for caller in list(self._sessions):
-                self._end_session(caller)
+                        server.answer(request, channel.error_message(error))
+                for client in [each for each in self._sessions if each.is_gone]:
+                    self._end_session(client)
+            for client in list(self._sessions):
+                self._end_session(client)
 
-    def _serve(self, letter: Letter) -> None:
-        message, answer = letter.message, Message()
+    def _serve(self, request: ControlRequest) -> None:
+        message, answer = request.message, Message()
         match message.get("op"):
             case "hello":
                 answer = self._hello(message)
-                letter.caller.has_greeted = True
-            case _ if not letter.caller.has_greeted:
+                request.client.has_said_hello = True
+            case _ if not request.client.has_said_hello:
                 raise TransferError('a connection must begin with "hello"')
             case "join":
-                self._join(letter)
+                self._join(request)
             case "begin":
-                self._update(self._session(letter.caller), letter)
+                self._update(self._session(request.client), request)
                 return
             case "call":
                 method = checks.choice("method", message["method"], _CALLS, TransferError)
                 getattr(self._host, method)(*message["arguments"])
             case "leave":
-                self._end_session(letter.caller)
+                self._end_session(request.client)
             case "cancel":
                 pass
             case "bucket" | "check" | "commit":
-                answer = letter.caller.last_failure or channel.error_message(
+                answer = request.client.last_failure or channel.error_message(
                     TransferError("no update is in progress")
                 )
             case other:
                 raise TransferError(f"{other!r} is not an operation of the control channel")
-        self._mailbox.answer(letter, answer)
+        self._server.answer(request, answer)
 
     def _hello(self, message: Message) -> Message:
         store = self._host.store
         if message["protocol"] != channel.PROTOCOL:
             raise TransferError("the sender speaks another protocol; install one version on both")
-        check_reach(message["transport"], Place(**message["place"]), Place.of(store.device))
+        check_reach(
+            message["transport"],
+            DeviceIdentity(**message["place"]),
+            DeviceIdentity.of(store.device),
+        )
         return {"dtype": str(store.dtype).removeprefix("torch."), "ties": store.ties}
 
-    def _join(self, letter: Letter) -> None:
-        message, caller = letter.message, letter.caller
-        self._end_session(caller)
+    def _join(self, request: ControlRequest) -> None:
+        message, client = request.message, request.client
+        self._end_session(client)
         setup = Setup(
             rank=checks.integer("rank", message["rank"], 1),
             world=checks.integer("world", message["world"], message["rank"] + 1),
             bucket_bytes=checks.integer("bucket_bytes", message["bucket_bytes"], 256),
             timeout=checks.number("timeout", message["timeout"], 0.001, 86_400),
             device=self._host.store.device,
-            peer_host=caller.host,
-            check_peer=partial(self._mailbox.require_present, caller),
+            remote_host=client.host,
+            check_remote=partial(self._server.require_present, client),
         )
-        inlet = TRANSPORTS[message["transport"]].inlet(setup, message["invitation"])
-        self._sessions[caller] = Session(setup, inlet)
+        consumer = TRANSPORTS[message["transport"]].consumer(setup, message["invitation"])
+        self._sessions[client] = Session(setup, consumer)
 
-    def _update(self, session: Session, begin: Letter) -> None:
+    def _update(self, session: Session, begin: ControlRequest) -> None:
         """An error before the answer to `begin` is a refusal, and has changed nothing."""
         options, manifest = UpdateOptions(**begin.message["options"]), begin.message["manifest"]
         if manifest is not None:
@@ -128,7 +132,7 @@ class Receiver:
         transfers: list[Transfer] = []
 
         def write(update: Update) -> None:
-            transfers.append(Transfer(self._mailbox, session, update, self._host.store, begin))
+            transfers.append(Transfer(self._server, session, update, self._host.store, begin))
             transfers[0].run()
 
         try:
@@ -138,20 +142,20 @@ class Receiver:
                 raise
             failure = channel.error_message(error)
             _log.warning("a weight transfer failed: %s", failure["cause"])
-            begin.caller.last_failure = failure
+            begin.client.last_failure = failure
             if transfers[
                 0
             ].has_moved_data:  # A collective may be left waiting, and hold up the GPU.
-                self._end_session(begin.caller)
+                self._end_session(begin.client)
             transfers[0].answer(failure)
         else:
             transfers[0].answer({})
 
-    def _session(self, caller: Caller) -> Session:
-        if caller not in self._sessions:
+    def _session(self, client: Client) -> Session:
+        if client not in self._sessions:
             raise TransferError("this sender has not joined the engine")
-        return self._sessions[caller]
+        return self._sessions[client]
 
-    def _end_session(self, caller: Caller) -> None:
-        if (session := self._sessions.pop(caller, None)) is not None:
-            session.inlet.close()
+    def _end_session(self, client: Client) -> None:
+        if (session := self._sessions.pop(client, None)) is not None:
+            session.consumer.close()

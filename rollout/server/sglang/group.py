@@ -1,6 +1,6 @@
 """A rank in the process group over which a trainer, its rank 0, broadcasts weights.
 
-Torch's `ProcessGroupNCCL` ends the whole process when a peer dies. So this end is the library's
+Torch's `ProcessGroupNCCL` ends the whole process when a rank dies. So this end is the library's
 own communicator, made from the id that the trainer's `ProcessGroupNCCL` leaves in the store.
 """
 
@@ -40,8 +40,8 @@ class Group:
             bucket_bytes=0,
             timeout=settings.transfer_timeout,
             device=device,
-            peer_host=join.master_address.strip("[]"),
-            check_peer=lambda: None,
+            remote_host=join.master_address.strip("[]"),
+            check_remote=lambda: None,
         )
         self._gloo: Any = None
         self._nccl: Communicator | None = None
@@ -70,7 +70,7 @@ class Group:
     def _connect(self, port: int) -> Store:
         setup = self._setup
         timeout = timedelta(seconds=setup.timeout)
-        store: Store = TCPStore(setup.peer_host, port, setup.world, timeout=timeout)
+        store: Store = TCPStore(setup.remote_host, port, setup.world, timeout=timeout)
         # The trainer adds the first prefix, and torch's `_new_process_group_helper` the others.
         for prefix in (self._name, f"{self._name}/", f"{setup.device.type}/"):
             store = PrefixStore(prefix, store)

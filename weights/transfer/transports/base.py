@@ -21,8 +21,8 @@ class Setup:
     bucket_bytes: int
     timeout: float
     device: torch.device
-    peer_host: str  # Where the other end of the control channel is.
-    check_peer: Callable[[], None]  # Raises if the other end is known to be gone.
+    remote_host: str  # Where the other end of the control channel is.
+    check_remote: Callable[[], None]  # Raises if the other end is known to be gone.
 
     def new_buckets(self, count: int, device: torch.device | str) -> Tensor:
         with torch.inference_mode(False):  # They outlive the caller's mode.
@@ -33,17 +33,17 @@ class Setup:
         while not is_done():
             if (waited := time.monotonic() - start) > self.timeout:
                 raise TransferError(f"{what} did not finish within {self.timeout:g} s")
-            self.check_peer()
+            self.check_remote()
             time.sleep(min(waited / 10, 0.01))
 
 
-class Outlet(Protocol):
+class Producer(Protocol):
     """The sender's end. For each bucket: `claim`, fill, `seal`, tell the engines, `send`."""
 
-    invitation: dict[str, Any]  # What an inlet needs, as JSON.
+    rendezvous: dict[str, Any]  # What a consumer needs, as JSON.
 
     def join(self) -> None:
-        """Called while the engines open their inlets."""
+        """Called while the engines open their consumers."""
 
     def claim(self, slot: int) -> Tensor:
         """Returns the slot's bytes once its last contents have left."""
@@ -53,7 +53,7 @@ class Outlet(Protocol):
     def close(self) -> None: ...
 
 
-class Inlet(Protocol):
+class Consumer(Protocol):
     def receive(self, slot: int, size: int) -> Tensor:
         """The bytes are valid until the engine answers the sender's next message."""
 

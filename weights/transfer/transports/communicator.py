@@ -1,6 +1,6 @@
 """An NCCL communicator on which no call blocks, made with the library that torch has loaded.
 
-Torch's own `ProcessGroupNCCL` is not used because its watchdog ends the whole process when a peer
+Torch's own `ProcessGroupNCCL` is not used because its watchdog ends the whole process when a rank
 dies, and only an environment variable can stop that.
 """
 
@@ -70,7 +70,7 @@ class Communicator:
         )
 
     def close(self) -> None:
-        """Also ends a broadcast that is waiting for a dead peer."""
+        """Also ends a broadcast that is waiting for a dead rank."""
         if self._handle:
             with torch.cuda.device(self._setup.device):
                 self._library.ncclCommAbort(self._handle)

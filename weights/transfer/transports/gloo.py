@@ -12,17 +12,17 @@ from rollout.threads import in_background
 from rollout.weights.transfer.transports.base import SLOTS, Setup
 
 
-class Outlet:
+class Producer:
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
         self._buckets = setup.new_buckets(SLOTS, "cpu")
         self._sending: dict[int, Any] = {}
         self._group: Any = None
         # Given no socket, the store would listen on every interface.
-        host = _own_address(setup.peer_host)
+        host = _own_address(setup.remote_host)
         listener = socket.create_server((host, 0), family=_family(host))
         port = listener.getsockname()[1]
-        self.invitation: dict[str, Any] = {"host": host, "port": port}
+        self.rendezvous: dict[str, Any] = {"host": host, "port": port}
         self._store: Any = TCPStore(
             host, port, is_master=True, timeout=timedelta(seconds=setup.timeout),
             wait_for_workers=False, master_listen_fd=listener.detach(),
@@ -47,12 +47,12 @@ class Outlet:
         self._group = self._store = None
 
 
-class Inlet:
-    def __init__(self, setup: Setup, invitation: dict[str, Any]) -> None:
+class Consumer:
+    def __init__(self, setup: Setup, rendezvous: dict[str, Any]) -> None:
         self._bucket = setup.new_buckets(1, "cpu")[0]
         host, port, timeout = (
-            invitation["host"],
-            invitation["port"],
+            rendezvous["host"],
+            rendezvous["port"],
             timedelta(seconds=setup.timeout),
         )
         # gloo would wait out the timeout for a sender that has left.
@@ -69,7 +69,9 @@ class Inlet:
 
 
 def _group(store: TCPStore, setup: Setup) -> Any:
-    return open_group(store, setup.rank, setup.world, _own_address(setup.peer_host), setup.timeout)
+    return open_group(
+        store, setup.rank, setup.world, _own_address(setup.remote_host), setup.timeout
+    )
 
 
 def open_group(store: Any, rank: int, size: int, own_host: str, timeout: float) -> Any:
@@ -80,10 +82,10 @@ def open_group(store: Any, rank: int, size: int, own_host: str, timeout: float) 
     return gloo(store, rank, size, options)
 
 
-def _own_address(peer_host: str) -> str:
-    """The address of the interface that leads to the peer. Connecting UDP sends nothing."""
-    with socket.socket(_family(peer_host), socket.SOCK_DGRAM) as probe:
-        probe.connect((peer_host, 1))
+def _own_address(remote_host: str) -> str:
+    """The address of the interface that leads to that host. Connecting UDP sends nothing."""
+    with socket.socket(_family(remote_host), socket.SOCK_DGRAM) as probe:
+        probe.connect((remote_host, 1))
         return str(probe.getsockname()[0])
 
 

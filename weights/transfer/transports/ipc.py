@@ -9,7 +9,7 @@ from rollout.kernels.cuda import driver
 from rollout.weights.transfer.transports.base import SLOTS, Setup
 
 
-class Outlet:
+class Producer:
     def __init__(self, setup: Setup) -> None:
         self._device = setup.device
         size = SLOTS * setup.bucket_bytes
@@ -18,7 +18,7 @@ class Outlet:
             self._address = int(driver.call("cuMemAlloc", size))
             handle = driver.call("cuIpcGetMemHandle", self._address)
         self._buckets = driver.bytes_at(self._address, size, self._device).view(SLOTS, -1)
-        self.invitation: dict[str, Any] = {"handle": driver.handle_bytes(handle).hex()}
+        self.rendezvous: dict[str, Any] = {"handle": driver.handle_bytes(handle).hex()}
 
     def join(self) -> None:
         """There is no group."""
@@ -38,12 +38,12 @@ class Outlet:
             driver.call("cuMemFree", self._address)
 
 
-class Inlet:
-    def __init__(self, setup: Setup, invitation: dict[str, Any]) -> None:
+class Consumer:
+    def __init__(self, setup: Setup, rendezvous: dict[str, Any]) -> None:
         self._device = setup.device
         cuda = driver.bindings()
         handle = cuda.CUipcMemHandle()
-        driver.handle_bytes(handle)[:] = bytes.fromhex(invitation["handle"])
+        driver.handle_bytes(handle)[:] = bytes.fromhex(rendezvous["handle"])
         flag = cuda.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
         with driver.context_of(self._device):
             self._address = int(driver.call("cuIpcOpenMemHandle", handle, flag))

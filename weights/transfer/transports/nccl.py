@@ -10,17 +10,17 @@ from rollout.weights.transfer.transports.base import SLOTS, Setup
 from rollout.weights.transfer.transports.communicator import Communicator, new_unique_id
 
 
-class Outlet:
+class Producer:
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
         self._buckets = setup.new_buckets(SLOTS, setup.device)
         self._sending: dict[int, Callable[[], None]] = {}
         self._communicator: Communicator | None = None
         with torch.cuda.device(setup.device):
-            self.invitation: dict[str, Any] = {"id": new_unique_id().hex()}
+            self.rendezvous: dict[str, Any] = {"id": new_unique_id().hex()}
 
     def join(self) -> None:
-        self._communicator = Communicator(self._setup, bytes.fromhex(self.invitation["id"]))
+        self._communicator = Communicator(self._setup, bytes.fromhex(self.rendezvous["id"]))
 
     def claim(self, slot: int) -> Tensor:
         if slot in self._sending:
@@ -39,10 +39,10 @@ class Outlet:
             self._communicator.close()
 
 
-class Inlet:
-    def __init__(self, setup: Setup, invitation: dict[str, Any]) -> None:
+class Consumer:
+    def __init__(self, setup: Setup, rendezvous: dict[str, Any]) -> None:
         self._bucket = setup.new_buckets(1, setup.device)[0]
-        self._communicator = Communicator(setup, bytes.fromhex(invitation["id"]))
+        self._communicator = Communicator(setup, bytes.fromhex(rendezvous["id"]))
 
     def receive(self, slot: int, size: int) -> Tensor:
         self._communicator.broadcast(self._bucket[:size])()

@@ -5,20 +5,20 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from rollout.weights.transfer.transports import gloo, ipc, nccl
-from rollout.weights.transfer.transports.base import Inlet, Outlet, Setup
+from rollout.weights.transfer.transports.base import Consumer, Producer, Setup
 
 
 class Transport(NamedTuple):
-    outlet: Callable[[Setup], Outlet]
-    inlet: Callable[[Setup, dict[str, Any]], Inlet]
+    producer: Callable[[Setup], Producer]
+    consumer: Callable[[Setup, dict[str, Any]], Consumer]
     needs_gpu: bool
     shares_memory: bool = False  # The engines map the sender's buckets, until they leave or die.
 
 
 TRANSPORTS: Mapping[str, Transport] = MappingProxyType(
     {
-        "nccl": Transport(nccl.Outlet, nccl.Inlet, needs_gpu=True),
-        "ipc": Transport(ipc.Outlet, ipc.Inlet, needs_gpu=True, shares_memory=True),
-        "gloo": Transport(gloo.Outlet, gloo.Inlet, needs_gpu=False),
+        "nccl": Transport(nccl.Producer, nccl.Consumer, needs_gpu=True),
+        "ipc": Transport(ipc.Producer, ipc.Consumer, needs_gpu=True, shares_memory=True),
+        "gloo": Transport(gloo.Producer, gloo.Consumer, needs_gpu=False),
     }
 )

@@ -9,19 +9,19 @@ from rollout.errors import TransferError
 
 
 @dataclass(frozen=True)
-class Place:
+class DeviceIdentity:
     gpu: str | None  # Its UUID.
     process: str
     nccl_host: str | None
 
     @classmethod
-    def of(cls, device: torch.device) -> "Place":
+    def of(cls, device: torch.device) -> "DeviceIdentity":
         on_gpu = device.type == "cuda"
         gpu = str(torch.cuda.get_device_properties(device).uuid) if on_gpu else None
         return cls(gpu, f"{os.uname().nodename} {os.getpid()}", os.environ.get("NCCL_HOSTID"))
 
 
-def check_reach(transport: str, sender: Place, engine: Place) -> None:
+def check_reach(transport: str, sender: DeviceIdentity, engine: DeviceIdentity) -> None:
     """Refuses before any rank waits for another."""
     if transport != "gloo" and engine.gpu is None:
         raise TransferError(f'{transport!r} needs an engine on a GPU; use "gloo"')

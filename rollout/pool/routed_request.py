@@ -3,20 +3,18 @@
 from dataclasses import dataclass
 
 from rollout.engine.sequence import Sequence
-from rollout.pool.handle import Handle
+from rollout.pool.handle import ReplicaHandle
 from rollout.pool.messages import Piece, Work
 
 
 @dataclass(eq=False)
-class Ticket:
+class RoutedRequest:
     sequence: Sequence
-    replica: Handle | None = None
+    replica: ReplicaHandle | None = None
     charge: int = 0  # Its part of that replica's load.
     is_aborted: bool = False
     deaths: int = 0  # Of replicas that were running it.
-    company: int | None = (
-        None  # If it is under suspicion, the most sequences that its replica may have.
-    )
+    batch_limit: int | None = None  # For a suspect: the most that its replica may hold.
     key: int = 0
 
     def tokens_left(self) -> int:
