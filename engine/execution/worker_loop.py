@@ -19,7 +19,7 @@ from rollout.engine.execution.stored import declare
 from rollout.engine.execution.worker import Worker
 from rollout.engine.fingerprint import fingerprint
 from rollout.engine.options import Options
-from rollout.engine.parallel.collectives import new_store
+from rollout.engine.parallel.collectives import new_unique_id
 from rollout.engine.parallel.group import TPGroup
 from rollout.engine.parallel.processes import start_workers
 from rollout.engine.parallel.shard import Shards
@@ -62,8 +62,8 @@ def initialize(tp_group: TPGroup, config: Any, options: Options) -> Options:
     if len({(each.gpu, each.nccl_host) for each in identities}) < len(gpus):
         raise ModelError("two ranks have one GPU: give each its own with device=")
     with TemporaryDirectory(prefix="rollout-") as folder:
-        tp_group.send(store := new_store(options.device, os.path.join(folder, "store")))
-        tp_group.join(store, options.device)
+        tp_group.send(unique_id := new_unique_id(options.device, os.path.join(folder, "store")))
+        tp_group.join(unique_id, options.device)
         free = [_free_bytes(options.device), *(each for (each,) in tp_group.receive())]
     if not gpus or isinstance(options.memory, int):
         return options
@@ -81,8 +81,8 @@ def run(tp_group: TPGroup, device: torch.device) -> None:
             ((config, options),) = tp_group.receive()
             options = replace(options, device=device)
             tp_group.send(*_description(options))
-            ((store,),) = tp_group.receive()
-            tp_group.join(store, device)
+            ((unique_id,),) = tp_group.receive()
+            tp_group.join(unique_id, device)
             tp_group.send(_free_bytes(device))
             worker = Worker(AutoConfig.for_model(**json.loads(config)), options, None, tp_group)
             while True:

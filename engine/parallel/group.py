@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from rollout.engine.parallel.collectives import Collectives, joiner
+from rollout.engine.parallel.collectives import Collectives, connect
 from rollout.engine.parallel.connection import Connection
 from rollout.engine.parallel.wire import Wire
 from rollout.errors import EngineStateError
@@ -112,10 +112,10 @@ class TPGroup:
                 self.check()
             raise
 
-    def join(self, store: str, device: torch.device) -> None:
+    def join(self, unique_id: str, device: torch.device) -> None:
         with self.guarded():
             joined: Future[Any] = in_background(
-                lambda: joiner(device)(store, self.rank, self.size, device)
+                lambda: connect(unique_id, self.rank, self.size, device)
             )
             wait([joined, self._broken], return_when="FIRST_COMPLETED")
             self.check()

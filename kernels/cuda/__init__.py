@@ -1,1 +1,1 @@
-"""The CUDA driver, and copies between the host and the device."""
+"""The CUDA driver, NCCL, and copies between the host and the device."""

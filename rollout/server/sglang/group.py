@@ -12,15 +12,16 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
+from torch.distributed import PrefixStore, Store, TCPStore
 
 from rollout import RequestError, TransferError
 from rollout.engine.options import resolve_device
+from rollout.kernels.cuda.nccl import NonblockingCommunicator
 from rollout.server.settings import Settings
 from rollout.server.sglang.bodies import Bucket, Join
 from rollout.threads import in_background
 from rollout.weights.transfer.transports.base import Setup
-from rollout.weights.transfer.transports.communicator import Communicator
+from rollout.weights.transfer.transports.nccl import communicator
 
 T = TypeVar("T")
 _NCCL_ID_KEY = "0"  # A group numbers its communicators.
@@ -44,7 +45,7 @@ class Group:
             check_remote=lambda: None,
         )
         self._gloo: Any = None
-        self._nccl: Communicator | None = None
+        self._nccl: NonblockingCommunicator | None = None
         with self._blaming_the_trainer("joining"):
             self._store: Store | None = self._in_time(lambda: self._connect(join.master_port))
 
@@ -64,7 +65,7 @@ class Group:
 
     def close(self) -> None:
         if self._nccl is not None:
-            self._nccl.close()
+            self._nccl.abort()
         self._gloo = self._nccl = self._store = None
 
     def _connect(self, port: int) -> Store:
@@ -94,7 +95,7 @@ class Group:
         if self._nccl is None:  # The trainer makes its own only at its first broadcast.
             store = self._store
             assert store is not None
-            self._nccl = Communicator(self._setup, self._in_time(lambda: store.get(_NCCL_ID_KEY)))
+            self._nccl = communicator(self._setup, self._in_time(lambda: store.get(_NCCL_ID_KEY)))
         self._nccl.broadcast(buffer)()
 
     def _in_time(self, call: Callable[[], T]) -> T:

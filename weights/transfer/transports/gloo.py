@@ -6,7 +6,7 @@ from typing import Any
 
 import torch.distributed
 from torch import Tensor
-from torch._C._distributed_c10d import TCPStore
+from torch.distributed import TCPStore
 
 from rollout.threads import in_background
 from rollout.weights.transfer.transports.base import SLOTS, Setup

@@ -3,11 +3,16 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from rollout.kernels.cuda.nccl import NonblockingCommunicator, new_unique_id
 from rollout.weights.transfer.transports.base import SLOTS, Setup
-from rollout.weights.transfer.transports.communicator import Communicator, new_unique_id
+
+
+def communicator(setup: Setup, unique_id: bytes) -> NonblockingCommunicator:
+    return NonblockingCommunicator(
+        unique_id, setup.rank, setup.world, setup.device, setup.wait_until
+    )
 
 
 class Producer:
@@ -15,12 +20,11 @@ class Producer:
         self._setup = setup
         self._buckets = setup.new_buckets(SLOTS, setup.device)
         self._sending: dict[int, Callable[[], None]] = {}
-        self._communicator: Communicator | None = None
-        with torch.cuda.device(setup.device):
-            self.rendezvous: dict[str, Any] = {"id": new_unique_id().hex()}
+        self._communicator: NonblockingCommunicator | None = None
+        self.rendezvous: dict[str, Any] = {"id": new_unique_id(setup.device).hex()}
 
     def join(self) -> None:
-        self._communicator = Communicator(self._setup, bytes.fromhex(self.rendezvous["id"]))
+        self._communicator = communicator(self._setup, bytes.fromhex(self.rendezvous["id"]))
 
     def claim(self, slot: int) -> Tensor:
         if slot in self._sending:
@@ -36,17 +40,17 @@ class Producer:
 
     def close(self) -> None:
         if self._communicator is not None:
-            self._communicator.close()
+            self._communicator.abort()
 
 
 class Consumer:
     def __init__(self, setup: Setup, rendezvous: dict[str, Any]) -> None:
         self._bucket = setup.new_buckets(1, setup.device)[0]
-        self._communicator = Communicator(setup, bytes.fromhex(rendezvous["id"]))
+        self._communicator = communicator(setup, bytes.fromhex(rendezvous["id"]))
 
     def receive(self, slot: int, size: int) -> Tensor:
         self._communicator.broadcast(self._bucket[:size])()
         return self._bucket[:size]
 
     def close(self) -> None:
-        self._communicator.close()
+        self._communicator.abort()
