@@ -6,23 +6,21 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, get_type_hints
 
 import torch
 from torch import nn
 
-from rollout import errors
 from rollout.api import Engine
 from rollout.chat.messages import plain_data
 from rollout.engine.execution import worker_loop
 from rollout.engine.options import resolve_device
 from rollout.engine.parallel.group import TPGroup
-from rollout.engine.parallel.rendezvous import rendezvous
+from rollout.engine.parallel.rendezvous import on_process_group
 from rollout.errors import EngineStateError, RequestError
 from rollout.loading import find_model
 from rollout.prompts import as_batch
-from rollout.results import Rollout, Score
-from rollout.sampling.mask import Mask
+from rollout.rpc.failure import Failure
 from rollout.weights.entry import Entry, tensor_entry
 from rollout.weights.lora import read_lora
 from rollout.weights.sources import read_source
@@ -35,7 +33,7 @@ def _shared(method: Callable[..., Any]) -> Any:
     @functools.wraps(method)
     def call(self: "GroupEngine", *arguments: object, **options: object) -> Any:
         act = functools.partial(method, self, *arguments, **options)
-        return self._call(method.__name__, (arguments, options), act)
+        return self._call(method, (arguments, options), act)
 
     return call
 
@@ -60,19 +58,21 @@ class GroupEngine(Engine):
     """Rank 0 is an `Engine`. Each other rank serves it from a thread, and waits for its answers on
     the host: a wait inside a collective of the trainer's could hold up the GPU that has to work."""
 
+    _runs_on_a_process_group = True
+
     def __init__(self, model: Any, *, tensor_parallel: Any, **options: Any) -> None:
-        rank, size = tensor_parallel.rank(), tensor_parallel.size()
-        self._ranks = worker_loop.tp_group_of(rank, size, rendezvous(tensor_parallel))
-        self._calls = TPGroup(rank, size, rendezvous(tensor_parallel), (Rollout, Score, Mask))
+        self._ranks = on_process_group(tensor_parallel)
+        self._calls = on_process_group(tensor_parallel)
+        weakref.finalize(self, self._calls.close)  # The last answer must go out before an exit.
         self._turn, self._facts = threading.RLock(), dict[str, Any]()
         # A sharded model needs every rank's part in its gathers, as in an update.
         is_live = isinstance(model, nn.Module) and options.get("load", "checkpoint") == "checkpoint"
         options |= {"load": "empty"} if is_live else {}
         try:
             with self._calls.guarded():
-                if rank:
-                    self._start_serving(model, **options)
-            self._call("Engine", None, functools.partial(super().__init__, model, **options))
+                if self._calls.rank:
+                    self._start_serving(model, options)
+            self._call(Engine.__init__, None, functools.partial(super().__init__, model, **options))
             if is_live:
                 self.update_weights(model, version=0)
         except BaseException:
@@ -96,12 +96,12 @@ class GroupEngine(Engine):
     ) -> Any:
         prompts = as_batch(prompts, "prompts")
         act = functools.partial(super().generate, prompts, params, progress=progress, **chat)
-        return self._call("generate", (plain_data(prompts), params, _tool_names(chat)), act)
+        return self._call(Engine.generate, (plain_data(prompts), params, _tool_names(chat)), act)
 
     def logprob(self, prompts: Any, completions: Any, **options: Any) -> Any:
         pair = as_batch(prompts, "prompts"), as_batch(completions, "completions")
         act = functools.partial(super().logprob, *pair, **options)
-        return self._call("logprob", (plain_data(pair), _tool_names(options)), act)
+        return self._call(Engine.logprob, (plain_data(pair), _tool_names(options)), act)
 
     def update_weights(self, source: Any, **options: Any) -> Any:
         settings, entries = UpdateOptions(**options), read_source(source)
@@ -118,15 +118,12 @@ class GroupEngine(Engine):
             return self._update(self._in_turn(unread), settings)
 
         with torch.no_grad():
-            return self._call("update_weights", settings, act, gather)
+            return self._call(Engine.update_weights, settings, act, gather)
 
     def load_adapter(self, name: str, source: Any, *, version: int | None = None) -> Any:
-        lora = read_lora(source)
-        return self._call(
-            "load_adapter",
-            (name, version),
-            lambda: self._lifecycle.load_adapter(name, lora, version),
-        )
+        lora: Any = read_lora(source)
+        act = functools.partial(super().load_adapter, name, lora, version=version)
+        return self._call(Engine.load_adapter, (name, version), act)
 
     def close(self) -> None:
         self._calls.close()
@@ -140,47 +137,42 @@ class GroupEngine(Engine):
     def _tp_group(self, config: Any, devices: list[torch.device]) -> TPGroup:
         return self._ranks
 
-    def _start_serving(
-        self,
-        model: Any,
-        tokenizer: Any = None,
-        revision: Any = None,
-        device: object = "auto",
-        **_: Any,
-    ) -> None:
-        self._tokenizer = find_model(
-            model, tokenizer, needs_weights=False, revision=revision
-        ).tokenizer
-        own = resolve_device(device)
+    def _start_serving(self, model: Any, options: dict[str, Any]) -> None:
+        tokenizer, revision = options.get("tokenizer"), options.get("revision")
+        found = find_model(model, tokenizer, needs_weights=False, revision=revision)
+        self._tokenizer = found.tokenizer
+        own = resolve_device(options.get("device", "auto"))
         thread = threading.Thread(target=worker_loop.run, args=(self._ranks, own), daemon=True)
         thread.start()
         self._finalizer = weakref.finalize(self, functools.partial(_leave, self._ranks, thread))
 
     def _call(
-        self, name: str, given: object, act: Callable[[], Any], gather: Callable[[], object] = list
+        self, method: Any, given: object, act: Callable[[], Any], gather: Callable[[], Any] = list
     ) -> Any:
-        """Rank 0 acts once every rank has come with the same arguments."""
-        calls, call = self._calls, [name, hashlib.sha256(repr(given).encode()).hexdigest()]
+        """Rank 0 acts once every rank has come to this method with the same arguments."""
+        calls = self._calls
+        call = [method.__name__, hashlib.sha256(repr(given).encode()).hexdigest()]
         with self._turn:
             if calls.rank:
+                returns: Any = get_type_hints(method)["return"]
+                answer_type: Any = tuple[returns | None, Failure | None, dict[str, Any]]
                 with calls.guarded():
-                    calls.send(*call)
-                    while not (answer := calls.receive()[0]):
+                    calls.send(call)
+                    while (answer := calls.receive(answer_type | None)[0]) is None:
                         gather()
                 result, failure, self._facts = answer
                 if failure is not None:
-                    kind, text = failure
-                    raise getattr(errors, kind, EngineStateError)(text)
+                    raise failure.to_error(EngineStateError, "on rank 0: ")
                 return result
-            others = calls.receive()
+            others = calls.receive(list[str])
             try:
                 _require_same(call, others)
                 result = act()
             except BaseException as error:
                 with suppress(EngineStateError):
-                    calls.send(None, (type(error).__name__, f"on rank 0: {error}"), self._known())
+                    calls.send((None, Failure.of(error), self._known()))
                 raise
-            calls.send(result, None, self._known())
+            calls.send((result, None, self._known()))
             return result
 
     def _known(self) -> dict[str, Any]:
@@ -190,7 +182,7 @@ class GroupEngine(Engine):
         """No rank starts the trainer's next gather while one of ours is unfinished."""
         while True:
             self._lifecycle.store.wait_for_copies()
-            self._calls.send()
+            self._calls.send(None)
             if (entry := next(entries, None)) is None:
                 return
             yield tensor_entry(entry.name, entry.load())

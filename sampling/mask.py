@@ -57,6 +57,10 @@ class Mask(Sequence[NDArray[np.int32]]):
     A position takes four bytes per id or one bit per id of the vocabulary, whichever is less.
     """
 
+    _words: NDArray[np.int32]
+    _starts: NDArray[np.int64]
+    _vocab_size: int
+
     def __init__(self, words: NDArray[np.int32], sizes: NDArray[np.int64], vocab_size: int) -> None:
         """`words` holds a run of `sizes[i]` for each position. An empty run keeps every id."""
         self._words, self._vocab_size = words, vocab_size

@@ -13,6 +13,7 @@ LEAVES = (
     "rollout.errors",
     "rollout.checks",
     "rollout.limits",
+    "rollout.rpc",
     "rollout.version",
 )
 MAY_IMPORT = {
@@ -61,6 +62,12 @@ def test_scheduling_needs_no_torch():
     assert "torch" not in loaded.split()
     # An import inside a function has not run yet.
     assert not [name for name in imports("engine/scheduling") if name.startswith("torch")]
+
+
+def test_the_api_loads_no_rpc_library():
+    program = "import sys, rollout; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True)
+    assert not {"zmq", "msgspec", "ray"} & set(loaded.split())
 
 
 @pytest.mark.parametrize("folder", ["recipes", "benchmarks"])

@@ -58,7 +58,7 @@ class ModelRunner:
 
     def run(self, inputs: Inputs, copies: tuple[tuple[int, int], ...]) -> Tensor:
         """The part of `forward` that every tensor-parallel rank takes."""
-        with self.tp_group.collective_rpc_async("run", inputs, copies):
+        with self.tp_group.collective_rpc_async("run", inputs=inputs, copies=copies):
             if copies:
                 self._scratch.copy_pages(copies)
             if self._graphs is not None and self._graphs.covers(inputs):

@@ -22,6 +22,7 @@ from rollout.engine.options import Options
 from rollout.engine.parallel.group import TPGroup
 from rollout.engine.parallel.shard import Shards
 from rollout.engine.parallel.sharded_store import ShardedStore
+from rollout.engine.scheduling.scheduler import Limits
 from rollout.errors import ModelError
 from rollout.kernels.backend import Backend
 from rollout.weights.store import WeightStore
@@ -56,7 +57,7 @@ class Worker:
         self._adapter_pool(rest, options)
         models = [(each, choose_backend(each, options)) for each in outlines]
         self.limits = tp_group.decided(
-            partial(budget.choose_limits, models, weights.size + rest.size, options)
+            Limits, partial(budget.choose_limits, models, weights.size + rest.size, options)
         )
         is_budgeted = self._stream is not None and options.kv_tokens is None
         self._step_bytes = budget.step_bytes(models, self.limits, options) if is_budgeted else 0
@@ -98,7 +99,7 @@ class Worker:
             self._stream.synchronize()
 
     def offload(self, save_weights: bool) -> None:
-        with self.tp_group.collective_rpc("offload", save_weights):
+        with self.tp_group.collective_rpc("offload", save_weights=save_weights):
             self.synchronize()
             self.memory.offload(save_weights=save_weights)
             self._return_cached_blocks()
@@ -111,7 +112,7 @@ class Worker:
 
     def wake(self, tags: Collection[str]) -> bool:
         """Returns False, and wakes nothing, if any rank has too little free memory."""
-        with self.tp_group.collective_rpc("wake", list(tags)):
+        with self.tp_group.collective_rpc("wake", tags=list(tags)):
             try:
                 self.memory.restore(tags)
                 if KV_CACHE in tags:
@@ -128,7 +129,9 @@ class Worker:
 
     def store_adapter(self, slot: int, joined: Joined | None, is_awake: bool) -> None:
         assert self.policy.adapters is not None
-        with self.tp_group.collective_rpc("store_adapter", slot, joined, is_awake):
+        with self.tp_group.collective_rpc(
+            "store_adapter", slot=slot, joined=joined, is_awake=is_awake
+        ):
             self.policy.adapters.store(slot, joined, is_awake=is_awake)
 
     def close(self) -> None:

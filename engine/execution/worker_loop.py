@@ -2,46 +2,27 @@
 
 import json
 import os
-import socket
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from subprocess import Popen
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 
-from rollout.engine.cache.spec import CacheGroups
-from rollout.engine.execution.inputs import Inputs
 from rollout.engine.execution.regions import Carver
 from rollout.engine.execution.stored import declare
 from rollout.engine.execution.worker import Worker
 from rollout.engine.fingerprint import fingerprint
 from rollout.engine.options import Options
+from rollout.engine.parallel import rendezvous
 from rollout.engine.parallel.collectives import new_unique_id
 from rollout.engine.parallel.group import TPGroup
-from rollout.engine.parallel.processes import start_workers
 from rollout.engine.parallel.shard import Shards
-from rollout.engine.scheduling.scheduler import Limits
+from rollout.engine.parallel.sharded_store import ShardedStore
 from rollout.errors import ModelError
-from rollout.kernels.layout import Spans
 from rollout.weights.transfer.transports.identity import DeviceIdentity
-
-
-def tp_group_of(
-    rank: int,
-    size: int,
-    sockets: Mapping[int, socket.socket],
-    processes: Sequence[Popen[bytes]] = (),
-) -> TPGroup:
-    return TPGroup(
-        rank,
-        size,
-        sockets,
-        (Options, Limits, CacheGroups, Inputs, Spans, DeviceIdentity),
-        processes,
-    )
 
 
 def start_tp_group(config: Any, devices: Sequence[torch.device]) -> TPGroup:
@@ -49,13 +30,14 @@ def start_tp_group(config: Any, devices: Sequence[torch.device]) -> TPGroup:
     if len(devices) == 1:
         return TPGroup()
     Shards(declare(config, Carver(), torch.float32)[0], len(devices))  # Refuses before any starts.
-    return tp_group_of(0, len(devices), *start_workers(devices))
+    return rendezvous.with_new_processes(devices)
 
 
 def initialize(tp_group: TPGroup, config: Any, options: Options) -> Options:
     """Returns the options with a `memory` that every rank has."""
-    tp_group.send(config.to_json_string(use_diff=False), options)
-    fingerprints, identities = zip(_description(options), *tp_group.receive(), strict=True)
+    tp_group.send((config.to_json_string(use_diff=False), options))
+    others = tp_group.receive(tuple[str, DeviceIdentity])
+    fingerprints, identities = zip(_description(options), *others, strict=True)
     if len(set(fingerprints)) > 1:
         raise ModelError(f"the ranks would not compute alike: {sorted(set(fingerprints))}")
     gpus = [each.gpu for each in identities if each.gpu]
@@ -64,7 +46,7 @@ def initialize(tp_group: TPGroup, config: Any, options: Options) -> Options:
     with TemporaryDirectory(prefix="rollout-") as folder:
         tp_group.send(unique_id := new_unique_id(options.device, os.path.join(folder, "store")))
         tp_group.join(unique_id, options.device)
-        free = [_free_bytes(options.device), *(each for (each,) in tp_group.receive())]
+        free = [_free_bytes(options.device), *tp_group.receive(int)]
     if not gpus or isinstance(options.memory, int):
         return options
     least = min(own // gpus.count(gpu) for own, gpu in zip(free, gpus, strict=True))
@@ -78,23 +60,27 @@ def run(tp_group: TPGroup, device: torch.device) -> None:
     worker = None
     try:
         with suppress(Exception), tp_group.guarded(), torch.no_grad():
-            ((config, options),) = tp_group.receive()
+            ((config, options),) = tp_group.receive(tuple[str, Options])
             options = replace(options, device=device)
-            tp_group.send(*_description(options))
-            ((unique_id,),) = tp_group.receive()
-            tp_group.join(unique_id, device)
+            tp_group.send(_description(options))
+            tp_group.join(tp_group.receive(str)[0], device)
             tp_group.send(_free_bytes(device))
             worker = Worker(AutoConfig.for_model(**json.loads(config)), options, None, tp_group)
-            while True:
-                _dispatch(worker, *tp_group.receive()[0])
+            store = worker.store
+            assert isinstance(store, ShardedStore)
+            tp_group.serve(
+                worker.policy.run, worker.offload, worker.discard, worker.wake,
+                worker.store_adapter, store.spread, store.read, store.wait_for_copies,
+            )  # fmt: skip
     finally:
         tp_group.close() if worker is None else worker.close()
 
 
-def _dispatch(worker: Worker, command: str, *arguments: Any) -> None:
-    """A command is the name of the method that rank 0 is in."""
-    owner = next(each for each in (worker, worker.policy, worker.store) if hasattr(each, command))
-    getattr(owner, command)(*arguments)
+def main() -> None:
+    """A worker's process. It ends when its connection to rank 0 does."""
+    folder, rank, size, device = sys.argv[1:]
+    run(rendezvous.as_worker(folder, int(rank), int(size)), torch.device(device))
+    os._exit(0)  # A thread may still be waiting for a rank that has gone.
 
 
 def _description(options: Options) -> tuple[str, DeviceIdentity]:

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.distributed import FileStore
 
-from rollout.engine.parallel.connection import TIMEOUT_SECONDS
 from rollout.kernels.cuda import nccl
 from rollout.weights.transfer.transports.gloo import open_group
 
+TIMEOUT_SECONDS = 120  # A rank that is silent for so long counts as frozen.
 _GLOO_SECONDS = TIMEOUT_SECONDS + 10  # Nothing else ends a wait for a frozen rank that lives on.
 
 
@@ -23,7 +23,7 @@ class Gloo:
         self._group.broadcast(data, root).wait()
 
     def all_gather(self, own: Tensor, every: Tensor) -> None:
-        self._group._allgather_base(every, own).wait()
+        self._group.allgather([every.chunk(self._group.size())], [own]).wait()
 
     def abort(self) -> None:
         """Its connections close with it, which fails the neighbours' waits."""

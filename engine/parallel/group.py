@@ -1,21 +1,21 @@
 """The ranks of one engine, as one of them sees the others. Most engines have a TP group of one."""
 
-import socket
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from subprocess import Popen
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from rollout.engine.parallel.collectives import Collectives, connect
-from rollout.engine.parallel.connection import Connection
-from rollout.engine.parallel.wire import Wire
 from rollout.errors import EngineStateError
-from rollout.threads import in_background
+from rollout.threads import SafeFuture, in_background
+
+if TYPE_CHECKING:
+    from rollout.rpc.connections import Connections
 
 T = TypeVar("T")
 
@@ -25,25 +25,18 @@ class TPGroup:
     fails in a call, the group is broken for good: every wait ends, and every call raises."""
 
     def __init__(
-        self,
-        rank: int = 0,
-        size: int = 1,
-        sockets: Mapping[int, socket.socket] = {},
-        classes: Sequence[type] = (),
-        processes: Sequence[Popen[bytes]] = (),
+        self, connections: "Connections | None" = None, processes: Sequence[Popen[bytes]] = ()
     ) -> None:
-        """`classes` are those that messages may hold. `processes` end with the TP group."""
-        self.rank, self.size, self._processes = rank, size, processes
-        self._wire = Wire(classes)
+        """`processes` end with the TP group."""
+        self.rank, self.size = (connections.rank, connections.size) if connections else (0, 1)
+        self._connections, self._processes = connections, processes
         self._collectives: Collectives | None = None
-        self._broken: Future[str] = Future()
-        self._breaking = threading.RLock()
+        self._broken = connections.cause if connections else SafeFuture[str]()
+        self._is_in_call = False
         self._aborter = threading.Thread(target=self._abort, name="rollout-abort", daemon=True)
-        self._connections = [
-            Connection(sockets[at], at, self._wire, self._break) for at in sorted(sockets)
-        ]
-        for connection in self._connections:
-            connection.start()
+        if connections:
+            connections.reader.start()
+            self._aborter.start()
 
     def check(self) -> None:
         if self._broken.done():
@@ -52,50 +45,60 @@ class TPGroup:
     def when_broken(self, callback: Callable[[], object]) -> None:
         self._broken.add_done_callback(lambda _: callback())
 
-    def send(self, *message: object) -> None:
+    def send(self, message: object) -> None:
         """From rank 0 to all the others, or from one of them to rank 0."""
-        encoded = self._wire.encode(message)
-        with self._breaking:  # A rank that leaves once it has read this must not deprive the next.
-            self.check()
-            for connection in self._connections:
-                connection.send(encoded)
+        self.check()
+        if self._connections:
+            self._connections.send(message)
 
-    def receive(self) -> list[Any]:
+    def receive(self, kind: type[T]) -> list[T]:
         """One message from each rank that `send` reaches."""
         with self.guarded():
-            return [connection.receive() for connection in self._connections]
+            messages = self._connections.receive() if self._connections else []
+            return [each.read(kind) for each in messages]
 
-    def decided(self, decide: Callable[[], T]) -> T:
+    def serve(self, *methods: Callable[..., object]) -> None:
+        """Takes rank 0's `collective_rpc` calls of these methods, until one raises."""
+        from rollout.rpc.service import Service  # Loads msgspec.
+
+        service = Service(*methods)
+        while self._connections:
+            service.dispatch(*self._connections.receive())
+
+    def decided(self, kind: type[T], decide: Callable[[], T]) -> T:
         """What rank 0 decides."""
         if self.rank:
-            ((decision,),) = self.receive()
-        else:
-            self.send(decision := decide())
-        return decision  # type: ignore[no-any-return]
+            return self.receive(kind)[0]
+        self.send(decision := decide())
+        return decision
 
     @contextmanager
-    def collective_rpc_async(self, *command: object) -> Iterator[None]:
+    def collective_rpc_async(self, method: str, /, **arguments: object) -> Iterator[None]:
         """Has the other ranks run the body too. If it fails anywhere, the TP group is broken."""
         with self.guarded():
             if self.rank == 0 and self._connections:
-                self.send(*command)
+                if self._is_in_call:  # Ctrl-C can strike where `with` has no handler yet.
+                    raise EngineStateError("an earlier call was interrupted")
+                self._is_in_call = True
+                self.send({"op": method, **arguments})
             yield
+            self._is_in_call = False
 
     @contextmanager
-    def collective_rpc(self, *command: object) -> Iterator[None]:
+    def collective_rpc(self, method: str, /, **arguments: object) -> Iterator[None]:
         """The same, but it waits until they have."""
-        with self.collective_rpc_async(*command):
+        with self.collective_rpc_async(method, **arguments):
             yield
             if self.rank == 0:
-                self.receive()
+                self.receive(type(None))
             else:
-                self.send()
+                self.send(None)
 
     def all_agree(self, is_so: bool) -> bool:
         """Every rank calls it, and gets the same answer."""
         if self.rank:
             self.send(is_so)
-        return self.decided(lambda: all([is_so, *(each for (each,) in self.receive())]))
+        return self.decided(bool, lambda: all([is_so, *self.receive(bool)]))
 
     @contextmanager
     def guarded(self) -> Iterator[None]:
@@ -105,9 +108,8 @@ class TPGroup:
         except BaseException as error:
             if not self._connections:
                 raise
-            wait([self._broken], 0.5)  # If another rank is to blame, its connection says so.
-            is_ours = not self._broken.done()
-            self._break(f"rank {self.rank} failed with {type(error).__name__}: {error}")
+            is_ours = not self._broken.wait(0.5)  # If another rank is to blame, it says so.
+            self._connections.close(f"rank {self.rank} failed with {type(error).__name__}: {error}")
             if not is_ours and isinstance(error, Exception):
                 self.check()
             raise
@@ -137,19 +139,13 @@ class TPGroup:
     def close(self) -> None:
         """Drop every graph first."""
         if self._connections:
-            self._break(f"rank {self.rank} has closed the engine")
+            if self._connections.reader.is_alive():  # Never so in a forked child.
+                self._connections.close(f"rank {self.rank} has closed the engine")
+                self._connections.reader.join(30)  # What was sent must go out before an exit.
             self._aborter.join(30)
 
-    def _break(self, cause: str) -> None:
-        with self._breaking:
-            if self._broken.done():
-                return
-            self._broken.set_result(cause)
-            for connection in self._connections:
-                connection.close(cause)
-            self._aborter.start()
-
     def _abort(self) -> None:
+        self._broken.wait()
         for process in self._processes:
             process.kill()
         if self._collectives is not None:

@@ -38,7 +38,7 @@ class ShardedStore(WeightStore):
 
     def spread(self, name: str, first: int, count: int, rows: Tensor | None = None) -> None:
         """Rank 0 sends the rows to all, and each keeps its own."""
-        with self._tp_group.collective_rpc_async("spread", name, first, count):
+        with self._tp_group.collective_rpc_async("spread", name=name, first=first, count=count):
             own = self._own(name)
             rows = self._tp_group.broadcast(
                 own.new_empty(count, own.shape[1]) if rows is None else rows
@@ -51,7 +51,7 @@ class ShardedStore(WeightStore):
         own, shape, tp_group = self._own(name), tuple(self.shape(name) or ()), self._tp_group
         if self._shards.rows(self._whole(name), 0) is None:
             return own.view(shape)
-        with tp_group.collective_rpc_async("read", name):
+        with tp_group.collective_rpc_async("read", name=name):
             whole = own.new_empty(row_count(shape), own.shape[1])
             for rank in range(tp_group.size):
                 held, places = self._held(name, rank, slice(None))

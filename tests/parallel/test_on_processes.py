@@ -7,7 +7,6 @@ import psutil
 import pytest
 
 from rollout import EngineStateError, SamplingParams
-from rollout.engine.parallel import connection
 from tests.parallel.workload import OPTIONS, answers, shardable
 from tests.tiny import open_engine
 
@@ -42,7 +41,7 @@ def test_the_bits_of_one_device_until_a_rank_is_lost(device, variant, size, how,
         deltas, received = iter(engine.submit([1], params).stream()), []
         received += next(deltas).token_ids
         os.kill(pids[-1], how)
-        monkeypatch.setattr(connection, "TIMEOUT_SECONDS", 3)
+        engine._loop.batcher.worker.tp_group._connections.timeout = 3
         cause = "has died" if how == signal.SIGKILL else "has not answered"
         with pytest.raises(EngineStateError, match=f"rank {size - 1} {cause}"):
             received.extend(token for each in deltas for token in each.token_ids)

@@ -1,7 +1,7 @@
 """Tensor parallelism with the other ranks on threads, which start at once and can be patched."""
 
-import socket
 import threading
+from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +11,9 @@ from rollout import EngineStateError, ModelError, SamplingParams, WeightError, W
 from rollout.engine.execution import worker_loop
 from rollout.engine.execution.forward_context import PagedContext
 from rollout.engine.execution.memory import Memory
+from rollout.engine.parallel import rendezvous
 from tests.api.test_adapters import adapted
+from tests.api.test_interrupts import interrupted, moments
 from tests.drafters import open_speculating
 from tests.parallel.workload import OPTIONS, PROMPTS, answers, shardable
 from tests.tiny import fresh_probe, open_engine, probe, tiny_model, trace
@@ -19,22 +21,18 @@ from tests.tiny import fresh_probe, open_engine, probe, tiny_model, trace
 
 @pytest.fixture(autouse=True)
 def ranks_on_threads(monkeypatch):
-    threads = []
+    """Gives each other rank's TP group."""
+    threads, tp_groups = [], []
 
-    def start_workers(devices):
-        sockets = {}
-        for rank in range(1, len(devices)):
-            sockets[rank], theirs = socket.socketpair()
-            tp_group = worker_loop.tp_group_of(rank, len(devices), {0: theirs})
-            arguments = tp_group, devices[rank]
-            threads.append(
-                threading.Thread(target=worker_loop.run, args=arguments, name=f"#{rank}")
-            )
-            threads[-1].start()
-        return sockets, []
+    def start_worker(folder, rank, devices):
+        tp_groups.append(rendezvous.as_worker(folder, rank, len(devices)))
+        arguments = tp_groups[-1], devices[rank]
+        threads.append(threading.Thread(target=worker_loop.run, args=arguments, name=f"#{rank}"))
+        threads[-1].start()
+        return mock.Mock(poll=lambda: None)
 
-    monkeypatch.setattr(worker_loop, "start_workers", start_workers)
-    yield
+    monkeypatch.setattr(rendezvous, "_start_worker", start_worker)
+    yield tp_groups
     for thread in threads:
         thread.join(60)
         assert not thread.is_alive()
@@ -142,13 +140,41 @@ def test_a_rank_that_fails_in_a_step_is_named_by_every_call(w0, monkeypatch, thr
                 call()
 
 
-def test_requests_that_wait_in_a_pause_fail_when_a_rank_is_lost(w0):
+def test_requests_that_wait_in_a_pause_fail_when_a_rank_is_lost(w0, ranks_on_threads):
     with open_engine(w0, tensor_parallel=2) as engine:
         engine.pause()
         request = engine.submit([1])
-        engine._loop.call(lambda core: core.worker.tp_group._connections[0]._hang_up())
+        connections = ranks_on_threads[0]._connections
+        connections._send = lambda frame: None  # A rank that dies says nothing.
+        connections.close("")
         with pytest.raises(EngineStateError, match="rank 1 has died"):
             request.result()
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_an_interrupt_leaves_the_engine_working_or_ended(w0):
+    wanted, weights, interrupts = fresh_probe(w0), w0.state_dict(), []
+
+    def calls():
+        try:
+            engine.generate([[1]], SamplingParams(seed=0, max_tokens=3))
+            engine.sleep(), engine.wake(), engine.update_weights(weights), engine.checksums()
+        except KeyboardInterrupt as error:
+            interrupts.append(error)  # As in a handler, its frames stay alive.
+
+    engine = open_engine(w0, tensor_parallel=2)
+    calls()
+    for moment in moments(interrupted(calls), 12, 0):
+        interrupted(calls, moment)
+        try:
+            engine.wake(), engine.update_weights(weights)
+        except EngineStateError:
+            with engine, pytest.raises(EngineStateError, match=r"rank 0 failed.*nterrupt"):
+                probe(engine)
+            engine = open_engine(w0, tensor_parallel=2)
+        assert probe(engine) == wanted
+    engine.close()
+    assert len(interrupts) >= 6
 
 
 def test_a_rank_that_cannot_start_fails_the_start(w0, monkeypatch):

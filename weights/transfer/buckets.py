@@ -2,11 +2,10 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
-from rollout import checks
 from rollout.errors import TransferError, WeightError
 from rollout.weights.entry import Entry, as_rows
 from rollout.weights.update import Update
@@ -19,12 +18,6 @@ class Segment(NamedTuple):
     shape: tuple[int, ...]
     first_row: int
     rows: int
-
-    @classmethod
-    def parse(cls, item: Any) -> "Segment":
-        name, shape, first_row, rows = item
-        first_row = checks.integer("first_row", first_row, 0, TransferError)
-        return cls(name, tuple(shape), first_row, checks.integer("rows", rows, 1, TransferError))
 
     @property
     def row_shape(self) -> tuple[int, ...]:
@@ -64,9 +57,9 @@ def pack(entries: Iterable[Entry], claim: Callable[[], Tensor]) -> Iterator[list
 
 def check_segments(segments: list[Segment], update: Update) -> None:
     update.check([(each.name, each.shape) for each in segments if not each.first_row], whole=False)
-    for segment in segments:
-        if not update.accepts_rows(segment.name, segment.shape, segment.first_row, segment.rows):
-            raise TransferError(f"the rows of {segment.name} came out of order")
+    for name, shape, first_row, rows in segments:
+        if first_row < 0 or rows < 1 or not update.accepts_rows(name, shape, first_row, rows):
+            raise TransferError(f"the rows of {name} came out of order")
 
 
 def unpack(bucket: Tensor, segments: list[Segment], update: Update) -> None:

@@ -5,7 +5,6 @@ import math
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import asdict
 from functools import partial
 from typing import TypeVar
 
@@ -15,9 +14,9 @@ from rollout.errors import RolloutError, TransferError
 from rollout.weights.entry import Entry
 from rollout.weights.sources import Entries
 from rollout.weights.transfer import buckets
-from rollout.weights.transfer.address import host_of
 from rollout.weights.transfer.link_thread import LinkThread
 from rollout.weights.transfer.options import LinkOptions
+from rollout.weights.transfer.protocol import PROTOCOL, BeginAnswer, HelloAnswer
 from rollout.weights.transfer.transports.base import SLOTS, Setup
 from rollout.weights.transfer.transports.identity import DeviceIdentity
 from rollout.weights.transfer.transports.registry import TRANSPORTS
@@ -108,26 +107,24 @@ class Link:
             raise TransferError(f"the transport failed: {error}") from error
 
     def _connect(self) -> None:
-        from rollout.weights.transfer import channel  # So that `import rollout` loads no ZeroMQ.
-        from rollout.weights.transfer.clients import Clients
+        from rollout.rpc.clients import Clients  # So that `import rollout` loads no ZeroMQ.
 
         options, resources = self._options, self._thread.resources
         transport, world = TRANSPORTS[options.transport], len(options.addresses) + 1
-        self.clients = clients = Clients(options, self._thread.require_running)
-        resources.callback(clients.close)
-        hello = {"op": "hello", "protocol": channel.PROTOCOL, "transport": options.transport}
-        engines = clients.ask(hello | {"place": asdict(DeviceIdentity.of(options.device))})
-        if len(dtypes := {engine["dtype"] for engine in engines}) > 1:
-            raise TransferError(f"the engines differ in dtype {sorted(dtypes)}: use a sender each")
-        self._dtype: torch.dtype = getattr(torch, dtypes.pop())
-        self._ties: dict[str, str] = engines[0]["ties"]
-
-        host = host_of(options.addresses[0], options.secret)
-        self._producer = transport.producer(
-            Setup(
-                0, world, options.bucket_bytes, options.timeout, options.device, host, clients.check
-            )
+        self.clients = clients = Clients(
+            options.addresses, options.secret, options.timeout, self._thread.require_open
         )
+        resources.callback(clients.close)
+        hello = {"op": "hello", "protocol": PROTOCOL, "transport": options.transport}
+        answers = clients.ask(hello | {"place": DeviceIdentity.of(options.device)})
+        engines = [each.read(HelloAnswer) for each in answers]
+        if len(dtypes := {str(engine["dtype"]) for engine in engines}) > 1:
+            raise TransferError(f"the engines differ in dtype {sorted(dtypes)}: use a sender each")
+        self._dtype, self._ties = engines[0]["dtype"], engines[0]["ties"]
+
+        limits = options.bucket_bytes, options.timeout
+        setup = Setup(0, world, *limits, options.device, options.hosts[0], clients.check)
+        self._producer = transport.producer(setup)
         resources.callback(self._producer.close)
         # CUDA leaves it undefined what happens when memory is freed while another process maps it.
         resources.callback(
@@ -140,10 +137,8 @@ class Link:
 
     def _begin(self, manifest: object, options: UpdateOptions) -> int:
         """Stops the engines, unless one refuses. Returns the version that they will all get."""
-        answers = self.clients.ask(
-            {"op": "begin", "manifest": manifest, "options": asdict(options)}
-        )
-        return int(max(answer["version"] for answer in answers))
+        answers = self.clients.ask({"op": "begin", "manifest": manifest, "options": options})
+        return max(each.read(BeginAnswer)["version"] for each in answers)
 
     def _send_bucket(self, slot: int, segments: list[buckets.Segment]) -> None:
         self._has_sent = True

@@ -4,72 +4,45 @@ Python raises KeyboardInterrupt on the main thread alone. So an exchange with th
 begun here is finished, and both ends stay in step, wherever the caller is interrupted.
 """
 
-import os
-import threading
 from collections.abc import Callable
 from contextlib import ExitStack
-from queue import Empty, SimpleQueue
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from rollout.errors import TransferError
+from rollout.threads import CommandThread
 
 T = TypeVar("T")
 _CLOSE_SECONDS = 5.0
 
 
-class LinkThread:
-    """Callers use only `SimpleQueue`, as an interrupt can leave a `Future` or an `Event` locked."""
-
+class LinkThread(CommandThread):
     def __init__(self) -> None:
+        super().__init__("rollout-sender", self._run)
         # Closed when the thread ends. In a forked child the thread never ends, and its frame keeps
         # these alive: their destructors would close connections that the parent is using.
         self.resources = ExitStack()
         self.is_stopped = False
-        self._process = os.getpid()
-        self._calls: SimpleQueue[tuple[Callable[[], Any], SimpleQueue[Any]] | None] = SimpleQueue()
-        self._thread = threading.Thread(target=self._run, name="rollout-sender", daemon=True)
-
-    def start(self) -> None:
-        self._thread.start()
 
     def call(self, function: Callable[[], T], timeout: float | None = None) -> T:
         """Runs it after the calls before it. It goes on running if the wait ends early."""
-        self.require_running()
-        outcome: SimpleQueue[tuple[T, BaseException | None]] = SimpleQueue()
-        self._calls.put((function, outcome))
-        try:
-            result, error = outcome.get(timeout=timeout)
-        except Empty:
-            raise TransferError(f"the engines did not answer within {timeout:g} s") from None
-        if error is not None:
-            raise error
-        return result
+        self.require_open()
+        if not (outcome := self.post(function)).wait(timeout):
+            raise TransferError(f"the engines did not answer within {timeout:g} s")
+        return outcome.result()
 
-    def require_running(self) -> None:
+    def require_open(self) -> None:
         if self.is_stopped:
             raise TransferError("the sender has closed its connection")
 
     def stop(self) -> None:
         """May be repeated. If an engine hangs, the thread goes on closing after this returns."""
-        if os.getpid() != self._process:
-            return
-        self.is_stopped = True
-        self._calls.put(None)
-        if self._thread.is_alive() and self._thread is not threading.current_thread():
-            self._thread.join(_CLOSE_SECONDS)
+        if self.is_in_this_process:
+            self.is_stopped = True
+            self.close()
+            if self.has_started and not self.is_current:
+                self._ended.wait(_CLOSE_SECONDS)
 
     def _run(self) -> None:
         with self.resources:
-            while self._run_one():
+            while self.run_commands(wait=True):
                 pass
-
-    def _run_one(self) -> bool:
-        """Its own frame, so that an idle thread keeps no sender from being collected."""
-        if (call := self._calls.get()) is None:
-            return False
-        function, outcome = call
-        try:
-            outcome.put((function(), None))
-        except BaseException as error:
-            outcome.put((None, error))
-        return True

@@ -1,45 +1,31 @@
 """A sender's options, checked."""
 
-from dataclasses import dataclass
-
 import torch
 
 from rollout import checks
 from rollout.errors import RequestError
-from rollout.weights.transfer.address import host_of
+from rollout.rpc.address import host_of
 from rollout.weights.transfer.transports.registry import TRANSPORTS
 
 
-@dataclass(frozen=True)
 class LinkOptions:
-    addresses: list[str]
-    transport: str
-    device: torch.device
-    bucket_bytes: int
-    timeout: float
-    secret: str | None
-
-
-def link_options(
-    addresses: list[str],
-    transport: str,
-    device: torch.device | str | int | None,
-    bucket_bytes: int,
-    timeout: float,
-    secret: str | None,
-) -> LinkOptions:
-    for address in addresses:
-        host_of(address, secret)
-    if len(set(addresses)) < len(addresses):
-        raise RequestError(f"an address is given twice in {addresses}")
-    return LinkOptions(
-        addresses=addresses,
-        transport=checks.choice("transport", transport, tuple(TRANSPORTS)),
-        device=_bucket_device(transport, device) if addresses else torch.device("cpu"),
-        bucket_bytes=checks.integer("bucket_bytes", bucket_bytes, 256) // 256 * 256,
-        timeout=checks.number("timeout", timeout, 0.001, 86_400),
-        secret=secret,
-    )
+    def __init__(
+        self,
+        addresses: list[str],
+        transport: str,
+        device: torch.device | str | int | None,
+        bucket_bytes: int,
+        timeout: float,
+        secret: str | None,
+    ) -> None:
+        self.hosts = [host_of(address, secret) for address in addresses]
+        if len(set(addresses)) < len(addresses):
+            raise RequestError(f"an address is given twice in {addresses}")
+        self.addresses, self.secret = addresses, secret
+        self.transport = checks.choice("transport", transport, tuple(TRANSPORTS))
+        self.device = _bucket_device(transport, device) if addresses else torch.device("cpu")
+        self.bucket_bytes = checks.integer("bucket_bytes", bucket_bytes, 256) // 256 * 256
+        self.timeout = checks.number("timeout", timeout, 0.001, 86_400)
 
 
 def _bucket_device(transport: str, device: torch.device | str | int | None) -> torch.device:

@@ -12,7 +12,7 @@ from rollout import checks
 from rollout.errors import TransferError
 from rollout.weights.sources import Entries, Source, join_gathers, read_source
 from rollout.weights.transfer.link import Link
-from rollout.weights.transfer.options import link_options
+from rollout.weights.transfer.options import LinkOptions
 from rollout.weights.update import UpdateOptions
 
 T = TypeVar("T")
@@ -45,7 +45,7 @@ class WeightSender:
         secret: str | None = None,
     ) -> None:
         addresses = [addresses] if isinstance(addresses, str) else list(addresses)
-        self._options = link_options(addresses, transport, device, bucket_bytes, timeout, secret)
+        self._options = LinkOptions(addresses, transport, device, bucket_bytes, timeout, secret)
         self._turn = threading.RLock()
         self._version = 0
         self._closed = False

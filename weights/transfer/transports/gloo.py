@@ -50,11 +50,8 @@ class Producer:
 class Consumer:
     def __init__(self, setup: Setup, rendezvous: dict[str, Any]) -> None:
         self._bucket = setup.new_buckets(1, "cpu")[0]
-        host, port, timeout = (
-            rendezvous["host"],
-            rendezvous["port"],
-            timedelta(seconds=setup.timeout),
-        )
+        host, port = rendezvous["host"], rendezvous["port"]
+        timeout = timedelta(seconds=setup.timeout)
         # gloo would wait out the timeout for a sender that has left.
         joined = in_background(lambda: _group(TCPStore(host, port, timeout=timeout), setup))
         setup.wait_until(joined.done, "joining the gloo group")

@@ -3,17 +3,18 @@
 import socket
 import time
 from collections import deque
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import zmq
 
 from rollout.errors import RequestError, TransferError
-from rollout.weights.transfer import channel
-from rollout.weights.transfer.address import host_of
-from rollout.weights.transfer.channel import Endpoint, Message
-
-_POLL_SECONDS = 0.05
+from rollout.rpc.address import host_of
+from rollout.rpc.codec import Message, encode
+from rollout.rpc.endpoint import POLL_SECONDS, Endpoint
+from rollout.rpc.failure import Failure
+from rollout.rpc.service import Header
 
 
 @dataclass(eq=False)
@@ -22,26 +23,27 @@ class Client:
     descriptor: int
     host: str
     is_gone: bool = False
-    has_said_hello: bool = False  # A message that is read after its sender left makes a new client.
-    last_failure: Message | None = None  # Answers its next message, if none was open then.
 
 
-@dataclass(frozen=True)
-class ControlRequest:
+@dataclass(eq=False)
+class Request:
     client: Client
     message: Message
+    serial: int | None
+    is_answered: bool = False
 
 
-class ControlServer:
+class Server:
     """Only `is_stopping` may be used from another thread than the one that reads."""
 
     def __init__(self, address: str, secret: str | None) -> None:
         host = host_of(address, secret)
         self.is_stopping = False
         self._clients: dict[bytes, Client] = {}
-        self._requests: deque[ControlRequest] = deque()
+        self._requests: deque[Request] = deque()
         self._context: zmq.Context[Any] = zmq.Context()
-        self._endpoint = Endpoint(self._context, host, secret, server=True)
+        self._endpoint = Endpoint(self._context, zmq.ROUTER)
+        self._endpoint.prepare_tcp(host, secret)
         self._endpoint.socket.router_mandatory = True  # An answer to a sender that has left fails.
         try:
             # ZeroMQ binds to addresses and interfaces, not to names.
@@ -52,12 +54,12 @@ class ControlServer:
         bound = self._endpoint.socket.getsockopt_string(zmq.LAST_ENDPOINT)
         self.address = bound.replace("//0.0.0.0:", f"//{socket.gethostname()}:")
 
-    def next_request(self) -> ControlRequest | None:
+    def next_request(self) -> Request | None:
         """Waits briefly for anyone's."""
-        self._fetch(0 if self._requests else _POLL_SECONDS)
+        self._fetch(0 if self._requests else POLL_SECONDS)
         return self._requests.popleft() if self._requests else None
 
-    def next_from(self, client: Client, timeout: float) -> ControlRequest:
+    def next_from(self, client: Client, timeout: float) -> Request:
         """Other clients' requests wait their turn."""
         deadline = time.monotonic() + timeout
         while True:
@@ -67,7 +69,7 @@ class ControlServer:
                 return request
             if time.monotonic() > deadline:
                 raise TransferError(f"the sender was silent for {timeout:g} s")
-            self._endpoint.wait(_POLL_SECONDS)
+            self._endpoint.wait(POLL_SECONDS)
 
     def require_present(self, client: Client) -> None:
         self._fetch(0)
@@ -76,18 +78,22 @@ class ControlServer:
         if self.is_stopping:
             raise TransferError("the engine is closing")
 
-    def answer(self, request: ControlRequest, answer: Message) -> None:
-        serial = request.message.get("serial")
-        frame = channel.encode(answer | {"serial": serial if isinstance(serial, int) else None})
-        try:
-            self._endpoint.socket.send_multipart([request.client.identity, frame], zmq.NOBLOCK)
-        except zmq.ZMQError as error:
-            if error.errno == zmq.EHOSTUNREACH:  # Or else it reads no answers, and loses this one.
-                self._forget(request.client)
+    def answer(self, request: Request, answer: Mapping[str, object]) -> None:
+        """Only a request's first answer is sent."""
+        if not request.is_answered:
+            request.is_answered = True
+            self._send(request.client, {**answer, "serial": request.serial})
 
     def close(self) -> None:
         self._endpoint.close()
         self._context.term()
+
+    def _send(self, client: Client, answer: object) -> None:
+        try:
+            self._endpoint.socket.send_multipart([client.identity, encode(answer)], zmq.NOBLOCK)
+        except zmq.ZMQError as error:
+            if error.errno == zmq.EHOSTUNREACH:  # Or else it reads no answers, and loses this one.
+                self._forget(client)
 
     def _forget(self, client: Client) -> None:
         client.is_gone = True
@@ -97,7 +103,7 @@ class ControlServer:
     def _fetch(self, seconds: float) -> None:
         has_message = self._endpoint.wait(seconds)
         # Before any message, as a new connection may reuse the descriptor of a lost one.
-        lost = set(self._endpoint.disconnections())
+        lost = self._endpoint.disconnections()
         for client in [each for each in self._clients.values() if each.descriptor in lost]:
             self._forget(client)
         if has_message:
@@ -106,6 +112,7 @@ class ControlServer:
             new = Client(identity.bytes, body.get(zmq.SRCFD), body.get("Peer-Address"))
             client = self._clients.setdefault(identity.bytes, new)
             try:
-                self._requests.append(ControlRequest(client, channel.decode(body.bytes)))
+                message = Message(body.bytes)
+                self._requests.append(Request(client, message, message.read(Header).serial))
             except TransferError as error:
-                self.answer(ControlRequest(client, {}), channel.error_message(error))
+                self._send(client, Failure.of(error))

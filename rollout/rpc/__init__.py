@@ -1,0 +1,1 @@
+"""Typed calls between processes. All but `address` and `failure` load ZeroMQ or msgspec."""
