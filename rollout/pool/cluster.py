@@ -2,24 +2,27 @@
 
 import logging
 import os
+import sys
 import uuid
 from collections import Counter
 from contextlib import suppress
+from subprocess import DEVNULL, Popen
 from typing import Any
-from unittest.mock import patch
 
 import ray
 import torch
-from ray._private import node, ray_constants, services
+from ray._private import services
 from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 from ray.experimental import internal_kv
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from rollout.errors import ModelError
+from rollout.pool import local_head
 from rollout.pool.handle import ReplicaLostError, timeout_cause
 from rollout.pool.options import PoolOptions
 from rollout.pool.replica import Replica
+from rollout.threads import in_background
 
 
 class Cluster:
@@ -127,24 +130,26 @@ class RolloutReplica(Replica):
 
 
 def start_local() -> None:
-    """Starts a cluster that listens on loopback alone, and contacts nothing.
-
-    Ray has no option for either. Even without a dashboard or usage reports it starts the
-    dashboard's process, which probes the clouds' metadata addresses.
-    """
-    environment = {"RAY_USAGE_STATS_ENABLED": "0", ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}
-    with (
-        patch.dict(os.environ, environment),
-        patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-        patch.object(node.Node, "start_api_server"),
-    ):
-        ray.init(
-            "local",
-            num_gpus=torch.cuda.device_count(),
-            object_store_memory=1 << 30,  # It holds prompts, results and adapters, briefly.
-            include_dashboard=False,
-            logging_level=logging.WARNING,
-        )
+    """Connects to a new cluster, which ends with this connection."""
+    reading, writing = os.pipe()
+    arguments = map(str, (os.getpid(), torch.cuda.device_count(), writing))
+    command = [sys.executable, "-P", local_head.__file__, *arguments]
+    with open(reading) as pipe:
+        with open(writing):  # In its own session, Ctrl-C at the terminal does not reach it.
+            head = Popen(command, stdin=DEVNULL, pass_fds=[writing], start_new_session=True)
+        in_background(head.wait)
+        try:
+            if not (address := pipe.readline().strip()):
+                raise ModelError(
+                    f"a local Ray cluster ended at its start, with status {head.wait()}"
+                )
+            # Ray would replace a plain 127.0.0.1 with the machine's outward address.
+            ray.init(
+                address.replace("127.0.0.1", "[::ffff:127.0.0.1]"), logging_level=logging.WARNING
+            )
+        except BaseException:
+            head.terminate()
+            raise
 
 
 def _connection() -> str | None:

@@ -165,10 +165,13 @@ def test_a_local_cluster_is_private_and_ends_with_its_last_pool(w0):
         open_pool(w0, 2, cpus_per_replica=10_000)
     assert not ray.is_initialized()
     before = set(psutil.Process().children(recursive=True))
-    first = open_pool(w0, 1)
+    environment, first = dict(os.environ), open_pool(w0, 1)
+    assert os.environ == environment
     with open_pool(w0, 1) as second:
         started = set(psutil.Process().children(recursive=True)) - before
         hosts = {link.laddr.ip for each in started for link in each.net_connections()}
+        own = psutil.Process().net_connections()
+        hosts |= {link.laddr.ip for link in own if link.status == psutil.CONN_LISTEN}
         assert {host.removeprefix("::ffff:") for host in hosts} == {"127.0.0.1"}
         first.close()
         assert probe(second) == fresh_probe(w0)
