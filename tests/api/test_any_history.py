@@ -24,6 +24,7 @@ from rollout import EngineStateError, SamplingParams, WeightError, WeightSender
 from rollout.engine.execution.model_runner import ModelRunner
 from rollout.engine.execution.step_output import StepOutput
 from tests.drafters import open_speculating
+from tests.pool.replicas import open_pool, processes, wait_for
 from tests.tiny import open_engine, random_ids, trace
 
 TAGS = {"weights", "kv_cache"}
@@ -38,11 +39,10 @@ WHICH = st.integers(0, 1)
 
 
 class History(RuleBasedStateMachine):
-    def __init__(self, models, references, device, drafter):
+    def __init__(self, models, references, start):
         super().__init__()
         self.models, self.references = models, references
-        start = partial(open_speculating, drafter=drafter) if drafter else open_engine
-        self.engine = start(models[0], device, kv_tokens=320, max_running=4, max_step_tokens=48)
+        self.engine = start(models[0], kv_tokens=320, max_running=4, max_step_tokens=48)
         self.sender = None
         self.paused, self.asleep, self.whole = False, set(), True
         self.weights_of = [0]  # By version.
@@ -139,13 +139,6 @@ class History(RuleBasedStateMachine):
         with pytest.raises(WeightError):
             self.engine.update_weights(self.models[which].state_dict() | {"lm_head.weight": None})
 
-    @precondition(lambda self: not self.paused and not self.asleep and self.whole)
-    @rule(where=st.sampled_from([(ModelRunner, "forward"), (StepOutput, "wait")]))
-    def fail_a_step(self, where):
-        self.may_fail |= self.unfinished
-        with mock.patch.object(*where, side_effect=MemoryError), pytest.raises(EngineStateError):
-            self.engine.generate([random_ids(200)[:100]])
-
     @rule(which=WHICH)
     def mend(self, which):
         self.wake(set())
@@ -188,16 +181,51 @@ class History(RuleBasedStateMachine):
             assert trace(wanted) == [(rollout.token_ids[some], rollout.logprobs[some])]
 
 
-@pytest.mark.parametrize("speculation", [None, "suffix", "model"])
-def test_any_history_equals_a_new_engine(w0, w1, device, speculation, monkeypatch):
-    drafter = w0 if speculation == "model" else speculation
-    monkeypatch.setattr(StepOutput, "is_ready", lambda self: False)  # A step stays in flight.
+class EngineHistory(History):
+    @precondition(lambda self: not self.paused and not self.asleep and self.whole)
+    @rule(where=st.sampled_from([(ModelRunner, "forward"), (StepOutput, "wait")]))
+    def fail_a_step(self, where):
+        self.may_fail |= self.unfinished
+        with mock.patch.object(*where, side_effect=MemoryError), pytest.raises(EngineStateError):
+            self.engine.generate([random_ids(200)[:100]])
+
+
+class PoolHistory(History):
+    """A step that fails costs a pool a replica, and no request."""
+
+    has_lost_one = False  # A request that sees several die is blamed for it.
+
+    @precondition(lambda self: not self.has_lost_one)
+    @rule()
+    def lose_a_replica(self):
+        self.has_lost_one = True
+        processes(self.engine)[0].kill()
+        wait_for(self.engine, lost_replicas=1)
+
+
+def run_histories(kind, start, models, device, examples):
     options = {"prefix_cache": False, "cuda_graphs": False}
-    with open_engine(w0, device, **options) as first, open_engine(w1, device, **options) as second:
+    with (
+        open_engine(models[0], device, **options) as first,
+        open_engine(models[1], device, **options) as second,
+    ):
         run_state_machine_as_test(
-            lambda: History((w0, w1), (first, second), device, drafter),
+            lambda: kind(models, (first, second), partial(start, device=device)),
             settings=settings(
-                max_examples=20 if drafter else 40, stateful_step_count=40, derandomize=True,
+                max_examples=examples, stateful_step_count=40, derandomize=True,
                 deadline=None, database=None, suppress_health_check=list(HealthCheck),
             ),
         )  # fmt: skip
+
+
+@pytest.mark.parametrize("speculation", [None, "suffix", "model"])
+def test_any_history_equals_a_new_engine(w0, w1, device, speculation, monkeypatch):
+    drafter = w0 if speculation == "model" else speculation
+    start = partial(open_speculating, drafter=drafter) if drafter else open_engine
+    monkeypatch.setattr(StepOutput, "is_ready", lambda self: False)  # A step stays in flight.
+    run_histories(EngineHistory, start, (w0, w1), device, 20 if drafter else 40)
+
+
+@pytest.mark.usefixtures("threads")
+def test_any_history_of_a_pool_equals_a_new_engine(w0, w1):
+    run_histories(PoolHistory, partial(open_pool, replicas=2), (w0, w1), "cpu", 10)
