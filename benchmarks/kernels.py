@@ -12,8 +12,9 @@ import torch
 from transformers import AutoConfig
 
 from rollout.benchmarks.systems import model_path
-from rollout.kernels.backend import Backend, backend_for
+from rollout.kernels.backend import Backend
 from rollout.kernels.layout import PAGE, Heads, LayerCache, Spans
+from rollout.kernels.registry import backend_for
 
 _ROWS = (1, 64, 256, 8192)
 _CALLS = 8  # Each on its own weights or KV, so that none finds them in L2.

@@ -117,14 +117,3 @@ class Backend(Protocol):
 
     def likeliest(self, logits: Tensor, count: int) -> Tensor:
         """Ids [rows, count] by falling logit, the lowest id first among equals."""
-
-
-def backend_for(device: torch.device) -> Backend:
-    """Triton is imported only here, so that a CPU machine does not need it."""
-    if device.type == "cuda":
-        from rollout.kernels import triton
-
-        return triton.backend()
-    from rollout.kernels import cpu
-
-    return cpu.CpuBackend()

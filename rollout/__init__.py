@@ -3,7 +3,7 @@
 The names listed here are the public API, with `rollout.integrations.trl`. The rest is private.
 """
 
-from rollout import train
+from rollout import spmd, train  # noqa: F401  `spmd` defines the `Engine` for a process group.
 from rollout.api import Engine
 from rollout.errors import (
     EngineStateError,

@@ -5,10 +5,11 @@ import warnings
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import Any, Literal, Self
 
 import torch
 from torch import nn
+from torch.distributed import ProcessGroup
 
 from rollout import checks
 from rollout.blocking import BlockingCall
@@ -30,9 +31,6 @@ from rollout.results import Rollout, Score
 from rollout.sampling.params import SamplingParams, ScoringParams
 from rollout.weights.sources import Entries, Source, random_entries, read_source
 from rollout.weights.update import Update, UpdateOptions
-
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
 
 Device = str | int | torch.device
 
@@ -64,11 +62,11 @@ class Engine:
             one rank, on its own `device`, and all make the same calls.
     """
 
-    def __new__(cls, *arguments: object, tensor_parallel: object = 1, **options: object) -> Self:
-        if cls is Engine and hasattr(tensor_parallel, "rank"):
-            from rollout.spmd import GroupEngine
+    _runs_on_a_process_group = False  # True in the subclass that `Engine(...)` then makes.
 
-            return super().__new__(GroupEngine)  # type: ignore[return-value]
+    def __new__(cls, *arguments: object, tensor_parallel: object = 1, **options: object) -> Self:
+        if cls is Engine and isinstance(tensor_parallel, ProcessGroup):
+            cls = next(each for each in cls.__subclasses__() if each._runs_on_a_process_group)
         return super().__new__(cls)
 
     def __init__(
@@ -94,7 +92,7 @@ class Engine:
         vocab_limit: int | None = None,
         max_adapters: int = 0,
         max_adapter_rank: int = 16,
-        tensor_parallel: "int | ProcessGroup" = 1,
+        tensor_parallel: int | ProcessGroup = 1,
     ) -> None:
         checks.choice("load", load, ("checkpoint", "random", "empty"), ModelError)
         seed = checks.integer("seed", seed, error=ModelError)
@@ -129,11 +127,8 @@ class Engine:
             draft = load_draft(speculation, found, options.dtype, is_random=load == "random")
         tp_group = self._tp_group(found.config, devices)
         try:
-            options = (
-                worker_loop.initialize(tp_group, found.config, options)
-                if tp_group.size > 1
-                else options
-            )
+            if tp_group.size > 1:
+                options = worker_loop.initialize(tp_group, found.config, options)
             executor = LocalExecutor(found.config, options, draft, tp_group)
             self._start(executor, found, load, seed, vocab_limit, options.max_adapter_rank)
         except BaseException:

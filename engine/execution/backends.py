@@ -5,7 +5,8 @@ import torch
 from rollout.engine.models.layers import Decoder
 from rollout.engine.options import Options
 from rollout.errors import ModelError
-from rollout.kernels.backend import Backend, backend_for
+from rollout.kernels.backend import Backend
+from rollout.kernels.registry import backend_for
 
 
 def choose_backend(model: Decoder, options: Options) -> Backend:

@@ -149,7 +149,7 @@ class Worker:
         """This rank's part of the policy."""
         if self._shards is None:
             return declare(config, carver, self.outline[1].dtype)
-        model, tensors = self._shards.declare(carver)
+        model, tensors = self._shards.declare(carver.take)
         return model, ShardedStore(self.outline[1], self._shards, tensors, self.tp_group)
 
     def _adapter_pool(self, carver: Carver, options: Options) -> LoraPool | None:

@@ -4,16 +4,17 @@ Every projection is cut by its outputs, and attention by its heads. So no sum is
 each number is computed as one device would. The embedding, the head, routers and norms stay whole.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from rollout.engine.execution.regions import Carver
 from rollout.engine.models.layers import Decoder, Linear, MoE, replaced
 from rollout.errors import ModelError
-from rollout.kernels.backend import backend_for
 from rollout.kernels.layout import Heads
+from rollout.kernels.registry import backend_for
 
 _Cut = tuple[tuple[int, int], ...]
 """A weight's parts from the top down, each as (height, the number of pieces that it is cut in)."""
@@ -48,13 +49,13 @@ class Shards:
             self._rows[key] = np.concatenate(runs)
         return self._rows[key]
 
-    def declare(self, carver: Carver) -> tuple[Decoder, dict[int, Tensor]]:
+    def declare(self, take: Callable[..., Tensor]) -> tuple[Decoder, dict[int, Tensor]]:
         """One rank's model, and its tensor for the id of each whole one."""
         tensors: dict[int, Tensor] = {}
 
         def own(whole: Tensor) -> Tensor:
             if whole.is_meta and id(whole) not in tensors:  # The rest are no weights.
-                tensors[id(whole)] = carver.take(self._shape(whole), whole.dtype)
+                tensors[id(whole)] = take(self._shape(whole), whole.dtype)
             return tensors.get(id(whole), whole)
 
         return replaced(replaced(self._model, Tensor, own), Heads, lambda _: self._heads), tensors

@@ -9,7 +9,8 @@ from rollout.engine.execution.backends import check_for_gpu
 from rollout.engine.models.layers import Decoder
 from rollout.engine.options import check_vocab_limit, resolve_device, resolve_dtype
 from rollout.errors import RequestError
-from rollout.kernels.backend import Backend, backend_for
+from rollout.kernels.backend import Backend
+from rollout.kernels.registry import backend_for
 from rollout.train.attention import PackedAttention
 
 

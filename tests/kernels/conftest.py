@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from rollout.kernels.backend import Backend, backend_for
+from rollout.kernels.backend import Backend
 from rollout.kernels.layout import PAGE, LayerCache
+from rollout.kernels.registry import backend_for
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 

@@ -51,8 +51,8 @@ def test_it_equals_a_wide_pool_of_the_rounded_values(target, heads, window):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_the_gpu_rounds_as_the_cpu_does(dtype):
-    from rollout.kernels.backend import backend_for
     from rollout.kernels.layout import LayerCache
+    from rollout.kernels.registry import backend_for
 
     qkv = torch.randn(PAGE, 3, 128, device="cuda").mul_(9).to(dtype)
     pools = torch.zeros(2, 1, 1, PAGE, 128, device="cuda").to(torch.float8_e4m3fn)
