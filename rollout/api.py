@@ -5,10 +5,11 @@ import warnings
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import Any, Literal, Self
 
 import torch
 from torch import nn
+from torch.distributed import ProcessGroup
 
 from rollout import checks
 from rollout.blocking import BlockingCall
@@ -30,9 +31,6 @@ from rollout.results import Rollout, Score
 from rollout.sampling.params import SamplingParams, ScoringParams
 from rollout.weights.sources import Entries, Source, random_entries, read_source
 from rollout.weights.update import Update, UpdateOptions
-
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
 
 Device = str | int | torch.device
 
@@ -64,11 +62,11 @@ class Engine:
             one rank, on its own `device`, and all make the same calls.
     """
 
-    def __new__(cls, *arguments: object, tensor_parallel: object = 1, **options: object) -> Self:
-        if cls is Engine and hasattr(tensor_parallel, "rank"):
-            from rollout.spmd import GroupEngine
+    _runs_on_a_process_group = False  # True in the subclass that `Engine(...)` then makes.
 
-            return super().__new__(GroupEngine)  # type: ignore[return-value]
+    def __new__(cls, *arguments: object, tensor_parallel: object = 1, **options: object) -> Self:
+        if cls is Engine and isinstance(tensor_parallel, ProcessGroup):
+            cls = next(each for each in cls.__subclasses__() if each._runs_on_a_process_group)
         return super().__new__(cls)
 
     def __init__(
@@ -94,7 +92,7 @@ class Engine:
         vocab_limit: int | None = None,
         max_adapters: int = 0,
         max_adapter_rank: int = 16,
-        tensor_parallel: "int | ProcessGroup" = 1,
+        tensor_parallel: int | ProcessGroup = 1,
     ) -> None:
         checks.choice("load", load, ("checkpoint", "random", "empty"), ModelError)
         seed = checks.integer("seed", seed, error=ModelError)
@@ -127,13 +125,14 @@ class Engine:
         draft = None
         if speculation not in (None, "suffix"):
             draft = load_draft(speculation, found, options.dtype, is_random=load == "random")
-        team = self._team(found.config, devices)
+        tp_group = self._tp_group(found.config, devices)
         try:
-            options = worker_loop.lead(team, found.config, options) if team.size > 1 else options
-            executor = LocalExecutor(found.config, options, draft, team)
+            if tp_group.size > 1:
+                options = worker_loop.initialize(tp_group, found.config, options)
+            executor = LocalExecutor(found.config, options, draft, tp_group)
             self._start(executor, found, load, seed, vocab_limit, options.max_adapter_rank)
         except BaseException:
-            team.close()
+            tp_group.close()
             raise
 
     @property
@@ -376,5 +375,5 @@ class Engine:
         size = checks.integer("tensor_parallel", tensor_parallel, 1, ModelError)
         return resolve_devices(device, size)
 
-    def _team(self, config: Any, devices: list[torch.device]) -> TPGroup:
-        return worker_loop.start_team(config, devices)
+    def _tp_group(self, config: Any, devices: list[torch.device]) -> TPGroup:
+        return worker_loop.start_tp_group(config, devices)

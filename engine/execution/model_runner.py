@@ -42,11 +42,11 @@ class ModelRunner:
         vocab_limit: int | None,
         adapters: LoraPool | None,
         stream: torch.cuda.Stream | None,
-        team: TPGroup,
+        tp_group: TPGroup,
     ) -> None:
         self.model, self._backend, self._scratch, self._limits = model, backend, scratch, limits
         self._vocab_limit, self._stream, self._device = vocab_limit, stream, store.device
-        self.store, self.adapters, self.team = store, adapters, team
+        self.store, self.adapters, self.tp_group = store, adapters, tp_group
         self._caches = scratch.layer_caches()
         self._tables = dict(zip(model.ropes, scratch.rope_tables, strict=True))
         self._host_tables = model.rope_tables(limits.length)
@@ -61,7 +61,7 @@ class ModelRunner:
 
     def run(self, inputs: Inputs, copies: tuple[tuple[int, int], ...]) -> Tensor:
         """The part of `forward` that every tensor-parallel rank takes."""
-        with self.team.in_step("run", inputs, copies):
+        with self.tp_group.collective_rpc_async("run", inputs=inputs, copies=copies):
             if copies:
                 self._scratch.copy_pages(copies)
             if self._graphs is not None and self._graphs.covers(inputs):
@@ -114,8 +114,8 @@ class ModelRunner:
 
     def _stage(self, backend: Backend, inputs: Inputs) -> Staged:
         """Copies the inputs to their fixed addresses, from which a CUDA graph can read them."""
-        scratch, team = self._scratch, self.team
-        gather = team.gather if team.size > 1 else None
+        scratch, tp_group = self._scratch, self.tp_group
+        gather = tp_group.gather if tp_group.size > 1 else None
         tokens, rows, positions, lora_slots, *slots = upload_into(
             scratch.step_inputs, inputs.columns
         )
@@ -133,7 +133,9 @@ class ModelRunner:
                 backend, self.store, self._caches, positions, slots, self._tables, attend, adapters,
                 gather,
             )  # fmt: skip
-            embeddings = self.store[self.model.embedding].index_select(0, team.broadcast(resolved))
+            embeddings = self.store[self.model.embedding].index_select(
+                0, tp_group.broadcast(resolved)
+            )
             hidden = self.model(embeddings, step)
             if step.experts:
                 chosen = torch.stack(step.experts, 1).to(scratch.routes.dtype)

@@ -20,6 +20,7 @@ from rollout.engine.options import Options
 from rollout.engine.parallel.group import TPGroup
 from rollout.engine.parallel.shard import build_shard, check_cpu_products
 from rollout.engine.parallel.sharded_store import ShardedStore
+from rollout.engine.scheduling.scheduler import Limits
 from rollout.errors import ModelError
 from rollout.weights.store import WeightStore
 
@@ -33,9 +34,9 @@ class Worker:
     """
 
     def __init__(
-        self, config: Any, options: Options, draft: StoredModel | None, team: TPGroup
+        self, config: Any, options: Options, draft: StoredModel | None, tp_group: TPGroup
     ) -> None:
-        self._stored_draft, self.team = draft, team
+        self._stored_draft, self.tp_group = draft, tp_group
         self._stream = None
         if options.device.type == "cuda":
             torch.cuda.set_device(options.device)
@@ -43,14 +44,14 @@ class Worker:
             torch.cuda.set_stream(self._stream)
 
         weights, rest = Carver(), Carver()
-        self.model = build_shard(config, options.dtype, team.size)
-        if team.size > 1 and options.device.type == "cpu":
-            check_cpu_products(self.model, team.rank, team.size)
+        self.model = build_shard(config, options.dtype, tp_group.size)
+        if tp_group.size > 1 and options.device.type == "cpu":
+            check_cpu_products(self.model, tp_group.rank, tp_group.size)
         self._carve(weights, rest, options)
         decoders = [self.model] if draft is None else [self.model, draft.model]
         models = [(each, choose_backend(each, options)) for each in decoders]
-        self.limits = team.decided(
-            partial(budget.choose_limits, models, weights.size + rest.size, options)
+        self.limits = tp_group.decided(
+            Limits, partial(budget.choose_limits, models, weights.size + rest.size, options)
         )
         is_budgeted = self._stream is not None and options.kv_tokens is None
         self._step_bytes = budget.step_bytes(models, self.limits, options) if is_budgeted else 0
@@ -65,7 +66,7 @@ class Worker:
 
         self._runners: list[ModelRunner] = []
         try:
-            with team.guarded():
+            with tp_group.guarded():
                 self._place(models, options)
                 self._restore()
                 if self._stream is not None and options.cuda_graphs:
@@ -74,7 +75,7 @@ class Worker:
                     self._return_cached_blocks()
                 self._cache_step_block()
                 self.synchronize()
-                team.all_agree(True)  # Waits for the others.
+                tp_group.all_agree(True)  # Waits for the others.
         except BaseException:
             self.close()
             raise
@@ -92,20 +93,20 @@ class Worker:
             self._stream.synchronize()
 
     def offload(self, save_weights: bool) -> None:
-        with self.team.together("offload", save_weights):
+        with self.tp_group.collective_rpc("offload", save_weights=save_weights):
             self.synchronize()
             self.memory.offload(save_weights=save_weights)
             self._return_cached_blocks()
 
     def discard(self) -> None:
-        with self.team.together("discard"):
+        with self.tp_group.collective_rpc("discard"):
             self.synchronize()
             self.memory.discard()
             self._return_cached_blocks()
 
     def wake(self, tags: Collection[str]) -> bool:
         """Returns False, and wakes nothing, if any rank has too little free memory."""
-        with self.team.together("wake", list(tags)):
+        with self.tp_group.collective_rpc("wake", tags=list(tags)):
             try:
                 self.memory.restore(tags)
                 if KV_CACHE in tags:
@@ -114,7 +115,7 @@ class Worker:
             except torch.OutOfMemoryError:
                 fits = False
             self.synchronize()
-            if not (fits := self.team.all_agree(fits)):
+            if not (fits := self.tp_group.all_agree(fits)):
                 self.memory.release(tags)
             elif KV_CACHE in tags:
                 self._cache_step_block()
@@ -122,7 +123,9 @@ class Worker:
 
     def store_adapter(self, slot: int, joined: Joined | None, is_awake: bool) -> None:
         assert self.policy.adapters is not None
-        with self.team.together("store_adapter", slot, joined, is_awake):
+        with self.tp_group.collective_rpc(
+            "store_adapter", slot=slot, joined=joined, is_awake=is_awake
+        ):
             self.policy.adapters.store(slot, joined, is_awake=is_awake)
 
     def close(self) -> None:
@@ -131,7 +134,7 @@ class Worker:
             self.synchronize()
         for runner in self._runners:
             runner.drop_graphs()
-        self.team.close()
+        self.tp_group.close()
         with suppress(RuntimeError):
             self.memory.close()
             self._return_cached_blocks()
@@ -140,11 +143,13 @@ class Worker:
         self, weights: Carver, rest: Carver, options: Options
     ) -> tuple[list[WeightStore], LoraPool | None]:
         """This rank's weights of the policy, those of any draft model, and the adapter slots."""
-        policy, team = (self.model.specs, weights.take), self.team
-        stores = [ShardedStore(*policy, team) if team.size > 1 else WeightStore(*policy)]
+        policy, tp_group = (self.model.specs, weights.take), self.tp_group
+        stores = [ShardedStore(*policy, tp_group) if tp_group.size > 1 else WeightStore(*policy)]
         if self._stored_draft is not None:
             stores.append(WeightStore(self._stored_draft.model.specs, rest.take))
-        return stores, LoraPool(rest, self.model, options, team) if options.max_adapters else None
+        return stores, LoraPool(
+            rest, self.model, options, tp_group
+        ) if options.max_adapters else None
 
     def _place(self, models: budget.Models, options: Options) -> None:
         rest = Carver(self.memory.kv)
@@ -152,11 +157,13 @@ class Worker:
         self.store = stores[0]
         for (model, backend), store in zip(models, stores, strict=True):
             scratch = Scratch.carve(rest, model, backend, self.limits, fp8=options.fp8)
-            limit, own, team = options.vocab_limit, pool, self.team
+            limit, own, tp_group = options.vocab_limit, pool, self.tp_group
             if model is not self.model:  # A draft model must propose no id that the policy lacks.
-                limit, own, team = limit or self.model.vocab_size, None, TPGroup()
+                limit, own, tp_group = limit or self.model.vocab_size, None, TPGroup()
             parts = model, store, backend, scratch
-            self._runners.append(ModelRunner(*parts, self.limits, limit, own, self._stream, team))
+            self._runners.append(
+                ModelRunner(*parts, self.limits, limit, own, self._stream, tp_group)
+            )
 
     def _restore(self) -> None:
         if (draft := self._stored_draft) is not None:

@@ -11,7 +11,7 @@ import torch
 from rollout.engine.models.layers import Decoder
 from rollout.engine.models.registry import build_model
 from rollout.errors import ModelError
-from rollout.kernels.backend import backend_for
+from rollout.kernels.registry import backend_for
 
 
 def build_shard(config: Any, dtype: torch.dtype, size: int) -> Decoder:

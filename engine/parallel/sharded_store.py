@@ -15,9 +15,9 @@ _BYTES_AT_ONCE = 64 << 20
 
 
 class ShardedStore(WeightStore):
-    def __init__(self, specs: Sequence[WeightSpec], allocate: Allocate, team: TPGroup) -> None:
-        super().__init__(specs, allocate, team.size)
-        self._team = team
+    def __init__(self, specs: Sequence[WeightSpec], allocate: Allocate, tp_group: TPGroup) -> None:
+        super().__init__(specs, allocate, tp_group.size)
+        self._tp_group = tp_group
 
     def write(self, name: str, first: int, rows: Tensor) -> None:
         for some in rows.split(max(_BYTES_AT_ONCE // rows[:1].nbytes, 1)):
@@ -27,30 +27,30 @@ class ShardedStore(WeightStore):
 
     def spread(self, name: str, first: int, count: int, rows: Tensor | None = None) -> None:
         """Rank 0 sends the rows to all, and each keeps its own."""
-        with self._team.in_step("spread", name, first, count):
+        with self._tp_group.collective_rpc_async("spread", name=name, first=first, count=count):
             own = self._own(name)
-            rows = self._team.broadcast(
+            rows = self._tp_group.broadcast(
                 own.new_empty(count, own.shape[1]) if rows is None else rows
             )
-            held, local = self._held(name, self._team.rank, slice(first, first + count))
+            held, local = self._held(name, self._tp_group.rank, slice(first, first + count))
             own.index_copy_(0, local, rows.index_select(0, held))
 
     def read(self, name: str) -> Tensor:
         """Each rank in turn sends its rows."""
-        (spec, part), own, team = self._parts[name], self._own(name), self._team
+        (spec, part), own, tp_group = self._parts[name], self._own(name), self._tp_group
         if self[spec].shape == spec.shape:
             return super().read(name)
-        with team.in_step("read", name):
+        with tp_group.collective_rpc_async("read", name=name):
             whole = own.new_empty(row_count(part.shape), own.shape[1])
-            for rank in range(team.size):
+            for rank in range(tp_group.size):
                 held, local = self._held(name, rank, slice(None))
-                whole.index_copy_(0, held, team.broadcast(own.index_select(0, local), rank))
+                whole.index_copy_(0, held, tp_group.broadcast(own.index_select(0, local), rank))
         return whole.view(part.shape)
 
     def wait_for_copies(self) -> None:
-        with self._team.together("wait_for_copies"):
+        with self._tp_group.collective_rpc("wait_for_copies"):
             super().wait_for_copies()
-        self._team.check()
+        self._tp_group.check()
 
     def _own(self, name: str) -> Tensor:
         own = self[self._parts[name][0]]
@@ -61,7 +61,7 @@ class ShardedStore(WeightStore):
         spec, part = self._parts[name]
         rows = np.concatenate([np.arange(run.start, run.stop, run.step) for run in part.rows])
         expert, row = np.divmod(rows[some], sum(section.rows for section in spec.shard))
-        own = spec.rank_rows(rank, self._team.size)
+        own = spec.rank_rows(rank, self._tp_group.size)
         held = np.flatnonzero(np.isin(row, own))
         local = expert[held] * len(own) + np.searchsorted(own, row[held])
         first, second = upload(np.stack((held, local)), self.device)

@@ -3,24 +3,28 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from rollout.kernels.cuda.nccl import NonblockingCommunicator, new_unique_id
 from rollout.weights.transfer.transports.base import SLOTS, Setup
-from rollout.weights.transfer.transports.communicator import Communicator, new_unique_id
 
 
-class Outlet:
+def communicator(setup: Setup, unique_id: bytes) -> NonblockingCommunicator:
+    return NonblockingCommunicator(
+        unique_id, setup.rank, setup.world, setup.device, setup.wait_until
+    )
+
+
+class Producer:
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
         self._buckets = setup.new_buckets(SLOTS, setup.device)
         self._sending: dict[int, Callable[[], None]] = {}
-        self._communicator: Communicator | None = None
-        with torch.cuda.device(setup.device):
-            self.invitation: dict[str, Any] = {"id": new_unique_id().hex()}
+        self._communicator: NonblockingCommunicator | None = None
+        self.rendezvous: dict[str, Any] = {"id": new_unique_id(setup.device).hex()}
 
     def join(self) -> None:
-        self._communicator = Communicator(self._setup, bytes.fromhex(self.invitation["id"]))
+        self._communicator = communicator(self._setup, bytes.fromhex(self.rendezvous["id"]))
 
     def claim(self, slot: int) -> Tensor:
         if slot in self._sending:
@@ -36,17 +40,17 @@ class Outlet:
 
     def close(self) -> None:
         if self._communicator is not None:
-            self._communicator.close()
+            self._communicator.abort()
 
 
-class Inlet:
-    def __init__(self, setup: Setup, invitation: dict[str, Any]) -> None:
+class Consumer:
+    def __init__(self, setup: Setup, rendezvous: dict[str, Any]) -> None:
         self._bucket = setup.new_buckets(1, setup.device)[0]
-        self._communicator = Communicator(setup, bytes.fromhex(invitation["id"]))
+        self._communicator = communicator(setup, bytes.fromhex(rendezvous["id"]))
 
     def receive(self, slot: int, size: int) -> Tensor:
         self._communicator.broadcast(self._bucket[:size])()
         return self._bucket[:size]
 
     def close(self) -> None:
-        self._communicator.close()
+        self._communicator.abort()
