@@ -234,10 +234,12 @@ def test_ipc_buckets_are_kept_until_a_hung_engine_lets_go(w1, ending, monkeypatc
     with Child(EngineProcess, "cuda") as engine:
         sender = WeightSender(engine.call("listen"), transport="ipc", bucket_bytes=8192)
         sender.send(w1)
+        producer = sender._link._producer
         os.kill(engine.process.pid, signal.SIGSTOP)
+        os.waitid(os.P_PID, engine.process.pid, os.WSTOPPED)  # Its threads stop one by one.
         sender.close()
-        assert closed == []
+        assert producer not in closed
         os.kill(engine.process.pid, ending)
-        wait_for(lambda: closed)
+        wait_for(lambda: producer in closed)
         if ending == signal.SIGCONT:
             assert engine.call("probe") == fresh_probe(w1, "cuda")
