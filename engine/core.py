@@ -1,19 +1,27 @@
-"""One step of the engine: schedule it, launch it, and commit the results of the step before."""
+"""One turn of the engine: schedule its steps, launch them, and commit those of the turn before."""
 
+import time
 from collections import deque
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from rollout.engine.drafting.speculator import Speculator
 from rollout.engine.execution.step_output import StepOutput
 from rollout.engine.execution.stored import StoredModel
 from rollout.engine.execution.worker import Worker
 from rollout.engine.options import Options
+from rollout.engine.pacing import StreamPacer, TurnPacer
 from rollout.engine.parallel.group import TPGroup
 from rollout.engine.scheduling.plan import Plan
 from rollout.engine.scheduling.scheduler import Scheduler
 from rollout.engine.sequence import Ending, Sequence
 from rollout.errors import EngineStateError
+
+
+class _Turn(NamedTuple):
+    output: StepOutput
+    version: int  # Of the weights.
+    launched_at: float
 
 
 class Core:
@@ -25,26 +33,29 @@ class Core:
         self.worker = Worker(config, options, draft, tp_group)
         self.scheduler = Scheduler(self.worker.limits)
         self._runner, self._speculator = self.worker.policy, Speculator.of(self.worker)
-        self._in_flight: deque[tuple[StepOutput, int]] = deque()  # With the weights' version.
-        self._ended: deque[Sequence] = (
-            deque()
-        )  # They have left the scheduler, and nobody knows yet.
+        self._pacer, self._streams = TurnPacer(), StreamPacer()
+        self._in_flight: deque[_Turn] = deque()
+        self._ended: deque[Sequence] = deque()  # Their listeners do not know yet.
         self._device_error: RuntimeError | None = None
 
     def step(self, version: int, *, may_launch: bool) -> None:
-        """The host schedules and launches one step while the device runs the one before."""
+        """The host schedules and launches one turn while the device ends the one before."""
         try:
             if not may_launch or (plan := self._schedule()) is None:
                 self._commit(leave=0)
             else:
-                hidden = self._runner.forward(plan)
-                if self._runner.sampler.needs_token_ids(plan.rows[plan.drawing]):
+                now, hidden = time.monotonic(), self._runner.forward(plan)
+                if not plan.resumes and self._runner.sampler.needs_token_ids(
+                    plan.rows[plan.drawing]
+                ):
                     self._commit(leave=0)  # The device has this step's layers to run meanwhile.
                 output = self._runner.sample(plan, hidden, self.scheduler.token_ids)
-                self._in_flight.append((output, version))
+                self._in_flight.append(_Turn(output, version, now))
+                self._pacer.launched(plan)
                 if self._speculator is not None:
                     self._speculator.follow(plan, hidden)
                 self._commit(leave=0 if plan.has_drafts else 1)
+                output.wait_until_nearly_done()  # So that a command waits for little more than it.
         except Exception as error:
             self._fail_step(error)
         # An engine outlives a step that fails, but neither its device nor one of its ranks.
@@ -53,24 +64,29 @@ class Core:
             raise self._device_error
 
     def _schedule(self) -> Plan | None:
-        if self.scheduler.is_empty:
+        scheduler, speculator = self.scheduler, self._speculator
+        if scheduler.is_empty:
             return None
-        if (speculator := self._speculator) is None:
-            return self.scheduler.plan()
-        if self._in_flight and speculator.is_worth_a_wait(self.scheduler):
+        if speculator and self._in_flight and speculator.is_worth_a_wait(scheduler):
             self._commit(leave=0)
-        plan = self.scheduler.plan()
-        return plan if plan is None or self._in_flight else speculator.extend(plan, self.scheduler)
+        if (plan := scheduler.plan()) is None:
+            return None
+        if speculator and not self._in_flight:
+            plan = speculator.extend(plan, scheduler)
+        if plan.resumes or (not plan.has_drafts and self._runner.sampler.can_repeat(plan.rows)):
+            return scheduler.lengthen(plan, self._pacer.steps())
+        return plan
 
     def _commit(self, leave: int) -> None:
-        """Commits steps, oldest first, until at most so many unfinished ones are in flight."""
+        """Commits turns, oldest first, until at most so many unfinished ones are in flight."""
         scheduler, in_flight = self.scheduler, self._in_flight
-        while in_flight and (len(in_flight) > leave or in_flight[0][0].is_ready()):
-            in_flight[0][0].wait()
-            output, version = in_flight.popleft()
+        while in_flight and (len(in_flight) > leave or in_flight[0].output.is_ready()):
+            in_flight[0].output.wait()
+            output, version, launched_at = in_flight.popleft()
+            self._pacer.finished(plan := output.plan, launched_at)
             self.worker.tp_group.check()  # A step that lost a rank ends with made-up values.
-            if (drawn := output.drawn()) is not None:
-                plan, (tokens, logprobs) = output.plan, drawn
+            if output.drawn is not None:
+                tokens, logprobs = output.drawn.tokens_and_logprobs()
                 sequences = scheduler.sequences_of(plan, plan.drawing) if output.has_extras else []
                 kept, ended = scheduler.commit_draws(plan, tokens, logprobs, version)
                 self._ended += ended
@@ -78,13 +94,23 @@ class Core:
                 if self._speculator is not None and len(kept):
                     self._speculator.learn(plan, kept, logprobs, scheduler)
             for run, logprobs, extras in output.scored():
-                self._ended += scheduler.commit_scores(output.plan, run, logprobs, extras, version)
+                self._ended += scheduler.commit_scores(plan, run, logprobs, extras, version)
             while self._ended:
                 self._ended[0].listener.ended(self._ended[0])
                 self._ended.popleft()
-            for sequence in scheduler.running:
-                if sequence.is_streamed and scheduler.flush(sequence):
-                    sequence.listener.progressed(sequence)
+            streamed = self._streamed()
+            if not plan.only_decodes:  # A first token goes out at once.
+                self._flush(sequence for sequence in streamed if not sequence.output)
+            running = in_flight[0].output.plan if in_flight else plan
+            self._flush(self._streams.due(streamed, self._pacer.seconds(running)))
+
+    def _streamed(self) -> list[Sequence]:
+        return [sequence for sequence in self.scheduler.running if sequence.is_streamed]
+
+    def _flush(self, streamed: Iterable[Sequence]) -> None:
+        for sequence in streamed:
+            if self.scheduler.flush(sequence):
+                sequence.listener.progressed(sequence)
 
     @property
     def is_empty(self) -> bool:
@@ -108,9 +134,10 @@ class Core:
                 sequence.listener.progressed(sequence)
 
     def collect(self) -> None:
-        """Waits for every step in flight, and commits it."""
+        """Waits for every turn in flight, and commits it."""
         try:
             self._commit(leave=0)
+            self._flush(self._streamed())
         except Exception as error:
             self._fail_step(error)
 

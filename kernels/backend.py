@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Protocol
 import torch
 from torch import Tensor
 
+from rollout.kernels.batch import Draws, Processors
 from rollout.kernels.layout import Adapt, Attend, Gather, HeadNorm, Heads, LayerCache, Spans
 
 
@@ -37,7 +38,7 @@ class Backend(Protocol):
     def gate_gradient(self, both: Tensor, gradient: Tensor, gelu: bool = False) -> Tensor:
         """The gradient of `both`, from the gradient [tokens, n] of `gate(both)`."""
 
-    def logits(self, x: Tensor, weight: Tensor) -> Tensor:
+    def logits(self, x: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
         """x [tokens, in] @ weight [out, in].T, left in float32."""
 
     def add_rms_norm(
@@ -69,6 +70,14 @@ class Backend(Protocol):
     def plan_adapters(self, slot_of: Tensor, slots: int) -> Adapt:
         """Prepares one step's LoRA. `slot_of` [tokens] is an adapter slot, or `slots` for none."""
 
+    def next_inputs(self, columns: Tensor, state: Tensor) -> Tensor:
+        """Returns this step's [(token id, is live, position, each slot mapping), tokens], and moves
+        `columns` on to the next step.
+
+        `columns` is [(token id, row, position, LoRA slot, each slot mapping, each next page),
+        tokens], and `state` is as in `advance`. The spare row, 0, and a `DONE` one are not live.
+        """
+
     def rotate_and_store(
         self,
         qkv: Tensor,  # [tokens, (query heads + 2 * KV heads) * dim]
@@ -80,7 +89,9 @@ class Backend(Protocol):
     ) -> Tensor:
         """Applies QK-norm and RoPE, stores K and V, and returns Q [tokens, query heads, dim]."""
 
-    def workspace_words(self, heads: Heads, max_rows: int, max_length: int, groups: int, /) -> int:
+    def workspace_words(
+        self, heads: Heads, max_rows: int, max_length: int, groups: int, pages: int, /
+    ) -> int:
         """How many int32 words `plan_attention` needs for steps within these limits."""
 
     def plan_attention(
@@ -88,8 +99,23 @@ class Backend(Protocol):
     ) -> Attend:
         """Prepares one step. The result is valid until the workspace is given to the next step."""
 
+    def process_logits(
+        self, logits: Tensor, counts: Tensor, positions: Tensor, processors: Processors, out: Tensor
+    ) -> None:
+        """Adds the biases, then applies the penalties, and then sets banned ids to -inf.
+
+        `counts`, int32 [rows of the batch, vocab], is twice how often an id is in a row's output,
+        and is not 0 for an id of its prompt.
+        """
+
     def cutoffs(
-        self, logits: Tensor, scale: Tensor, top_k: Tensor, top_p: Tensor, log_min_p: Tensor
+        self,
+        logits: Tensor,
+        scale: Tensor,
+        top_k: Tensor,
+        top_p: Tensor,
+        log_min_p: Tensor,
+        workspace: Tensor | None = None,  # Like the logits.
     ) -> Tensor:
         """The least logit [rows] that the filters keep, so ties are kept or cut together.
 
@@ -103,8 +129,24 @@ class Backend(Protocol):
         Scale 0 is greedy, and ties go to the lowest id. `keys`, int64 [rows, 2], decide the noise.
         """
 
-    def advance(self, state: Tensor, rows: Tensor, positions: Tensor, tokens: Tensor) -> None:
-        """Appends a token to some rows of `state`, int64 [rows, (stream, history, last token)]."""
+    def kept_ids(
+        self, logits: Tensor, scale: Tensor, cutoff: Tensor | None, tokens: Tensor, wanted: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The ids that `draw` could have drawn, for the rows that are `wanted`.
+
+        Returns runs [rows, ceil(vocab / 32)] and their lengths. A run has the ids in ascending
+        order if they are fewer than its words, or else bit `i % 32` of word `i // 32` for id `i`.
+        """
+
+    def record(
+        self, ring: Tensor, cursors: Tensor, values: Tensor, lengths: Tensor | None = None
+    ) -> None:
+        """Copies each row of `values`, or its first `lengths`, to `ring[cursor % len(ring)]`. On a
+        GPU the ring is in the host's pinned memory."""
+
+    def advance(self, state: Tensor, draws: Draws, tokens: Tensor, counts: Tensor | None) -> None:
+        """Appends the tokens to `state`, int64 [rows, (stream, history, last token)], and to any
+        `counts`, and moves `draws` on to the next step."""
 
     def logprobs(self, logits: Tensor, scale: Tensor, ids: Tensor, cutoff: Tensor | None) -> Tensor:
         """log_softmax(logits * scale) over the logits >= cutoff, at `ids` [rows, k].

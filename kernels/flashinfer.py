@@ -31,7 +31,7 @@ def _table_words(rows: int, max_length: int) -> int:
     return -(-(rows * (2 + -(-max_length // PAGE)) + 1) // 64) * 64
 
 
-def _workspace_words(heads: Heads, max_rows: int, max_length: int, groups: int = 1) -> int:
+def _workspace_words(heads: Heads, max_rows: int, max_length: int, groups: int, pages: int) -> int:
     partial_results = heads.query * max_rows * (16 if heads.group <= 16 else 64) * (heads.dim + 1)
     return _table_words(max_rows, max_length) + max(partial_results, _LEAST_WORDS) + 1024
 
@@ -66,6 +66,10 @@ class _Attention:
             self.decoders[singles, window].run(queries[:singles], cache[:2], out=out[:singles])
         if singles < len(queries):
             self.prefillers[window].run(queries[singles:], cache[:2], out=out[singles:])
+
+    def at(self, positions: Tensor, is_live: Tensor) -> Attend:
+        """FlashInfer plans each step on the host, so the horizon is 1."""
+        return self
 
 
 class _Planner:

@@ -76,6 +76,7 @@ class Spans:
     starts: NDArray[np.int64]
     counts: NDArray[np.int64]
     block_tables: NDArray[np.int32]
+    horizon: int = 1  # The tables cover so many decode steps, `PAGE` at most.
 
     @property
     def leading_singles(self) -> int:
@@ -83,7 +84,7 @@ class Spans:
         return int(np.argmax(np.append(self.counts, 0) != 1))
 
     def rows(self, some: slice) -> "Spans":
-        return Spans(self.starts[some], self.counts[some], self.block_tables[:, some])
+        return Spans(self.starts[some], self.counts[some], self.block_tables[:, some], self.horizon)
 
 
 class Attend(Protocol):
@@ -98,6 +99,10 @@ class Attend(Protocol):
     ) -> None:
         """`queries` and `out` are [tokens, heads, dim]. A query sees its last `window` keys, which
         lie where the block table of this cache group says."""
+
+    def at(self, positions: Tensor, is_live: Tensor) -> "Attend":
+        """The same for any step within the horizon, by int32 [tokens] on the device. The output of
+        a token that is not live may be anything."""
 
 
 class LowRank(NamedTuple):

@@ -78,7 +78,7 @@ class Vocabulary:
     def __init__(self, size: int, tokenizer: Any, max_length: int = _MOST_IDS) -> None:
         self.size, self.tokenizer, self._max_length = size, tokenizer, max_length
         self.text_bytes = TokenBytes(tokenizer, special_tokens=False)
-        self._all_bytes = TokenBytes(tokenizer, special_tokens=True)
+        self._special_bytes = TokenBytes(tokenizer, special_tokens=True)
 
     @cached_property
     def template(self) -> ChatTemplate:
@@ -144,6 +144,10 @@ class Vocabulary:
     def require_tokenizer(self, what: str) -> None:
         if self.tokenizer is None:
             raise RequestError(f"{what} needs a tokenizer: pass tokenizer= to Engine, or use ids")
+
+    def _all_bytes(self, token: int) -> bytes:
+        """Only a special token is looked up twice."""
+        return self.text_bytes(token) or self._special_bytes(token)
 
     def _encode(self, text: str, name: str, *, special_tokens: bool) -> list[int]:
         self.require_tokenizer(f"{name} is text, which")

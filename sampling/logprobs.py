@@ -15,7 +15,6 @@ class Report(NamedTuple):
     ids: Any  # int32 [rows, 1 + top]: the token, and then the likeliest ids.
     logprobs: Any  # float32 [rows, 1 + top + chosen]: of those, and then of the chosen ids.
     entropy: Any = None  # float32 [rows]
-    kept: Any = None  # int32 [rows, words]: a bit for each id that could have been drawn.
 
     @classmethod
     def joined(cls, parts: list["Report"]) -> "Report":
@@ -31,8 +30,14 @@ def logit_scale(temperature: float) -> float:
     return 1 / temperature if temperature else 1.0
 
 
-def head_logits(backend: Backend, hidden: Tensor, head: Tensor, vocab_limit: int | None) -> Tensor:
-    logits = backend.logits(hidden, head)
+def head_logits(
+    backend: Backend,
+    hidden: Tensor,
+    head: Tensor,
+    vocab_limit: int | None,
+    out: Tensor | None = None,
+) -> Tensor:
+    logits = backend.logits(hidden, head, out)
     if vocab_limit is not None:
         logits[:, vocab_limit:].fill_(-torch.inf)
     return logits

@@ -5,7 +5,6 @@ from typing import Any, overload
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -18,33 +17,11 @@ def bit_words(vocab_size: int) -> int:
     return -(-vocab_size // 32)
 
 
-def pack(kept: Tensor) -> Tensor:
-    """From bool [rows, vocabulary] to int32 [rows, words]."""
-    kept = F.pad(kept, (0, -kept.shape[1] % 32)) if kept.shape[1] % 32 else kept
-    shifted = kept.view(torch.uint8).view(len(kept), -1, 8) << _places(kept.device)
-    return shifted.sum(2, dtype=torch.uint8).view(torch.int32)
-
-
 def unpack(bits: Tensor, vocab_size: int) -> Tensor:
-    kept = (bits.view(torch.uint8)[..., None] >> _places(bits.device)).bitwise_and_(1)
+    """From int32 [rows, words] to bool [rows, vocabulary]."""
+    places = torch.arange(8, dtype=torch.uint8, device=bits.device)
+    kept = (bits.view(torch.uint8)[..., None] >> places).bitwise_and_(1)
     return kept.view(torch.bool).flatten(1)[:, :vocab_size]
-
-
-def _places(device: torch.device) -> Tensor:
-    return torch.arange(8, dtype=torch.uint8, device=device)
-
-
-def compact(bits: NDArray[np.int32]) -> list[NDArray[np.int32]]:
-    """Each row as a run of a `Mask`: its ids if they are fewer than its words, or else those."""
-    rows, width = bits.shape
-    row, word = np.divmod(np.flatnonzero(bits != 0), width)
-    used = bits[row, word].view(np.uint32)
-    counts = np.bincount(row, np.bitwise_count(used), rows).astype(np.int64)
-    is_listed = counts < width
-    listed = is_listed[row]
-    nth, bit = np.divmod(_ids_in(used[listed]), 32)
-    runs = np.split((word[listed][nth] * 32 + bit).astype(np.int32), np.cumsum(counts * is_listed))
-    return [runs[each] if is_listed[each] else bits[each] for each in range(rows)]
 
 
 def _ids_in(words: NDArray[Any]) -> NDArray[np.int32]:

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from rollout.sampling.detokenizer import Detokenizer
 
@@ -26,20 +25,16 @@ class StopStrings:
         self._longest = max(map(len, strings))
         self._tail, self._read = "", 0
 
-    def __call__(self, output: NDArray[np.int32]) -> str | None:
-        """The stop string that the output's last token completes; of several, the first to end.
-
-        Each call's output must be longer than the one before.
-        """
-        if len(output) <= self._min_tokens:
+    def add(self, token: int) -> str | None:
+        """The stop string that the output's next token completes; of several, the first to end."""
+        before, self._read = self._tail[-self._longest :], self._read + 1
+        self._tail = tail = before + self._detokenizer.add((token,))
+        if self._read <= self._min_tokens or not any(map(tail.__contains__, self._strings)):
             return None
-        *earlier, last = output[self._read :].tolist()
-        before = (self._tail + self._detokenizer.add(earlier))[-self._longest :]
-        self._tail, self._read = before + self._detokenizer.add([last]), len(output)
         ends = {
             string: start + len(string)
             for string in self._strings
-            if (start := find_stop(self._tail, string, len(before))) >= 0
+            if (start := find_stop(tail, string, len(before))) >= 0
         }
         return min(ends, key=ends.__getitem__, default=None)
 

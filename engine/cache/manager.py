@@ -90,6 +90,16 @@ class CacheManager:
             ends[groups] += 1
         return int(self.capacity(row))
 
+    def grow_all(self, rows: NDArray[np.int64], tokens: NDArray[np.int64]) -> Any:
+        """Gives one more tile to each row that needs it for so many tokens, or if the pool lacks
+        the pages, to none. Returns the capacities."""
+        group, at = np.nonzero(self._end[:, rows] * self._size < tokens)
+        if len(at) <= self.pool.available:
+            growing = group, rows[at]
+            self._tables[(*growing, self._end[growing])] = [self.pool.take() for _ in at]
+            self._end[growing] += 1
+        return self.capacity(rows)
+
     def slide_windows(self, rows: NDArray[np.int64], positions: NDArray[np.int64]) -> None:
         """Frees the pages that no token from these positions on attends to. It lags by a page, so
         that a next turn can start from the row's last full page."""

@@ -9,7 +9,7 @@ from rollout.engine.models.layers import Decoder
 from rollout.weights.store import WeightStore
 
 _LEAST_GAIN = 1.05  # The estimates are rough, so a smaller one may be a loss.
-_HOST_SECONDS = 2e-3  # For one step on a GPU, which a small model finishes sooner.
+_HOST_SECONDS = 2e-3  # To stage a step on a GPU. Half of it comes after the model's launch.
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class StepCost:
     per_entry: float
     tile: int = 1  # Entries are padded to a multiple of this.
     per_tile: float = 0.0
-    stall: float = 0.0  # What the device idles for when the host cannot plan ahead of it.
+    stall: float = 0.0  # What the device idles for in a step that the host must stage first.
 
     @classmethod
     def of(cls, model: Decoder, store: WeightStore) -> "StepCost":
@@ -36,8 +36,8 @@ class StepCost:
         per_weight = store.dtype.itemsize / 2.8e12
         per_entry = weights * 1.3e-15 + model.vocab_size * 5e-12 + layers * 3e-7
         device = weights * per_weight + layers * 22e-6
-        stall = min(device, _HOST_SECONDS / 2)  # The other half runs after the launch anyway.
-        return cls(max(device, _HOST_SECONDS), per_entry + routed * per_weight, stall=stall)
+        stall = _HOST_SECONDS - min(device, _HOST_SECONDS / 2)
+        return cls(device, per_entry + routed * per_weight, stall=stall)
 
     def seconds(self, entries: NDArray[np.int64]) -> NDArray[np.float64]:
         tiles = -(-entries // self.tile)

@@ -15,9 +15,10 @@ from rollout.engine.drafting.cost import StepCost
 from rollout.engine.drafting.drafter import DEPTH, Tokens
 from rollout.engine.execution.model_runner import ModelRunner
 from rollout.engine.execution.step_output import StepOutput
-from rollout.engine.scheduling.plan import LAST_DRAWN, NO_LORA, Plan
+from rollout.engine.scheduling.plan import NO_LORA, Plan
 from rollout.engine.scheduling.scheduler import Limits
 from rollout.engine.sequence import Sequence
+from rollout.kernels.batch import LAST_DRAWN
 from rollout.kernels.layout import PAGE, unroll
 from rollout.sampling.params import SamplingParams
 
@@ -30,7 +31,7 @@ class ModelDrafter:
     def __init__(self, runner: ModelRunner, limits: Limits) -> None:
         self._runner, self._limits = runner, limits
         cost = StepCost.of(runner.model, runner.store)
-        self.seconds_per_depth = max(float(cost.seconds(np.array(1))), cost.stall / 2)
+        self.seconds_per_depth = float(cost.seconds(np.array(1))) + cost.stall
         self._sequences: dict[int, Sequence] = {}
         self._computed = np.zeros(limits.table_rows, np.int64)  # Tokens whose KV this model has.
         self._drafted_at = np.zeros(limits.table_rows, np.int64)
@@ -80,9 +81,9 @@ class ModelDrafter:
             outputs.append(self._run(replace(plan, drawing=np.arange(len(unseen))), last))
         for depth, output in enumerate(outputs):
             output.wait()
-            drawn = output.drawn()
-            assert drawn is not None
-            drafts[some[counts > depth], depth] = np.maximum(drawn[0], 0)
+            assert output.drawn is not None
+            tokens, _ = output.drawn.tokens_and_logprobs()
+            drafts[some[counts > depth], depth] = np.maximum(tokens, 0)
 
         self._computed[rows], self._drafted_at[rows] = positions + counts, positions + 1
         is_drafted = np.arange(drafts.shape[1]) < counts[:, None]

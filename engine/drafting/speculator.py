@@ -42,9 +42,9 @@ class Speculator:
         logprobs: NDArray[np.float32],
         scheduler: Scheduler,
     ) -> None:
-        """`kept` indexes the drawing entries whose tokens the scheduler has just committed."""
-        entries, token_ids = plan.drawing[kept], scheduler.token_ids
-        rows, positions = plan.rows[entries], plan.ends[entries]
+        """`kept` indexes the draws whose tokens the scheduler has just committed."""
+        entries, positions = (each[kept] for each in plan.draws())
+        rows, token_ids = plan.rows[entries], scheduler.token_ids
         if (after_draft := plan.depths[entries] > 0).any():
             at = rows[after_draft], positions[after_draft]
             self._sampler.accept(*at, token_ids[at])

@@ -38,7 +38,8 @@ def choose_limits(models: Models, weight_bytes: int, options: Options) -> Limits
         rows, options.max_step_tokens, length, 0, PAGE, options.prefix_cache, options.speculates
     )
 
-    limits = replace(limits, groups=(groups := _cache_groups(models, length, options)))
+    groups = _cache_groups(models, length, options)
+    limits = replace(limits, groups=groups, repeats_steps=options.attention != "flashinfer")
     if options.kv_tokens is not None:
         tiles = -(-options.kv_tokens // PAGE)
     else:
@@ -102,6 +103,9 @@ def _pages_that_fit(models: Models, weight_bytes: int, limits: Limits, options: 
         return max(len(limits.groups), _CPU_POOL_BYTES // page_bytes)
     working = scratch_bytes(models, limits, options) + step_bytes(models, limits, options)
     working += on_gpu * len(models) * _GPU_OVERHEAD_BYTES
+    most = max(budget - weight_bytes - working, 0) // page_bytes  # Attention's workspace grows too.
+    growth = scratch_bytes(models, replace(limits, pages=most), options) - most * page_bytes
+    working += max(growth - scratch_bytes(models, limits, options), 0)
     if (pages := (budget - weight_bytes - working) // page_bytes) < len(limits.groups):
         raise ModelError(
             f"memory={options.memory} gives {budget / 2**30:.2f} GiB, but the weights need "
@@ -116,5 +120,6 @@ def _forward_bytes(model: Decoder, limits: Limits, device: torch.device) -> int:
     widths = 2 * (model.heads.query + 2 * model.heads.kv) * model.heads.dim
     widths += max(each.mlps_per_token * (2 * each.mlp.inner + hidden) for each in model.blocks)
     widths += 6 * sum(each.top_k for each in model.moe_layers)  # The experts chosen, and stacked.
-    logit_rows = max(4 * limits.entries, min(scored_rows_at_once(device), limits.step_tokens))
+    # A grammar's mask takes copies of its rows' logits, outside the sampler's own buffers.
+    logit_rows = max(2 * limits.entries, min(scored_rows_at_once(device), limits.step_tokens))
     return 5 * hidden * column + max(widths * column, 4 * logit_rows * model.vocab_size)

@@ -10,7 +10,7 @@ from rollout.engine.cache.pages import SPARE_PAGE
 from rollout.engine.scheduling.plan import NO_LORA, Plan
 from rollout.kernels.layout import PAGE, Spans, unroll
 
-SHARED_COLUMNS = 4
+SHARED_COLUMNS, LORA_COLUMN = 4, 3
 
 
 def slot_mapping(block_tables: NDArray[np.int32], entries: Any, positions: Any) -> NDArray[Any]:
@@ -22,12 +22,12 @@ def slot_mapping(block_tables: NDArray[np.int32], entries: Any, positions: Any) 
 @dataclass(frozen=True)
 class Inputs:
     spans: Spans
-    columns: NDArray[np.int32]  # [(token id, row, position, LoRA slot, each slot mapping), tokens]
+    columns: NDArray[np.int32]  # As in `Backend.next_inputs`.
     has_lora: bool = False
 
     @classmethod
     def of(cls, plan: Plan) -> "Inputs":
-        spans = Spans(plan.starts, plan.counts, plan.block_tables)
+        spans = Spans(plan.starts, plan.counts, plan.block_tables, plan.horizon)
         return cls._lay_out(spans, plan.token_ids, plan.rows, plan.lora_slots)
 
     @classmethod
@@ -43,7 +43,9 @@ class Inputs:
         entry, nth = unroll(spans.counts)
         positions = spans.starts[entry] + nth
         slots = slot_mapping(spans.block_tables, entry, positions)
-        columns = token_ids, rows[entry], positions, lora_slots[entry], slots
+        next_tiles = np.minimum(positions // PAGE + 1, spans.block_tables.shape[2] - 1)
+        next_pages = spans.block_tables[:, entry, next_tiles]
+        columns = token_ids, rows[entry], positions, lora_slots[entry], slots, next_pages
         return cls(spans, np.vstack(columns, dtype=np.int32), bool(lora_slots.max() > NO_LORA))
 
     @property
@@ -56,6 +58,8 @@ class Inputs:
 
     def padded(self, size: int) -> "Inputs":
         """Adds one-token entries at position 0 of the spare row and page, both number 0."""
+        if size == self.tokens:
+            return self
 
         def extended(array: NDArray[Any], axis: int, value: Any) -> NDArray[Any]:
             shape = [*array.shape]
@@ -67,7 +71,8 @@ class Inputs:
             extended(spans.starts, 0, 0),
             extended(spans.counts, 0, 1),
             extended(spans.block_tables, 1, SPARE_PAGE),
+            spans.horizon,
         )
         columns = extended(self.columns, 1, 0)
-        columns[SHARED_COLUMNS - 1, self.tokens :] = NO_LORA
+        columns[LORA_COLUMN, self.tokens :] = NO_LORA
         return replace(self, spans=spans, columns=columns)

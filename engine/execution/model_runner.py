@@ -1,6 +1,8 @@
 """Runs one model on a plan: lays out its inputs, runs its layers, and samples or scores."""
 
 from collections import defaultdict
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,15 +11,15 @@ from torch import Tensor
 
 from rollout.engine.execution import budget
 from rollout.engine.execution.backends import for_graphs
-from rollout.engine.execution.cuda_graphs import CudaGraphs, Staged, warmup_batches
+from rollout.engine.execution.cuda_graphs import CudaGraphs, batch_sizes, warmup_batches
 from rollout.engine.execution.forward_context import PagedContext
-from rollout.engine.execution.inputs import Inputs, slot_mapping
+from rollout.engine.execution.inputs import LORA_COLUMN, Inputs, slot_mapping
 from rollout.engine.execution.lora_pool import LoraPool
 from rollout.engine.execution.scratch import Scratch
 from rollout.engine.execution.step_output import StepOutput
 from rollout.engine.models.layers import Decoder
 from rollout.engine.parallel.group import TPGroup
-from rollout.engine.scheduling.plan import LAST_DRAWN, Plan, ScoredRun
+from rollout.engine.scheduling.plan import Plan, ScoredRun
 from rollout.engine.scheduling.scheduler import Limits
 from rollout.kernels.backend import Backend
 from rollout.kernels.cuda.copies import upload, upload_into
@@ -25,12 +27,24 @@ from rollout.kernels.layout import unroll
 from rollout.sampling.inputs import LogitsRows
 from rollout.sampling.logprobs import Report, head_logits, logit_scale, report
 from rollout.sampling.params import SamplingParams, ScoringParams
-from rollout.sampling.sampler import Sampler
+from rollout.sampling.sampler import Sampler, StagedDraw
 from rollout.weights.store import WeightStore
 
 
+class _StagedModel(NamedTuple):
+    launch: Callable[[], Tensor]
+    variant: Hashable
+
+
 class ModelRunner:
-    """A step is `forward` and then `sample`. Both queue work on the device, and neither waits."""
+    """A turn is `forward` and then `sample`. Both queue work on the device, and neither waits.
+
+    A batch is staged once, at fixed addresses. Each launch then takes a step and moves the batch on
+    to the next, so a plan that resumes it uploads nothing.
+    """
+
+    _staged_model: _StagedModel
+    _staged_draw: StagedDraw
 
     def __init__(
         self,
@@ -50,33 +64,50 @@ class ModelRunner:
         self._caches = scratch.layer_caches()
         self._tables = dict(zip(model.ropes, scratch.rope_tables, strict=True))
         self._host_tables = model.rope_tables(limits.length)
-        self._graphs: CudaGraphs | None = None
-        self.sampler = Sampler(backend, scratch.sampler_state, model.vocab_size)
+        self._graphs = CudaGraphs([])
+        self.sampler = Sampler(backend, scratch.sampler, limits.turn_draws)
 
     def forward(self, plan: Plan) -> Tensor:
-        """Returns each token's hidden state, which is valid until the next call."""
+        """The turn's first step. Returns each token's hidden state, valid until the next step."""
+        if plan.resumes:
+            return self.run_again()
         if arrivals := plan.new_samples():
             self.sampler.admit(arrivals)
         return self.run(Inputs.of(plan), plan.copies)
 
     def run(self, inputs: Inputs, copies: tuple[tuple[int, int], ...]) -> Tensor:
-        """The part of `forward` that every tensor-parallel rank takes."""
+        """This and `run_again` are the parts of a step that every tensor-parallel rank takes."""
         with self.tp_group.collective_rpc_async("run", inputs=inputs, copies=copies):
             if copies:
                 self._scratch.copy_pages(copies)
-            if self._graphs is not None and self._graphs.covers(inputs):
-                return self._graphs.run(inputs)
-            return self._stage(self._backend, inputs).forward()
+            if inputs.is_decode:
+                inputs = inputs.padded(self._graphs.padded_size(inputs.tokens))
+            self._staged_model = self._stage(self._backend, inputs)
+            return self._graphs.run(self._staged_model)
+
+    def run_again(self) -> Tensor:
+        with self.tp_group.collective_rpc_async("run_again"):
+            return self._graphs.run(self._staged_model)
 
     def sample(self, plan: Plan, hidden: Tensor, token_ids: NDArray[np.int32]) -> StepOutput:
-        """Draws and scores. `token_ids` is as in `LogitsRows`."""
+        """Draws and scores, and takes the turn's other steps. `token_ids` is as in `LogitsRows`."""
         by_settings: defaultdict[SamplingParams, list[ScoredRun]] = defaultdict(list)
         for run in plan.scoring:
             by_settings[run.sequence.params].append(run)
         scored = [(runs, self._score(plan, hidden, runs)) for runs in by_settings.values()]
-        drawn = self._draw(plan, hidden, token_ids) if len(plan.drawing) else None
-        experts = self._experts(plan) if plan.expert_counts.any() else None
-        return StepOutput(plan, drawn, scored, experts, self._stream)
+        drawn = nearly_done = None
+        if len(plan.drawing):
+            if not plan.resumes:
+                self._stage_draw(plan, hidden, token_ids)
+            drawn = self._staged_draw.results(plan.steps)
+            self._graphs.run(self._staged_draw)
+            for step in range(1, plan.steps):
+                if step == plan.steps * 2 // 3 and self._stream is not None:
+                    nearly_done = self._stream.record_event()
+                self.run_again()
+                self._graphs.run(self._staged_draw)
+        experts = self._experts(plan) if np.count_nonzero(plan.expert_counts) else None
+        return StepOutput(plan, drawn, scored, experts, self._stream, nearly_done)
 
     def restore(self) -> None:
         """Fills in what a step needs of the scratch, whose contents a sleep loses."""
@@ -85,75 +116,75 @@ class ModelRunner:
             self.adapters.restore()
 
     def capture_graphs(self) -> None:
+        sizes = batch_sizes(self._limits)
         decodes = warmup_batches(self._limits, self.adapters is not None)
         self._compile(decodes)
-        tuned = for_graphs(self._backend)
-
-        def stage(inputs: Inputs) -> Staged:
-            """LoRA kernels use programmatic dependent launch, so the GEMM before them must be
-            ours, not cuBLAS."""
-            return self._stage(self._backend if inputs.has_lora else tuned, inputs)
-
-        self._graphs = CudaGraphs(stage, decodes)
+        self._graphs, tuned = CudaGraphs(sizes), for_graphs(self._backend)
+        for inputs in decodes:
+            # LoRA kernels use programmatic dependent launch, so the GEMM before them must be ours.
+            self._graphs.capture(self._stage(self._backend if inputs.has_lora else tuned, inputs))
+        for size in reversed(sizes) if self.tp_group.rank == 0 else ():
+            for draw in self.sampler.warmups(size):
+                self._graphs.capture(draw)
 
     def drop_graphs(self) -> None:
-        self._graphs = None
+        self._graphs = CudaGraphs([])
 
     def _compile(self, decodes: list[Inputs]) -> None:
         """Goes through warm-up batches without launching, so that their kernels compile at once."""
         backend, limits = self._backend, self._limits
         prefills = [min(2**power, limits.step_tokens, limits.length) for power in range(9, 14)]
         with backend.compile_only():
+            for draw in self.sampler.warmups(1):
+                draw.launch()
             for inputs in (
                 *decodes,
                 *(Inputs.idle(len(limits.groups), [each]) for each in {*prefills}),
             ):
-                zeros = np.zeros_like(inputs.spans.starts)
-                logits = self._logits(self._stage(backend, inputs).forward()[: len(zeros)])
-                self.sampler.sample(logits, LogitsRows(zeros, zeros, zeros, np.empty(0, np.int32)))
+                self._stage(backend, inputs).launch()
 
-    def _stage(self, backend: Backend, inputs: Inputs) -> Staged:
-        """Copies the inputs to their fixed addresses, from which a CUDA graph can read them."""
-        scratch, tp_group = self._scratch, self.tp_group
+    def _stage(self, backend: Backend, inputs: Inputs) -> _StagedModel:
+        """Uploads the inputs. A decode step ends with the head, as all its tokens usually draw."""
+        scratch, tp_group, is_decode = self._scratch, self.tp_group, inputs.is_decode
         gather = tp_group.gather if tp_group.size > 1 else None
-        tokens, rows, positions, lora_slots, *slots = upload_into(
-            scratch.step_inputs, inputs.columns
-        )
+        columns = upload_into(scratch.step_inputs, inputs.columns)
         attend = backend.plan_attention(
             inputs.spans, self.model.heads, scratch.attention_workspace, self._limits.length
         )
 
-        def forward() -> Tensor:
-            resolved = torch.where(tokens == LAST_DRAWN, self.sampler.last_tokens(rows), tokens)
+        def launch() -> Tensor:
+            current = backend.next_inputs(columns, scratch.sampler.state)
+            tp_group.broadcast(current[:2])  # Only rank 0 draws.
+            tokens, is_live, positions, *slots = current
             adapters = None
             if inputs.has_lora and (pool := self.adapters):
-                slot_of = lora_slots % (pool.slots + 1)  # To the kernels, `slots` means none.
+                slot_of = columns[LORA_COLUMN] % (pool.slots + 1)  # To kernels, `slots` means none.
                 adapters = backend.plan_adapters(slot_of, pool.slots), pool.by_linear
             step = PagedContext(
-                backend, self.store, self._caches, positions, slots, self._tables, attend, adapters,
-                gather,
+                backend, self.store, self._caches, positions, slots, self._tables,
+                attend.at(positions, is_live), adapters, gather,
             )  # fmt: skip
-            embeddings = self.store[self.model.embedding].index_select(
-                0, tp_group.broadcast(resolved)
-            )
-            hidden = self.model(embeddings, step)
+            hidden = self.model(self.store[self.model.embedding].index_select(0, tokens), step)
             if step.experts:
                 chosen = torch.stack(step.experts, 1).to(scratch.routes.dtype)
                 scratch.routes.flatten(0, 1).index_copy_(0, slots[0].long(), chosen)
+            if is_decode and tp_group.rank == 0:
+                self._logits(hidden, scratch.sampler.logits[: len(hidden)])
             return hidden
 
-        return Staged(forward, 2 * attend.variant + inputs.has_lora)
+        return _StagedModel(launch, (inputs.tokens, attend.variant, inputs.has_lora, is_decode))
 
-    def _logits(self, hidden: Tensor) -> Tensor:
-        return head_logits(self._backend, hidden, self.store[self.model.head], self._vocab_limit)
+    def _logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
+        head = self.store[self.model.head]
+        return head_logits(self._backend, hidden, head, self._vocab_limit, out)
 
-    def _draw(self, plan: Plan, hidden: Tensor, token_ids: NDArray[np.int32]) -> Report:
+    def _stage_draw(self, plan: Plan, hidden: Tensor, token_ids: NDArray[np.int32]) -> None:
         entries = plan.drawing
-        if len(entries) < len(hidden):
-            last = np.cumsum(plan.counts)[entries] - 1
-            hidden = hidden.index_select(0, upload(last, self._device))
+        if len(entries) < len(plan.token_ids):
+            last = upload(np.cumsum(plan.counts)[entries] - 1, self._device)
+            self._logits(hidden.index_select(0, last), self._scratch.sampler.logits[: len(last)])
         rows = LogitsRows(plan.rows[entries], plan.ends[entries], plan.depths[entries], token_ids)
-        return self.sampler.sample(self._logits(hidden), rows)
+        self._staged_draw = self.sampler.stage(rows, self._graphs.padded_size(len(entries)))
 
     def _score(self, plan: Plan, hidden: Tensor, runs: list[ScoredRun]) -> Report:
         """The runs have the same settings."""
@@ -179,7 +210,7 @@ class ModelRunner:
 
     def _experts(self, plan: Plan) -> Tensor:
         """They are kept by slot, as KV is, so a prefix hit brings its tokens' experts too."""
-        row, nth = unroll(plan.expert_counts)
+        row, nth = unroll(plan.experts_reported())
         entry = plan.drawing[row]
         positions = plan.ends[entry] - plan.expert_counts[row] + nth
         slots = upload(slot_mapping(plan.block_tables, entry, positions)[0], self._device)

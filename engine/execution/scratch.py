@@ -14,6 +14,7 @@ from rollout.engine.scheduling.scheduler import Limits
 from rollout.kernels.backend import Backend
 from rollout.kernels.cuda.copies import upload
 from rollout.kernels.layout import PAGE, LayerCache
+from rollout.sampling.buffers import Buffers
 
 PAGES_COPIED_AT_ONCE = 16
 
@@ -24,7 +25,7 @@ class Scratch:
     kv_scales: Tensor  # [layers, pages, kv heads, (keys, values), PAGE], or without FP8 no layers
     routes: Tensor  # [pages, PAGE, moe_layers, experts per token]
     rope_tables: Tensor
-    sampler_state: Tensor
+    sampler: Buffers
     step_inputs: Tensor
     attention_workspace: Tensor
     places: list[tuple[int, int]]  # Each layer's cache group, and its index in `kv`.
@@ -41,14 +42,18 @@ class Scratch:
         top_k = moe_layers[0].top_k if moe_layers else 0
         routes_shape = (limits.pages + 1, PAGE, len(moe_layers), top_k)
         needs_int16 = any(each.num_experts > 256 for each in moe_layers)
-        workspace = backend.workspace_words(heads, limits.entries, limits.length, groups)
+        workspace = backend.workspace_words(
+            heads, limits.entries, limits.length, groups, limits.pages
+        )
         return cls(
             kv=carver.take(kv_shape, backend.kv_dtype(model.head.dtype, fp8=fp8)),
             kv_scales=carver.take(scales_shape, model.head.dtype),
             routes=carver.take(routes_shape, torch.int16 if needs_int16 else torch.uint8),
             rope_tables=carver.take((len(model.ropes), limits.length, heads.dim), torch.float32),
-            sampler_state=carver.take((limits.table_rows, 3), torch.int64),
-            step_inputs=carver.take(((SHARED_COLUMNS + groups) * limits.step_tokens,), torch.int32),
+            sampler=Buffers.carve(carver.take, limits.table_rows, limits.entries, model.vocab_size),
+            step_inputs=carver.take(
+                ((SHARED_COLUMNS + 2 * groups) * limits.step_tokens,), torch.int32
+            ),
             attention_workspace=carver.take((workspace,), torch.int32),
             places=places,
         )

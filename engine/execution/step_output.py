@@ -1,4 +1,4 @@
-"""The results of a launched step, on their way to the host and into each sequence's columns."""
+"""The results of a launched turn, on their way to the host and into each sequence's columns."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -12,8 +12,8 @@ from rollout.engine.scheduling.plan import Plan, ScoredRun
 from rollout.engine.sequence import Sequence
 from rollout.kernels.cuda.copies import download
 from rollout.sampling.logprobs import Report
-from rollout.sampling.mask import compact
 from rollout.sampling.params import SamplingParams
+from rollout.sampling.result_ring import Drawn
 
 Columns = dict[str, NDArray[Any]]
 
@@ -24,20 +24,19 @@ class StepOutput:
     def __init__(
         self,
         plan: Plan,
-        drawn: Report | None,
+        drawn: Drawn | None,
         scored: list[tuple[list[ScoredRun], Report]],
         experts: Tensor | None,
         stream: torch.cuda.Stream | None,
+        nearly_done: torch.cuda.Event | None,
     ) -> None:
-        """`drawn` has a row for each drawing entry. Each report in `scored` has its runs' rows one
-        after another, and `experts` has each drawing entry's `plan.expert_counts` tokens."""
-        self.plan = plan
-        self._drawn = drawn and drawn.map(download)
+        """Each report in `scored` has its runs' rows one after another, and `experts` has each
+        drawing entry's `plan.experts_reported()` tokens."""
+        self.plan, self.drawn = plan, drawn
         self._scored = [(runs, report.map(download)) for runs, report in scored]
         self._experts = None if experts is None else download(experts)
-        self._done = stream and stream.record_event()
-        is_wide = drawn is not None and (drawn.logprobs.shape[1] > 1 or drawn.kept is not None)
-        self.has_extras = is_wide or experts is not None
+        self._done, self._nearly_done = stream and stream.record_event(), nearly_done
+        self.has_extras = experts is not None or (drawn is not None and drawn.has_extras)
 
     def is_ready(self) -> bool:
         return self._done is None or self._done.query()
@@ -46,30 +45,29 @@ class StepOutput:
         if self._done is not None:
             self._done.synchronize()
 
-    def drawn(self) -> tuple[NDArray[np.int32], NDArray[np.float32]] | None:
-        """Each drawing entry's token and its logprob."""
-        if self._drawn is None:
-            return None
-        return self._drawn.ids.numpy()[:, 0], self._drawn.logprobs.numpy()[:, 0]
+    def wait_until_nearly_done(self) -> None:
+        """Leaves the device a third of the turn's steps to run, or its only one."""
+        if self._nearly_done is not None:
+            self._nearly_done.synchronize()
 
     def append_extras(self, sequences: list[Sequence | None], kept: NDArray[np.int64]) -> None:
-        """Gives the sequences of these drawing entries what else they asked for."""
-        if not self.has_extras or self._drawn is None:
+        """Gives each drawing entry's sequence what else it asked for, at the draws kept."""
+        if not self.has_extras or self.drawn is None:
             return
-        report = self._drawn.map(Tensor.numpy)
-        owners = [(row, owner) for row in kept.tolist() if (owner := sequences[row])]
-        for row, sequence in owners:
-            sequence.output.append(**_extras(sequence.params, report, slice(row, row + 1)))
-        if masked := {row: each for row, each in owners if each.params.return_mask}:
-            for sequence, words in zip(
-                masked.values(), compact(report.kept[[*masked]]), strict=True
-            ):
-                sequence.output.append(mask_words=words, mask_sizes=np.array([len(words)]))
-        if self._experts is not None:
-            experts = np.split(self._experts.numpy(), self.plan.expert_counts.cumsum())
-            for row, sequence in owners:
-                if sequence.params.return_experts:
-                    sequence.output.append(experts=experts[row])
+        plan, report = self.plan, self.drawn.report()
+        reported = plan.experts_reported()
+        expert_starts = reported.cumsum() - reported
+        for at, count in enumerate(np.bincount(kept // plan.steps).tolist()):
+            if not count or (sequence := sequences[at]) is None:
+                continue
+            draws = slice(at * plan.steps, at * plan.steps + count)
+            columns = _extras(sequence.params, report, draws)
+            if sequence.params.return_mask:
+                columns |= self.drawn.masks(draws)
+            if self._experts is not None and sequence.params.return_experts:
+                own = self._experts.numpy()[expert_starts[at] :]
+                columns["experts"] = own[: plan.expert_counts[at] + count - 1]
+            sequence.output.append(**columns)
 
     def scored(self) -> Iterator[tuple[ScoredRun, NDArray[np.float32], Columns]]:
         """Each run, with its targets' logprobs and what else it asked for."""

@@ -67,8 +67,8 @@ def run(tp_group: TPGroup, device: torch.device) -> None:
             store = worker.store
             assert isinstance(store, ShardedStore)
             tp_group.serve(
-                worker.policy.run, worker.offload, worker.discard, worker.wake,
-                worker.store_adapter, store.spread, store.read, store.wait_for_copies,
+                worker.policy.run, worker.policy.run_again, worker.offload, worker.discard,
+                worker.wake, worker.store_adapter, store.spread, store.read, store.wait_for_copies,
             )  # fmt: skip
     finally:
         tp_group.close() if worker is None else worker.close()

@@ -29,6 +29,8 @@ def with_drafts(plan: Plan, counts: NDArray[np.int64], token_ids: NDArray[np.int
         token_ids=token_ids[rows, starts],
         drawing=np.arange(len(entry)),
         expert_counts=plan.expert_counts[entry],
+        horizon=1,
+        resumes=False,
     )
 
 

@@ -1,14 +1,12 @@
 """What passes from the scheduler to the model runner."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rollout.engine.sequence import Sequence
-
-LAST_DRAWN = -1
-"""Stands for the token that the row drew in an earlier step, which the host has not seen yet."""
 
 NO_LORA = -1
 
@@ -27,9 +25,9 @@ class ScoredRun:
 
 @dataclass(frozen=True)
 class Plan:
-    """One step. Entry `i` computes `counts[i]` tokens of row `rows[i]` from position `starts[i]`.
-
-    Entries of one token come first.
+    """One turn. In its first step, entry `i` computes `counts[i]` tokens of row `rows[i]` from
+    position `starts[i]`. Entries of one token come first. In any further step, each entry computes
+    the token that it has just drawn.
     """
 
     rows: NDArray[np.int64]
@@ -46,6 +44,9 @@ class Plan:
     scoring: tuple[ScoredRun, ...] = ()
     admitted: tuple[Arrival, ...] = ()
     copies: tuple[tuple[int, int], ...] = ()  # Pages to copy first, in order: (from, to).
+    steps: int = 1
+    horizon: int = 1  # The block tables cover so many steps, of this turn and those that resume it.
+    resumes: bool = False  # Whether it goes on from the turn before, which the device still holds.
 
     @property
     def ends(self) -> NDArray[np.int64]:
@@ -55,9 +56,18 @@ class Plan:
     def only_decodes(self) -> bool:
         return len(self.drawing) == len(self.token_ids) and not self.admitted
 
-    @property
+    @cached_property
     def has_drafts(self) -> bool:
         return bool(self.depths.any())
+
+    def draws(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """The entry and the position of each token that the turn draws, entry by entry."""
+        positions = self.ends[self.drawing, None] + np.arange(self.steps)
+        return self.drawing.repeat(self.steps), positions.ravel()
+
+    def experts_reported(self) -> NDArray[np.int64]:
+        """As `expert_counts`, over all the turn's steps."""
+        return self.expert_counts + (self.expert_counts > 0) * (self.steps - 1)
 
     def new_samples(self) -> list[Arrival]:
         """Those admitted to draw, rather than to be scored."""

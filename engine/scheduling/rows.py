@@ -5,8 +5,7 @@ from numpy.typing import NDArray
 
 from rollout.engine.scheduling.plan import NO_LORA
 from rollout.engine.sequence import Sequence
-
-_LISTED_STOP_IDS = 8
+from rollout.kernels.batch import LISTED_STOP_IDS
 
 
 class Rows:
@@ -29,7 +28,7 @@ class Rows:
         self.draws = np.zeros(count, bool)
         self.decoding = np.zeros(count, bool)  # Has drawn a token since its admission.
         self.checks_every_token = np.zeros(count, bool)  # For stop strings, or more stop ids.
-        self.stop_ids = np.full((count, _LISTED_STOP_IDS), -1, np.int32)
+        self.stop_ids = np.full((LISTED_STOP_IDS, count), -1, np.int32)
         # These are large, but the system backs only the parts that get written.
         self.token_ids = np.zeros((count, max_length), np.int32)
         self.logprobs = np.zeros((count, max_length), np.float32)
@@ -55,11 +54,11 @@ class Rows:
         self.lora_slot[row] = sequence.adapter.slot if sequence.adapter else NO_LORA
         self.experts_due[row] = sequence.params.return_experts * (1 if sequence.output else first)
         self.token_ids[row, : len(tokens)] = tokens
-        is_listed = len(sequence.stop_ids) <= _LISTED_STOP_IDS
+        is_listed = len(sequence.stop_ids) <= LISTED_STOP_IDS
         self.checks_every_token[row] = sequence.stop_strings is not None or not is_listed
-        self.stop_ids[row] = -1
+        self.stop_ids[:, row] = -1
         if is_listed:
-            self.stop_ids[row, : len(sequence.stop_ids)] = list(sequence.stop_ids)
+            self.stop_ids[: len(sequence.stop_ids), row] = list(sequence.stop_ids)
         return row
 
     def flush(self, row: int) -> int:

@@ -10,14 +10,10 @@ from numpy.typing import NDArray
 from rollout.engine.cache.manager import CacheManager
 from rollout.engine.cache.spec import CacheGroups
 from rollout.engine.scheduling import drafts
-from rollout.engine.scheduling.plan import LAST_DRAWN, Arrival, Plan, ScoredRun
+from rollout.engine.scheduling.plan import Arrival, Plan, ScoredRun
 from rollout.engine.scheduling.rows import Rows
-from rollout.engine.sequence import (
-    NO_TOKEN_LEFT,
-    Ending,
-    Output,
-    Sequence,
-)
+from rollout.engine.sequence import NO_TOKEN_LEFT, Ending, Output, Sequence
+from rollout.kernels.batch import LAST_DRAWN
 
 _AT_LENGTH = Ending("length")
 _COUNTERS = (
@@ -38,6 +34,7 @@ class Limits:
     prefix_cache: bool = True
     speculates: bool = False
     groups: CacheGroups = field(default_factory=CacheGroups)
+    repeats_steps: bool = True  # Whether attention can run several steps from one plan.
 
     @property
     def table_rows(self) -> int:
@@ -48,6 +45,11 @@ class Limits:
     def entries(self) -> int:
         """The most entries in a step: a row has one, and one more for each drafted token."""
         return max(self.rows, min(64, self.step_tokens)) if self.speculates else self.rows
+
+    @property
+    def turn_draws(self) -> int:
+        """The most tokens that one turn draws."""
+        return max(self.entries, min(4 * self.entries, 1024), 64)
 
 
 @dataclass
@@ -76,6 +78,9 @@ class Scheduler:
         )
         self._rows = Rows(limits.table_rows, limits.length)
         self._waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self._is_steady = False  # Whether the last plan's rows all decode, and nothing else is due.
+        self._resumable: Plan | None = None  # The batch on the device, while it may go on as it is.
+        self._steps_left = 0  # Of its horizon.
 
     @property
     def running(self) -> list[Sequence]:
@@ -107,13 +112,14 @@ class Scheduler:
         return self._rows.known[rows]
 
     def add(self, sequence: Sequence) -> None:
-        self._waiting[sequence] = None
+        self._waiting[sequence], self._resumable = None, None
 
     def end(self, sequence: Sequence, ending: Ending) -> None:
         """Removes a sequence, keeping its output so far."""
         sequence.ending = ending
         if sequence.row is None:
             self._waiting.pop(sequence, None)
+            self._resumable = None  # A shorter one behind it may fit.
         else:
             self._retire(sequence.row)
 
@@ -129,6 +135,7 @@ class Scheduler:
             sequence.output = Output()
         self._waiting[sequence] = None
         self._waiting.move_to_end(sequence, last=False)
+        self._resumable = None
 
     def invalidate_kv(self, *, keep_drawing: bool = False) -> None:
         """Empties the prefix cache and has running sequences computed again.
@@ -141,6 +148,12 @@ class Scheduler:
                 self.preempt(sequence)
 
     def plan(self) -> Plan | None:
+        """One step, which `lengthen` or `add_drafts` may add to."""
+        if (last := self._resumable) is not None and self._steps_left:
+            plan = replace(last, starts=self._rows.computed[last.rows], resumes=True)
+            self._advance(plan, 1)
+            return plan
+        self._resumable = None
         self._cache.prefixes.begin_step()
         preemptions = self.counters["preemptions"]
         self._grow()
@@ -150,9 +163,28 @@ class Scheduler:
         forming: _Forming = _Forming(self.limits.step_tokens - int(decoding.sum()))
         for row in active[~decoding].tolist():
             self._prefill(row, forming)
-        if self.counters["preemptions"] == preemptions:
+        if may_admit := self.counters["preemptions"] == preemptions:
             self._admit(forming)
+        self._is_steady = may_admit and not forming.rows
         return self._finish_plan(active[decoding], forming)
+
+    def lengthen(self, plan: Plan, steps: int) -> Plan:
+        """Makes the last plan a turn of up to so many steps, if all its rows decode.
+
+        Their pages are found for a whole horizon, which ends before any row reaches its length. The
+        plans until then resume this one, unless a sequence comes or goes.
+        """
+        if not plan.resumes:
+            if not (self._is_steady and self.limits.repeats_steps):
+                return plan
+            wanted = min(self.limits.page_size, (self._rows.limit[plan.rows] - plan.ends).min())
+            reach = self._cache.grow_all(plan.rows, plan.starts + wanted) - plan.starts
+            horizon, tables = int(min(wanted, reach.min())), self._cache.block_tables(plan.rows)
+            plan = replace(plan, horizon=horizon, block_tables=tables)
+            self._resumable, self._steps_left = plan, horizon - 1
+        steps = min(steps, 1 + self._steps_left, self.limits.turn_draws // len(plan.rows))
+        self._advance(plan, steps - 1)
+        return replace(plan, steps=steps)
 
     def reserve(self, plan: Plan, wanted: NDArray[np.int64]) -> tuple[Plan, NDArray[np.int64]]:
         """Finds pages for drafts after a decode step's tokens, and preempts nobody for them.
@@ -170,6 +202,7 @@ class Scheduler:
         entry, nth = np.nonzero(np.arange(tokens.shape[1]) < counts[:, None])
         self.token_ids[plan.rows[entry], plan.ends[entry] + nth] = tokens[entry, nth]
         self.counters["drafted_tokens"] += len(entry)
+        self._resumable = None
         return drafts.with_drafts(plan, counts, self.token_ids)
 
     def commit_draws(
@@ -179,30 +212,40 @@ class Scheduler:
         logprobs: NDArray[np.float32],
         version: int,
     ) -> tuple[NDArray[np.int64], list[Sequence]]:
-        """Takes one token per drawing entry. Returns those kept, and the sequences that ended."""
-        rows, is_broken = self._rows, np.isnan(logprobs)
-        owners = plan.rows[plan.drawing]
-        holds = rows.epoch[owners] == plan.epochs[plan.drawing]
-        if plan.has_drafts:
+        """Takes a token for each of `plan.draws()`. Returns the draws that are kept, and the
+        sequences that have ended. What a row drew after its end is dropped."""
+        rows, is_broken, (entries, positions) = self._rows, np.isnan(logprobs), plan.draws()
+        owners, has_drafts = plan.rows[entries], plan.has_drafts
+        holds = rows.epoch[owners] == plan.epochs[entries]
+        if has_drafts:
             holds &= drafts.confirmed(plan, tokens, is_broken)
-        kept = np.flatnonzero(holds & ~is_broken)
-        at, position = owners[kept], plan.ends[plan.drawing[kept]]
-        rows.token_ids[at, position] = tokens[kept]
+        broken = []
+        if is_broken.any():
+            holds &= is_broken.reshape(-1, plan.steps).cumsum(1).ravel() == is_broken
+            broken = owners[holds & is_broken].tolist()
+            holds &= ~is_broken
+        (kept,) = holds.nonzero()
+        at, position, tokens = owners[kept], positions[kept], tokens[kept]
+        rows.token_ids[at, position] = tokens
         rows.logprobs[at, position] = logprobs[kept]
         rows.versions[at, position] = version
-        rows.known[at] = position + 1  # Of a row's several, the last is the one that stays.
+        rows.known[at] = lengths = (
+            position + 1
+        )  # Of a row's several, the last is the one that stays.
 
-        may_end = (rows.stop_ids[at] == tokens[kept, None]).any(1) | rows.checks_every_token[at]
-        may_end |= position + 1 == rows.limit[at]
+        may_end = (rows.stop_ids[:, at] == tokens).any(0) | rows.checks_every_token[at]
+        may_end |= lengths == rows.limit[at]
         endings: dict[int, Ending] = {}
-        for row, length in np.column_stack((at, position + 1))[may_end].tolist():
-            if row not in endings and (ending := self._ending(row, length)):
+        candidates = (each[may_end].tolist() for each in (at, tokens, lengths))
+        for row, token, length in zip(*candidates, strict=True):
+            if row not in endings and (ending := self._ending(row, token, length)):
                 endings[row], rows.known[row] = ending, length
-        for row in owners[holds & is_broken].tolist():
+        for row in broken:
             endings.setdefault(row, NO_TOKEN_LEFT)
-        if plan.has_drafts:
-            rows.length[at], rows.computed[at] = rows.known[at], rows.known[at] - 1
+        if endings:
             kept = kept[position < rows.known[at]]
+        if has_drafts:
+            rows.length[at], rows.computed[at] = rows.known[at], rows.known[at] - 1
             self.counters["accepted_tokens"] += int(np.count_nonzero(plan.depths[kept]))
         self.counters["generated_tokens"] += len(kept)
 
@@ -238,12 +281,22 @@ class Scheduler:
         kept = np.where(self._rows.epoch[rows] == plan.epochs[entries], rows, -1)
         return [self._rows.sequences.get(row) for row in kept.tolist()]
 
+    def _advance(self, plan: Plan, steps: int) -> None:
+        self._rows.computed[plan.rows] += steps
+        self._rows.length[plan.rows] += steps
+        self._steps_left -= steps
+        self.counters["steps"] += steps
+
     def _grow(self) -> None:
         """Frees the pages that windows have left, and finds one for each row's next token."""
         rows, cache = self._rows, self._cache
         active = rows.unfinished()
         computed = rows.computed[active]
-        cache.slide_windows(active, computed)
+        # A row may have stopped at a token in flight, and its next turn needs the window there.
+        is_tight = cache.pool.available < len(active) * len(self.limits.groups)
+        cache.slide_windows(
+            active, computed if is_tight else np.minimum(computed, rows.known[active])
+        )
         for row in active[computed == cache.capacity(active)].tolist():
             while rows.epoch[row] and cache.grow(row, rows.computed[row] + 1) == rows.computed[row]:
                 self.preempt(rows.sequences[int(rows.epoch.argmax())])
@@ -333,20 +386,23 @@ class Scheduler:
             copies=tuple(forming.copies),
         )
 
-    def _ending(self, row: int, length: int) -> Ending | None:
-        rows, sequence = self._rows, self._rows.sequences[row]
-        output = rows.token_ids[row, len(sequence.prompt) : length]
-        if (token := int(output[-1])) in sequence.stop_ids:
+    def _ending(self, row: int, token: int, length: int) -> Ending | None:
+        """Call it for each token in turn, if the sequence has stop strings."""
+        sequence = self._rows.sequences[row]
+        if token in sequence.stop_ids:
             return Ending("stop", token)
         try:
-            if sequence.stop_strings and (string := sequence.stop_strings(output)):
+            if sequence.stop_strings and (string := sequence.stop_strings.add(token)):
                 return Ending("stop", string)
         except Exception as error:  # The tokenizer is the user's code.
             return Ending("error", error=f"token {token} could not be decoded: {error!r}")
-        return _AT_LENGTH if length == rows.limit[row] else None
+        return _AT_LENGTH if length == len(sequence.prompt) + sequence.max_tokens else None
 
     def _retire(self, row: int) -> None:
         rows = self._rows
-        written = rows.token_ids[row, : min(rows.computed[row], rows.known[row])]
+        if self._resumable is not None and (self._waiting or row in self._resumable.rows):
+            self._resumable = None
+        # If the last token is a stop id, the device has written its slot for another token.
+        written = rows.token_ids[row, : min(rows.computed[row], rows.known[row] - 1)]
         self._cache.free(row, written, rows.sequences[row].cache_salt)
         rows.vacate(row)

@@ -9,9 +9,12 @@ from torch import Tensor
 from rollout.kernels.cpu import (
     activation,
     attention,
+    batch,
     filters,
+    logits_processors,
     logprobs,
     lora,
+    masks,
     matmul,
     moe,
     norm,
@@ -37,7 +40,11 @@ class CpuBackend:
     plan_attention = staticmethod(attention.plan_attention)
     cutoffs = staticmethod(filters.cutoffs)
     draw = staticmethod(sample.draw)
-    advance = staticmethod(sample.advance)
+    process_logits = staticmethod(logits_processors.process_logits)
+    kept_ids = staticmethod(masks.kept_ids)
+    next_inputs = staticmethod(batch.next_inputs)
+    record = staticmethod(batch.record)
+    advance = staticmethod(batch.advance)
     entropy = staticmethod(logprobs.entropy)
     logprobs = staticmethod(logprobs.logprobs)
     likeliest = staticmethod(top_k.likeliest)
@@ -53,5 +60,5 @@ class CpuBackend:
     ) -> Tensor:
         return self.products.gated_linear(x, weight, bias, gelu)
 
-    def logits(self, x: Tensor, weight: Tensor) -> Tensor:
-        return self.products.logits(x, weight)
+    def logits(self, x: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
+        return self.products.logits(x, weight, out)

@@ -7,7 +7,7 @@ prefill are the same code.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 import numpy as np
@@ -21,7 +21,7 @@ from rollout.kernels.layout import PAGE, Attend, Heads, LayerCache, Spans, unrol
 _VISITS_AT_ONCE = 4096  # Keeps the temporaries in the processor's cache.
 
 
-def workspace_words(heads: Heads, max_rows: int, max_length: int, groups: int = 1) -> int:
+def workspace_words(heads: Heads, max_rows: int, max_length: int, groups: int, pages: int) -> int:
     """How many int32 words `plan_attention` needs for steps within these limits."""
     return 0
 
@@ -57,6 +57,10 @@ class _Attention:
             self._plans[window, group] = list(self._plan(window, self.spans.block_tables[group]))
         for visits in self._plans[window, group]:
             out[visits.tokens] = _attend(queries[visits.tokens], cache, visits)
+
+    def at(self, positions: Tensor, is_live: Tensor) -> Attend:
+        firsts = np.cumsum(self.spans.counts) - self.spans.counts
+        return _Attention(replace(self.spans, starts=positions.long().numpy()[firsts]), self.heads)
 
     def _plan(self, window: int | None, block_table: NDArray[np.int32]) -> Iterator[_Visits]:
         heads = self.heads

@@ -10,7 +10,12 @@ from rollout.kernels.layout import UNIT_MASS
 
 
 def cutoffs(
-    logits: Tensor, scale: Tensor, top_k: Tensor, top_p: Tensor, log_min_p: Tensor
+    logits: Tensor,
+    scale: Tensor,
+    top_k: Tensor,
+    top_p: Tensor,
+    log_min_p: Tensor,
+    workspace: Tensor | None = None,
 ) -> Tensor:
     cutoff = logits.amax(-1) + log_min_p / scale
     for row in ((top_k > 0) | (top_p < 1)).nonzero().flatten().tolist():

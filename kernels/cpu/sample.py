@@ -4,8 +4,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollout.kernels.history import history_terms
-
 _LOGITS_AT_ONCE = 200_000  # Keeps the temporaries in the processor's cache.
 
 
@@ -37,9 +35,3 @@ def _draw(logits: Tensor, scale: Tensor, cutoff: Tensor | None, keys: Tensor) ->
         noisy.masked_fill_(logits < cutoff[:, None], -torch.inf)
     ids = torch.from_numpy(noisy.numpy().argmax(1))
     return torch.where(noisy.gather(1, ids[:, None])[:, 0] > -torch.inf, ids, -1).int()
-
-
-def advance(state: Tensor, rows: Tensor, positions: Tensor, tokens: Tensor) -> None:
-    tokens = tokens.clamp_min(0)
-    state[rows, 1] += torch.from_numpy(history_terms(positions.numpy(), tokens.numpy()))
-    state[rows, 2] = tokens.long()

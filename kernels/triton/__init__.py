@@ -9,13 +9,20 @@ from torch import Tensor
 
 from rollout.kernels.backend import Backend
 from rollout.kernels.layout import Attend, Gather, Heads, Spans
-from rollout.kernels.triton import activation, launch, lora, norm, rope
+from rollout.kernels.triton import activation, batch, launch, lora, norm, rope
 from rollout.kernels.triton.attention import paged
 from rollout.kernels.triton.gemm.matmul import Matmul
 from rollout.kernels.triton.gemm.tiling import Card
 from rollout.kernels.triton.moe import routing
 from rollout.kernels.triton.moe.experts import fused_moe
-from rollout.kernels.triton.sampling import filters, logprobs, sample, top_k
+from rollout.kernels.triton.sampling import (
+    filters,
+    logits_processors,
+    logprobs,
+    masks,
+    sample,
+    top_k,
+)
 
 
 @dataclass(frozen=True)
@@ -24,7 +31,7 @@ class TritonBackend:
     # cuBLAS may stand in for the first two of these, and FlashInfer for the others.
     linear: Callable[[Tensor, Tensor, Tensor | None], Tensor]
     gated_linear: Callable[[Tensor, Tensor, Tensor | None, bool], Tensor]
-    workspace_words: Callable[[Heads, int, int, int], int]
+    workspace_words: Callable[[Heads, int, int, int, int], int]
     plan_attention: Callable[[Spans, Heads, Tensor, int], Attend]
 
     compile_only = staticmethod(launch.compile_only)
@@ -36,7 +43,11 @@ class TritonBackend:
     rotate_and_store = staticmethod(rope.rotate_and_store)
     cutoffs = staticmethod(filters.cutoffs)
     draw = staticmethod(sample.draw)
-    advance = staticmethod(sample.advance)
+    process_logits = staticmethod(logits_processors.process_logits)
+    kept_ids = staticmethod(masks.kept_ids)
+    next_inputs = staticmethod(batch.next_inputs)
+    record = staticmethod(batch.record)
+    advance = staticmethod(batch.advance)
     entropy = staticmethod(logprobs.entropy)
     logprobs = staticmethod(logprobs.logprobs)
     likeliest = staticmethod(top_k.likeliest)
@@ -44,8 +55,8 @@ class TritonBackend:
     def kv_dtype(self, dtype: torch.dtype, *, fp8: bool) -> torch.dtype:
         return torch.float8_e4m3fn if fp8 else dtype
 
-    def logits(self, x: Tensor, weight: Tensor) -> Tensor:
-        return self.products.logits(x, weight)
+    def logits(self, x: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
+        return self.products.logits(x, weight, out)
 
     def moe(
         self,

@@ -51,6 +51,17 @@ def prefetch(at: tl.tensor, live: tl.tensor) -> None:
         )  # fmt: skip
 
 
+@triton.jit
+def prefetch_run(at: tl.tensor, BYTES: tl.constexpr) -> None:
+    """The same for so many bytes from one address on. Both must be multiples of 16."""
+    if cuda_capability_geq(9):
+        tl.inline_asm_elementwise(
+            "{.reg .pred p; .reg .b32 t; mov.u32 t, %tid.x; setp.eq.u32 p, t, 0;"
+            "@p cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0;}",
+            "=r,l,r", [at, tl.full((), BYTES, tl.int32)], tl.int32, is_pure=False, pack=1,
+        )  # fmt: skip
+
+
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: object, **options: object) -> None:
     """Launches with multiply-add fusion off.
 

@@ -69,6 +69,9 @@ class Reporter:
         sequence.max_tokens, sequence.is_streamed = work.max_tokens, work.is_streamed
         sequence.output = work.output
         sequence.output.take_news()  # The pool has these.
+        if sequence.stop_strings:
+            for token in sequence.output["token_ids"].tolist():
+                sequence.stop_strings.add(token)
         return sequence
 
     def _unfinished(self, keys: Iterable[int]) -> list[Sequence]:

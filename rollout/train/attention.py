@@ -41,7 +41,7 @@ class PackedAttention:
         self._offsets = upload(np.append(0, np.cumsum(lengths)).astype(np.int32), device)
 
         spans = Spans(np.zeros_like(lengths), lengths, block_table[None])
-        words = backend.workspace_words(model.heads, spans.leading_singles, 1, 1)
+        words = backend.workspace_words(model.heads, spans.leading_singles, 1, 1, self._pages)
         workspace = torch.empty(words, dtype=torch.int32, device=device)
         self._attend = backend.plan_attention(spans, model.heads, workspace, 1)
 

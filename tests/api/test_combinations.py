@@ -1,7 +1,7 @@
 """The one random test that combines features. A new feature joins `settings` or `play`.
 
 Each rollout must equal the same request run alone, on an engine with no cache, graph or drafter.
-Speculation runs with the cost model that ships.
+On a CPU, speculation runs with the cost model that ships.
 """
 
 import copy
@@ -12,10 +12,11 @@ from dataclasses import replace
 import pytest
 
 from rollout import SamplingParams
+from rollout.engine.drafting import cost
 from rollout.engine.execution.step_output import StepOutput
 from tests.api.test_adapters import adapted
 from tests.api.test_grammar import CHOICES, REGEX, SCHEMA, SOMETIMES_TOO_WIDE
-from tests.tiny import EOS, advance, open_engine, random_ids, tiny_tokenizer
+from tests.tiny import EOS, advance, open_engine, random_ids, steps_to_a_turn, tiny_tokenizer
 from tests.variants import variant_model
 
 PROMPTS = [
@@ -36,7 +37,11 @@ CHOICES_BY_FEATURE = [
     ],
     [{"thinking_budget": 4, "thinking_tokens": tokens} for tokens in ((7, 8), (None, 8))],
     [{"adapter": "a"}, {"adapter": "b"}],
-    [{"top_logprobs": 3, "logprob_token_ids": [4, 9]}, {"logprob_mode": "filtered"}],
+    [
+        {"top_logprobs": 3, "logprob_token_ids": [4, 9]},
+        {"top_logprobs": 2},
+        {"logprob_mode": "filtered"},
+    ],
     [{"return_mask": True}],
 ]
 
@@ -57,7 +62,7 @@ def play(engine, rng, policies, adapters, has_experts):
             prompt, params = rng.choice(PROMPTS), settings(rng, has_experts)
         request = engine.submit(prompt, params)
         requests.append((prompt, params, request.stream() if rng.random() < 0.4 else None, request))
-        advance(engine, rng.choice([1, 5, 40]))
+        advance(engine, *rng.choice([(1, 1), (5, 1), (3, 4), (40, 1), (20, 7)]))
         match rng.randrange(12):
             case 0:  # The same weights again, in flight: everything is computed again.
                 engine.update_weights(policies[engine.version % 2], version=engine.version + 2)
@@ -88,6 +93,7 @@ def test_each_rollout_equals_the_same_request_alone(
 ):
     pytest.importorskip("llguidance")
     monkeypatch.setattr(StepOutput, "is_ready", lambda self: False)  # A step stays in flight.
+    monkeypatch.setattr(cost, "_HOST_SECONDS", 0)  # Or on a GPU no draft pays for so tiny a model.
     policies = [variant_model(variant, each) for each in (0, 1)]
     targets = {"target_modules": ["q_proj", "o_proj"]}
     adapters = {name: adapted(policies[0], at, r=4, **targets) for at, name in enumerate("ab")}
@@ -114,7 +120,11 @@ def test_each_rollout_equals_the_same_request_alone(
 
     plain = {"max_running": 1, "prefix_cache": False, "cuda_graphs": False, "max_model_len": 384}
     endings = Counter()
-    with start(policies[0], **plain) as even, start(policies[1], **plain) as odd:
+    with (
+        steps_to_a_turn(1),
+        start(policies[0], **plain) as even,
+        start(policies[1], **plain) as odd,
+    ):
         for (prompt, params, stream, _), rollouts in zip(requests, results, strict=True):
             deltas = list(stream or ())
             for rollout in rollouts:

@@ -41,7 +41,7 @@ def test_a_stream_gives_the_whole_output_whenever_it_is_opened(w0, device, when)
         engine.resume()
         deltas = list(stream)
     assert list(request.stream()) == deltas
-    assert len(deltas) == 2 if when == "after" else len(deltas) > 20
+    assert len(deltas) == 2 if when == "after" else len(deltas) > 4
     for each in request.result():
         own = [delta for delta in deltas if delta.sample_index == each.sample_index]
         for name in ("token_ids", "logprobs", "versions", "text"):

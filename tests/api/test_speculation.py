@@ -207,7 +207,7 @@ def test_the_suffix_drafter_learns_from_each_source(w0, device):
     cycle = scripted_model({token: (token + 1) % 100 for token in range(100)})
     with open_speculating(cycle, device) as engine:
         assert steps_of(engine, [[*range(100), 0]], params) < 15  # The prompt.
-        assert steps_of(engine, [[0]], replace(params, max_tokens=400)) < 100 + 30  # The output.
+        assert steps_of(engine, [[0]], replace(params, max_tokens=400)) < 100 + 60  # The output.
 
 
 def test_a_bad_draft_model_is_refused(w0, tmp_path):

@@ -7,6 +7,7 @@ stale hit or lost copy is caught at the read.
 import random
 import zlib
 from collections import deque
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -14,9 +15,9 @@ import pytest
 
 from rollout import SamplingParams
 from rollout.engine.cache.spec import CacheGroups
-from rollout.engine.scheduling.plan import LAST_DRAWN
 from rollout.engine.scheduling.scheduler import Limits, Scheduler
 from rollout.engine.sequence import Ending, Sequence
+from rollout.kernels.batch import LAST_DRAWN
 
 STOP, PARAMS = 2, SamplingParams()
 
@@ -33,8 +34,25 @@ def logprob(history, version):
 class Device:
     def __init__(self, limits):
         self.limits, self.slots, self.rows = limits, {}, {}
+        self.stopped, self.resumed = set(), 0
 
     def run(self, plan, version):
+        """Of a plan that resumes, it takes nothing but the number of steps."""
+        if plan.resumes:
+            assert (plan.rows == self.next.rows).all()
+            assert (plan.starts == self.next.starts).all()
+            self.resumed += 1
+        else:
+            self.next = plan
+        steps = []
+        for _ in range(plan.steps):
+            assert self.next.horizon > 0
+            steps.append(self.step(now := self.next, version))
+            unseen = np.full(len(now.rows), LAST_DRAWN)
+            self.next = replace(now, starts=now.ends, token_ids=unseen, horizon=now.horizon - 1)
+        return np.stack([drawn for drawn, _ in steps], 1).reshape(-1, 2), steps[0][1]
+
+    def step(self, plan, version):
         size, windows = self.limits.page_size, self.limits.groups.windows
         assert 0 < plan.counts.sum() <= self.limits.step_tokens
         assert (plan.counts > 0).all()
@@ -44,6 +62,7 @@ class Device:
                 self.slots[target, place] = self.slots.get((source, place))
         for row, sequence, tokens in plan.admitted:
             self.rows[row] = sequence, tokens.tolist()
+            self.stopped.discard(row)
 
         def slot(group, entry, position):
             page = plan.block_tables[group, entry, position // size]
@@ -60,12 +79,12 @@ class Device:
                 token = next(inputs)
                 assert (history[-1] if token == LAST_DRAWN else token) == history[position]
                 for group in range(len(windows)):
-                    self.slots[slot(group, entry, position)] = (
-                        group,
-                        version,
-                        history[: position + 1],
-                    )
+                    written = group, version, history[: position + 1]
+                    is_stopped = plan.rows[entry] in self.stopped
+                    self.slots[slot(group, entry, position)] = "rubbish" if is_stopped else written
         for (entry, history), (group, window) in product(enumerate(seen), enumerate(windows)):
+            if plan.rows[entry] in self.stopped:
+                continue
             first = max(plan.starts[entry] - window + 1, 0) // size * size if window else 0
             for position in range(first, ends[entry]):
                 held = self.slots[slot(group, entry, position)]
@@ -78,6 +97,8 @@ class Device:
             history = [*history, next_token(history, sequence.seed, version)]
             if own == history[:-1]:
                 own.append(history[-1])
+                if own[-1] in sequence.stop_ids:
+                    self.stopped.add(plan.rows[entry])
             drawn.append((history[-1], logprob(history, version)))
         scored = []
         for run in plan.scoring:
@@ -135,6 +156,7 @@ def test_random_histories(first_seed):
     assert sum(each["preemptions"] for each in totals) > 100
     assert sum(each["cached_tokens"] for each in totals) > 1000
     assert sum(each["accepted_tokens"] for each in totals) > 30
+    assert sum(each["resumed"] for each in totals) > 30
 
 
 def with_random_drafts(scheduler, plan, rng):
@@ -145,7 +167,7 @@ def with_random_drafts(scheduler, plan, rng):
 
 
 def run_random_history(rng):
-    size, length, rows = rng.choice([1, 2, 2, 4]), rng.randint(3, 16), rng.randint(1, 6)
+    size, length, rows = rng.choice([1, 2, 2, 4, 8]), rng.randint(3, 16), rng.randint(1, 6)
     groups = CacheGroups(rng.choice([(None,), (None,), (3,), (None, 1), (None, 4, 4), (6, 2)]))
     length *= rng.choice([1, 3]) if any(groups.windows) else 1
     pages = sum(groups.least_pages(length, size)) + rng.choice([0, 1, 4, 30])
@@ -180,6 +202,8 @@ def run_random_history(rng):
         if plan := scheduler.plan():
             if drafting and plan.only_decodes and not flights:
                 plan = with_random_drafts(scheduler, plan, rng)
+            if not plan.has_drafts and (plan.resumes or rng.random() < 0.8):
+                plan = scheduler.lengthen(plan, rng.randint(1, 3))
             flights.append((plan, device.run(plan, version)))
         collect(depth - 1 if plan and not plan.has_drafts else 0)
 
@@ -188,7 +212,7 @@ def run_random_history(rng):
     assert all(type(count) is int for count in scheduler.stats().values())
     for sequence in added:
         check_output(sequence)
-    return scheduler.counters
+    return scheduler.counters | {"resumed": device.resumed}
 
 
 @pytest.mark.parametrize("prompt_length", [3, 8, 11])

@@ -35,10 +35,11 @@ class Case:
         ):
             pool[self.pages[at // PAGE], :, at % PAGE] = part.to(pool.dtype)
 
-    def run(self, rows, group=0):
+    def run(self, rows, group=0, pool_pages=1 << 20, horizon=1, step=0, is_live=None):
         """Returns float32 where the kernel can, as rounding would hide most differences.
 
-        In the second cache group, the pages that a row's window has left are gone.
+        In the second cache group, the pages that a row's window has left are gone. The work is
+        planned for `rows`, and done for so many steps later.
         """
         starts, counts = np.array(rows).T
         tables = np.tile(self.pages, (1 + group, len(rows), 1))
@@ -47,11 +48,14 @@ class Case:
             unwritten = np.setdiff1d(np.arange(len(self.pages) + 2), self.pages)[0]
             tables[group, np.arange(len(self.pages)) < first_seen[:, None]] = unwritten
             tables[0] = self.pages[::-1]
-        spans, ops = Spans(starts, counts, tables), self.target.ops
-        words = ops.workspace_words(self.heads, len(rows), self.length, len(tables))
+        spans, ops = Spans(starts, counts, tables, horizon), self.target.ops
+        words = ops.workspace_words(self.heads, len(rows), self.length, len(tables), pool_pages)
         workspace = torch.full((words,), -1, dtype=torch.int32, device=self.target.device)
         attend = ops.plan_attention(spans, self.heads, workspace, self.length)
         at = np.concatenate([np.arange(start, start + count) for start, count in rows])
+        if horizon > 1:
+            at += step
+            attend = attend.at(*(self.target.tensor(x, torch.int32) for x in (at, is_live)))
         queries = self.queries[at]
         out = torch.full_like(queries, torch.nan, dtype=torch.float32)
         attend(queries, self.cache, self.window, out, group)
@@ -112,6 +116,30 @@ def test_no_page_that_a_window_has_left_is_read(target, window):
     ends = [1699, 1100, 1660, 1023, 1600, 1087, 1088, 1536, 1030, 1023, 600, 511, 9]
     rows = [(end, 1) for end in ends * (1 if target.small else 20)] + [(1500, 70), (763, 3)]
     assert torch.equal(case.run(rows, group=1)[1], case.run(rows)[1])
+
+
+@pytest.mark.gate
+@pytest.mark.parametrize("window", [None, 100])
+def test_one_plan_serves_every_step_of_its_horizon(target, window):
+    case = Case(target, Heads(16, 2, 32), window, 1700)
+    starts = [1636, 1530, 1500, 1023, 1022, 1000, 511, 449, 448, 0] * (1 if target.small else 4)
+    is_live = np.arange(len(starts)) != 2
+    for step in (0, 1, 63):
+        at, out = case.run([(each, 1) for each in starts], horizon=64, step=step, is_live=is_live)
+        target.assert_close(out[is_live].to(target.dtype), case.exact(at[is_live]))
+        if not target.small:
+            assert torch.equal(out[is_live], case.run([(0, 1700)])[1][at[is_live]])
+
+
+@pytest.mark.gate
+def test_a_workspace_for_a_small_pool_gives_the_same_bits(target):
+    """Rows that share their pages have more chunks than the pool, so their prefixes are folded."""
+    case = Case(target, Heads(4, 2, 32), None, 2700)
+    rows = [(each, 1) for each in (2699, 2600, 2100, 2050, 600)]
+    at, out = case.run(rows, pool_pages=8)
+    target.assert_close(out.to(target.dtype), case.exact(at))
+    if not target.small:
+        assert torch.equal(out, case.run(rows)[1])
 
 
 def test_a_nan_does_not_reach_an_earlier_page(target):

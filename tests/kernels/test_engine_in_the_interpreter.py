@@ -1,50 +1,46 @@
 """The whole engine on the Triton back end, as far as that can be had without a GPU."""
 
 import math
-from functools import partial
 
 import pytest
 import torch
 
 from rollout import SamplingParams
-from rollout.engine.execution import worker
-from rollout.engine.execution.cuda_graphs import CudaGraphs, warmup_batches
+from rollout.engine.execution import model_runner, worker
+from rollout.engine.execution.cuda_graphs import CudaGraphs
+from rollout.engine.execution.model_runner import ModelRunner
 from tests.api.test_adapters import adapted
 from tests.drafters import open_speculating
 from tests.kernels.conftest import INTERPRETED, _target
-from tests.tiny import exact_logprobs, open_engine, picked, random_ids, tiny_model
+from tests.tiny import exact_logprobs, open_engine, picked, random_ids, steps_to_a_turn, tiny_model
 from tests.variants import variant_model
 
 pytestmark = pytest.mark.skipif(not INTERPRETED, reason="test_without_a_gpu.py runs this")
 
 
-class Replay:
-    """Like a CUDA graph, repeats the launches that it saw, with the arguments of that time."""
-
-    def __init__(self, forward):
-        self._forward, self.hidden = forward, forward()
-
-    def replay(self):
-        self.hidden.copy_(self._forward())
-
-
 def add_graphs(core):
     for runner in core.worker._runners:
-        stage = partial(runner._stage, runner._backend)
-        runner._graphs = CudaGraphs(
-            stage, warmup_batches(core.worker.limits, runner.adapters is not None)
-        )
+        runner.capture_graphs()
 
 
 @pytest.fixture(autouse=True)
 def on_triton(monkeypatch):
-    def capture(graphs, forward, pool):
-        graph = Replay(forward)
-        return graph, graph.hidden
+    """Like a CUDA graph, a replay repeats the launch that was captured, with its arguments."""
+
+    def capture(graphs, staged):
+        graphs._captured.setdefault(staged.variant, staged)
+
+    def run(graphs, staged):
+        return graphs._captured.get(staged.variant, staged).launch()
 
     monkeypatch.setattr(worker, "choose_backend", lambda *_: _target("interpreter-float32").ops)
-    monkeypatch.setattr(CudaGraphs, "_capture", capture)
+    monkeypatch.setattr(model_runner, "for_graphs", lambda backend: backend)
+    monkeypatch.setattr(ModelRunner, "_compile", lambda *_: None)
+    monkeypatch.setattr(CudaGraphs, "capture", capture)
+    monkeypatch.setattr(CudaGraphs, "run", run)
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
+    with steps_to_a_turn(2):
+        yield
 
 
 def test_an_adapter_and_the_base_model_share_a_graph():

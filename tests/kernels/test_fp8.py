@@ -38,7 +38,7 @@ def test_it_equals_a_wide_pool_of_the_rounded_values(target, heads, window):
 
     def attended(cache):
         queries = ops.rotate_and_store(qkv.flatten(1), no_turn, slots * 0, slots, cache, None)[at]
-        workspace = slots.new_empty(ops.workspace_words(heads, len(starts), length, 1))
+        workspace = slots.new_empty(ops.workspace_words(heads, len(starts), length, 1, 4096))
         out = torch.empty_like(queries, dtype=torch.float32)
         ops.plan_attention(spans, heads, workspace, length)(queries, cache, window, out)
         return out

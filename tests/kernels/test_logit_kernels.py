@@ -6,7 +6,6 @@ import torch
 from scipy import stats
 
 from rollout.kernels.cpu.sample import gumbel
-from rollout.kernels.history import history_hash
 
 
 def keys_for(target, rows, seed=0):
@@ -145,16 +144,6 @@ def test_noise_is_finite_and_exact_at_both_ends(logits_target):
         gumbel_of[(1,)](target.tensor(bits.view(np.int32), torch.int32), noise)
     exact = [-math.log(-math.log1p(-min((int(each) + 0.5) / 2**32, 1 - 2**-24))) for each in bits]
     assert noise.tolist() == pytest.approx(exact, abs=1e-5)
-
-
-def test_the_device_extends_the_history_hash_as_the_host_does(logits_target):
-    target, tokens = logits_target, np.array([5, 0, 151_935, 7])
-    state = target.tensor([[9, 9, 9], [4, history_hash(tokens[:2]), 0]], torch.int64)
-    for position in (2, 3):
-        step = (target.tensor([each], torch.int32) for each in (1, position, tokens[position]))
-        target.ops.advance(state, *step)
-    assert state.tolist() == [[9, 9, 9], [4, history_hash(tokens), 7]]
-    assert history_hash(tokens) != history_hash(tokens[::-1])
 
 
 @pytest.mark.gpu

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 
+from rollout.kernels.batch import Draws, Processors
 from rollout.kernels.layout import PAGE, HeadNorm, Heads, LayerCache, LowRank, Spans
 
 triton = pytest.importorskip("triton")
@@ -84,14 +85,21 @@ def launch_everything(card, dtype, has_fp8=True):
             empty(9, heads.dim, dtype=torch.float32),
         )
         queries = ops.rotate_and_store(qkv, table, ints, ints, cache, norm)
-        workspace = empty(ops.workspace_words(heads, 16, 640, 1), dtype=torch.int32)
+        workspace = empty(ops.workspace_words(heads, 16, 640, 1, 160), dtype=torch.int32)
         for each in (spans, shared):
             ops.plan_attention(each, heads, workspace, 640)(queries, cache, window, queries)
 
     logits, floats = empty(3, vocab, dtype=torch.float32), empty(3, dtype=torch.float32)
     state = empty(3, 3, dtype=torch.int64)
     cutoff = ops.cutoffs(logits, floats, ints, floats, floats)
-    ops.advance(state, ints, ints, ops.draw(logits, floats, cutoff, state[:, :2]))
+    tokens, table = ops.draw(logits, floats, cutoff, state[:, :2]), logits.view(torch.int32)
+    ops.advance(state, Draws(*[ints] * 5), tokens, table)
+    ops.next_inputs(empty(6, 3, dtype=torch.int32), state)
+    ops.process_logits(
+        logits, table, ints, Processors(*[ints] * 3, *[floats] * 3, *[ints] * 5), logits
+    )
+    ops.record(table, ints, *ops.kept_ids(logits, floats, cutoff, tokens, ints))
+    ops.record(logits, ints, floats[:, None])
     ops.logprobs(logits, floats, ints[:, None], cutoff)
     ops.entropy(logits, floats)
     ops.likeliest(logits, 8)
@@ -118,6 +126,8 @@ def test_every_kernel_compiles_and_fits(compiled, architecture, processors, shar
         assert kernel.metadata.shared <= shared_bytes, kernel.name
         if kernel.metadata.launch_pdl:  # It starts early, so it must wait before it touches memory.
             touch = r"st\.global" if kernel.name == "_expand" else r"(?:ld|st)\.global|cp\.async"
+            if kernel.name == "_chunk_states":  # It reads its work list early, to prefetch.
+                touch = r"st\.global|cp\.async(?!\.bulk\.prefetch)"
             events = re.findall(rf"griddepcontrol\.\w+|\b(?:{touch})", kernel.asm["ptx"])
             if kernel.name == "_shrink" and events[0] == "griddepcontrol.launch_dependents":
                 assert "griddepcontrol.wait" in events[-2:]  # It overlaps, but may not end first.

@@ -5,6 +5,8 @@ A work item that several rows share reads their common prefix once, which is cas
 The work list's size is read on the device, so one CUDA graph serves any lengths.
 """
 
+from collections.abc import Callable
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -23,34 +25,41 @@ from rollout.kernels.triton.attention.online_softmax import (
     tma_descriptors,
 )
 from rollout.kernels.triton.gemm.tiling import Card
-from rollout.kernels.triton.launch import CHUNK_PAGES, PAGE, await_inputs, launch
+from rollout.kernels.triton.launch import CHUNK_PAGES, PAGE, await_inputs, launch, prefetch_run
 
 _HEADER = tl.constexpr(decode_plan.HEADER_WORDS)
+_TOKEN = tl.constexpr(decode_plan.TOKEN_WORDS)
 _ITEM = tl.constexpr(decode_plan.ITEM_WORDS)
 _STATE_HEAD = tl.constexpr(4)  # A stored state is max, sum, padding to 16 bytes, and then acc.
 _MERGED_AT_ONCE = tl.constexpr(8)
+_PROGRAMS_PER_SM = 4
 
 
 @triton.jit
 def _item_state(
     item: tl.tensor, kv_head: tl.tensor, queries: tl.tensor, keys: tl.tensor, values: tl.tensor,
-    scales: tl.tensor, work: tl.tensor, states: tl.tensor, max_chunks: tl.tensor,
+    scales: tl.tensor, work: tl.tensor, token_positions: tl.tensor, is_live: tl.tensor,
+    states: tl.tensor,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr,
     ROWS: tl.constexpr, WIDTH: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:  # fmt: skip
     row, column = tl.arange(0, ROWS), tl.arange(0, WIDTH)
     members, block_table = tl.load(item + 1), work + tl.load(item + 2)
-    first_tile, end = tl.load(item + 3), tl.load(item + 4)
+    first_tile, end, leader = tl.load(item + 3), tl.load(item + 4), tl.load(item + 5)
     head, live = kv_head * GROUP + row % GROUP, row < members * GROUP
     # The first token is stored in the item too, so that an item of one token needs no second load.
-    token = tl.load(work + tl.load(item) + row // GROUP, live & (members > 1), tl.load(item + 5))
+    token = tl.load(work + tl.load(item) + row // GROUP, live & (members > 1), leader)
     token = token.to(tl.int64)
     mask = live[:, None] & (column < DIM)[None, :]
     last_tile = (end - 1) // PAGE
+    state = (tl.load(work + _HEADER + token) + last_tile // CHUNK_PAGES).to(tl.int64)
+    if not WIDE:
+        end = tl.minimum(end, tl.load(token_positions + leader) + 1)
+        end = tl.where((members > 1) | (tl.load(is_live + leader) > 0), end, 0)
     if WINDOW is None:
         positions = tl.zeros((ROWS,), tl.int32) + (end - 1)
     else:
-        positions = tl.load(work + _HEADER + token)
+        positions = tl.load(token_positions + token)
         first_tile = tl.maximum(first_tile, first_visible_tile(tl.min(positions), WINDOW))
     query_at = (token * (KV_HEADS * GROUP) + head)[:, None] * DIM + column[None, :]
     item_queries = tl.load(queries + query_at, mask, 0.0)
@@ -63,7 +72,7 @@ def _item_state(
     else:
         row_max, sums, acc = open_chunk(ROWS, WIDTH)
         page = tl.load(block_table + tl.minimum(first_tile, last_tile))
-        for tile in range(first_tile, last_tile + 1):
+        for tile in range(first_tile, tl.cdiv(end, PAGE)):
             kv_tile = page * KV_HEADS + kv_head
             page = tl.load(block_table + tl.minimum(tile + 1, last_tile))
             row_max, sums, acc = fold_masked_tile(
@@ -71,74 +80,81 @@ def _item_state(
                 keys, values, scales, kv_tile, tile, end, DIM, WINDOW,
             )  # fmt: skip
         row_sum = add_partial_sums(sums)
-    chunk = token * max_chunks + last_tile // CHUNK_PAGES
-    at = states + (chunk * (KV_HEADS * GROUP) + head) * (_STATE_HEAD + DIM)
+    at = states + (state * (KV_HEADS * GROUP) + head) * (_STATE_HEAD + DIM)
     tl.store(at, row_max, live)
     tl.store(at + 1, row_sum, live)
     tl.store(at[:, None] + _STATE_HEAD + column[None, :], acc, mask)
 
 
-@triton.jit(do_not_specialize=["tokens", "max_chunks"])
+@triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["positions", "is_live"])
 def _chunk_states(
     queries: tl.tensor, keys: tl.tensor, values: tl.tensor, scales: tl.tensor,
     tma_keys: tl.tensor_descriptor, tma_values: tl.tensor_descriptor,
-    work: tl.tensor, states: tl.tensor, tokens: tl.tensor, max_chunks: tl.tensor,
+    work: tl.tensor, positions: tl.tensor, is_live: tl.tensor, states: tl.tensor, tokens: tl.tensor,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr,
     NARROW_ROWS: tl.constexpr, WIDE_ROWS: tl.constexpr, WIDTH: tl.constexpr,
+    FIRST_WAVE: tl.constexpr,
 ) -> None:  # fmt: skip
+    """The first wave prefetches its first tile into L2 while the previous kernel is still running.
+    No kernel writes the work list, so it may be read then."""
+    kv_head, items = tl.program_id(0), work + _HEADER + _TOKEN * tokens
+    if tl.program_id(1) < tl.minimum(tl.load(work), FIRST_WAVE):
+        first = items + tl.program_id(1) * _ITEM
+        page = tl.load(work + tl.load(first + 2) + tl.load(first + 3)).to(tl.int64)
+        at = (page * KV_HEADS + kv_head) * (PAGE * DIM)
+        TILE_BYTES: tl.constexpr = PAGE * DIM * keys.dtype.element_ty.primitive_bitwidth // 8
+        prefetch_run(keys + at, TILE_BYTES)
+        prefetch_run(values + at, TILE_BYTES)
     await_inputs()
-    kv_head = tl.program_id(0)
     for index in range(tl.program_id(1), tl.load(work), tl.num_programs(1)):
-        item = work + _HEADER + 2 * tokens + index * _ITEM
+        item = items + index * _ITEM
         if WIDE_ROWS is not None and index < tl.load(work + 1):
             _item_state(
-                item, kv_head, queries, tma_keys, tma_values, scales, work, states, max_chunks,
+                item, kv_head, queries, tma_keys, tma_values, scales,
+                work, positions, is_live, states,
                 KV_HEADS, GROUP, DIM, WINDOW, WIDE_ROWS, WIDTH, WIDE=True,
             )  # fmt: skip
         else:
             _item_state(
-                item, kv_head, queries, keys, values, scales, work, states, max_chunks,
+                item, kv_head, queries, keys, values, scales, work, positions, is_live, states,
                 KV_HEADS, GROUP, DIM, WINDOW, NARROW_ROWS, WIDTH, WIDE=False,
             )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["max_chunks"])
+@triton.jit(do_not_specialize_on_alignment=["positions", "is_live"])
 def _merge_chunks(
-    work: tl.tensor, states: tl.tensor, out: tl.tensor, max_chunks: tl.tensor,
-    HEADS: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr,
-    ROWS: tl.constexpr, WIDTH: tl.constexpr,
+    work: tl.tensor, positions: tl.tensor, is_live: tl.tensor, states: tl.tensor, out: tl.tensor,
+    HEADS: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs()
     token = tl.program_id(0).to(tl.int64)
-    head, column = tl.program_id(1) * ROWS + tl.arange(0, ROWS), tl.arange(0, WIDTH)
-    live = head < HEADS
-    mask = live[:, None] & (column < DIM)[None, :]
-    position = tl.load(work + _HEADER + token)
+    head, column = tl.program_id(1) + tl.arange(0, 1), tl.arange(0, WIDTH)[None, :]
+    position, first_state = tl.load(positions + token), tl.load(work + _HEADER + token).to(tl.int64)
     first = tl.load(work + _HEADER + tl.num_programs(0) + token)
     first = tl.maximum(first, first_visible_tile(position, WINDOW) // CHUNK_PAGES)
-    row_max, row_sum, acc = empty_state(ROWS, WIDTH)
-    stop = position // (CHUNK_PAGES * PAGE) + 1
+    row_max, row_sum, acc = empty_state(1, WIDTH)
+    stop = tl.where(tl.load(is_live + token) > 0, position // (CHUNK_PAGES * PAGE) + 1, 0)
     for start in range(first, stop, _MERGED_AT_ONCE):
         loaded: tl.tuple = ()
         for nth in tl.static_range(_MERGED_AT_ONCE):
-            at = states + ((token * max_chunks + start + nth) * HEADS + head) * (_STATE_HEAD + DIM)
-            held = live & (start + nth < stop)
+            at = states + ((first_state + start + nth) * HEADS + head) * (_STATE_HEAD + DIM)
+            held = start + nth < stop
             loaded += (
                 tl.load(at, held, float("-inf")), tl.load(at + 1, held, 0.0),
-                tl.load(at[:, None] + _STATE_HEAD + column[None, :], mask & held[:, None], 0.0),
+                tl.load(at[:, None] + _STATE_HEAD + column, (column < DIM) & held, 0.0),
             )  # fmt: skip
         tl.debug_barrier()  # Issues all the loads now. ptxas would delay each until its use.
         for nth in tl.static_range(0, 3 * _MERGED_AT_ONCE, 3):
             row_max, row_sum, acc = merge_states(
                 row_max, row_sum, acc, loaded[nth], loaded[nth + 1], loaded[nth + 2]
             )
-    out_at = (token * HEADS + head)[:, None] * DIM + column[None, :]
-    tl.store(out + out_at, acc / row_sum[:, None], mask)
+    out_at = (token * HEADS + head)[:, None] * DIM + column
+    tl.store(out + out_at, acc / tl.where(stop > 0, row_sum, 1.0)[:, None], column < DIM)
 
 
-def state_words(heads: Heads, max_rows: int, max_length: int) -> int:
-    state = int(_STATE_HEAD.value) + heads.dim
-    return max_rows * decode_plan.max_chunks(max_length) * heads.query * state
+def state_words(heads: Heads) -> int:
+    """Of one token and chunk."""
+    return heads.query * (int(_STATE_HEAD.value) + heads.dim)
 
 
 def attend(
@@ -149,14 +165,20 @@ def attend(
     *,
     tokens: int,
     work: Tensor,
+    progress: tuple[Tensor, Tensor],
     states: Tensor,
     heads: Heads,
     max_length: int,
     has_wide: bool,
     card: Card,
+    prefill: Callable[..., None] | None,
 ) -> None:
     """Fills the first `tokens` rows of `out`. Without `has_wide` the kernel has no path for wide
-    (cascade) items, so it needs fewer registers and less shared memory, and occupancy is higher."""
+    (cascade) items, so it needs fewer registers and less shared memory, and occupancy is higher.
+
+    `prefill` launches the step's prefill attention. That is bound by arithmetic and this by
+    bandwidth, so where both fit on an SM they run side by side.
+    """
     chunks, width = decode_plan.max_chunks(max_length), max(16, triton.next_power_of_2(heads.dim))
     narrow, wide = decode_plan.item_rows(heads)
     # Enough programs for the usual lengths. Past that, each program takes several items.
@@ -164,14 +186,20 @@ def attend(
     tiles = tma_descriptors(cache, width) if has_wide else (None, None)
     options = fold_options(queries.dtype, wide, width, card)
     is_light = not has_wide and narrow * width <= 16 * 128 and queries.itemsize == 2
-    if is_light and (tokens >= 64 or cache.scales is not None):  # Four programs to an SM.
-        options |= {"num_stages": 2, "maxnreg": 128}
+    is_plain = cache.scales is None
+    overlaps = prefill is not None and is_light and is_plain and not card.is_small
+    if is_light:  # So few registers leave room for `_PROGRAMS_PER_SM`.
+        options |= {"num_stages": 3 if tokens <= 64 and is_plain else 2, "maxnreg": 128}
+    if overlaps:  # One program to an SM, beside one of the prefill's, still fills the bandwidth.
+        programs, options["num_stages"] = min(programs, max(card.processors // heads.kv, 1)), 4
     launch(
-        _chunk_states, (heads.kv, programs), queries, *cache, *tiles, work, states, tokens, chunks,
-        heads.kv, heads.group, heads.dim, window, narrow, wide if has_wide else None, width,
-        **options,
+        _chunk_states, (heads.kv, programs), queries, *cache, *tiles, work, *progress, states,
+        tokens, heads.kv, heads.group, heads.dim, window, narrow, wide if has_wide else None, width,
+        _PROGRAMS_PER_SM * card.processors // heads.kv, **options,
     )  # fmt: skip
+    if prefill is not None:
+        prefill(overlaps=overlaps)
     launch(
-        _merge_chunks, (tokens, triton.cdiv(heads.query, 4)), work, states, out, chunks,
-        heads.query, heads.dim, window, 4, width, num_warps=4,
+        _merge_chunks, (tokens, heads.query), work, *progress, states, out,
+        heads.query, heads.dim, window, width, num_warps=1,
     )  # fmt: skip

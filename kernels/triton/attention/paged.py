@@ -1,7 +1,7 @@
 """Paged causal attention: each row goes to the decode or the prefill kernel, with equal bits."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -15,22 +15,35 @@ from rollout.kernels.triton.gemm.tiling import Card
 
 @dataclass(frozen=True)
 class _Attention:
-    parts: list[tuple[Callable[..., None], list[Tensor]]]  # With each cache group's work list.
+    # Each kernel, with its work list for each cache group.
+    decode: tuple[Callable[..., None], list[Tensor]] | None
+    prefill: tuple[Callable[..., None], list[Tensor]] | None
     variant: int
+    progress: tuple[Tensor, Tensor] | None  # The decoded tokens' positions, and which are live.
 
     def __call__(
         self, queries: Tensor, cache: LayerCache, window: int | None, out: Tensor, group: int = 0
     ) -> None:
-        for attend, work in self.parts:
-            attend(queries, cache, window, out, work=work[group])
+        operands, prefill = (queries, cache, window, out), None
+        if self.prefill:
+            attend, work = self.prefill
+            prefill = partial(attend, *operands, work=work[group])
+        if self.decode:
+            attend, work = self.decode
+            attend(*operands, work=work[group], progress=self.progress, prefill=prefill)
+        elif prefill:
+            prefill()
+
+    def at(self, positions: Tensor, is_live: Tensor) -> Attend:
+        return replace(self, progress=(positions, is_live))
 
 
 def _work_words(rows: int, max_length: int) -> int:
     return -(-decode_plan.work_words(rows, max_length) // 4) * 4  # Aligns the states to 16 bytes.
 
 
-def workspace_words(heads: Heads, max_rows: int, max_length: int, groups: int = 1) -> int:
-    states = decode.state_words(heads, max_rows, max_length)
+def workspace_words(heads: Heads, max_rows: int, max_length: int, groups: int, pages: int) -> int:
+    states = decode_plan.most_states(max_rows, max_length, pages) * decode.state_words(heads)
     return groups * _work_words(max_rows, max_length) + states
 
 
@@ -39,27 +52,27 @@ def plan_attention(
 ) -> Attend:
     """If every row has one token, the launches depend on the number of rows and the variant, and
     read the rest from the workspace. A CUDA graph of them then serves every later plan like it."""
-    singles = spans.leading_singles
-    parts: list[tuple[Callable[..., None], list[Tensor]]] = []
-    has_wide = False
+    singles, has_wide = spans.leading_singles, False
+    decoding = prefilling = progress = None
     if singles:
-        lists = decode_plan.work_list(
-            spans.starts[:singles], spans.block_tables[:, :singles], heads, card.processors
-        )
-        has_wide, words = bool(lists[0][1]), _work_words(singles, max_length)
+        words = _work_words(singles, max_length)
+        states = workspace[len(spans.block_tables) * words :].view(torch.float32)
+        room = len(states) // decode.state_words(heads)
+        lists = decode_plan.work_list(spans.rows(slice(singles)), heads, card.processors, room)
+        has_wide = bool(lists[0][1])
         attend = partial(
             decode.attend,
             tokens=singles,
-            states=workspace[len(lists) * words :].view(torch.float32),
+            states=states,
             heads=heads,
             max_length=max_length,
             has_wide=has_wide,
             card=card,
         )
         sent = [upload_into(workspace[at * words :], each) for at, each in enumerate(lists)]
-        parts.append((attend, sent))
+        decoding, progress = (attend, sent), decode_plan.planned_progress(sent[0], singles)
     if singles < len(spans.counts):
         lists, blocks = prefill.work_list(spans.rows(slice(singles, None)), singles, heads)
         sent = [upload(each, workspace.device) for each in lists]
-        parts.append((partial(prefill.attend, blocks=blocks, heads=heads, card=card), sent))
-    return _Attention(parts, int(has_wide))
+        prefilling = partial(prefill.attend, blocks=blocks, heads=heads, card=card), sent
+    return _Attention(decoding, prefilling, int(has_wide), progress)

@@ -31,15 +31,17 @@ from rollout.kernels.triton.launch import PAGE, await_inputs, launch
 _BLOCK_ROWS = layout.PAGE  # Any more, and a block of one head would cross a page.
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["overlaps"])
 def _prefill(
     queries: tl.tensor, keys: tl.tensor, values: tl.tensor, scales: tl.tensor,
     tma_keys: tl.tensor_descriptor, tma_values: tl.tensor_descriptor,
-    work: tl.tensor, out: tl.tensor,
+    work: tl.tensor, out: tl.tensor, overlaps: tl.tensor,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr,
     STACKED: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    await_inputs()
+    """If it `overlaps` the kernel before, that has waited for these inputs already."""
+    if overlaps == 0:
+        await_inputs()
     STACKS: tl.constexpr = KV_HEADS * GROUP // STACKED
     block = work + tl.program_id(0) // STACKS * 4
     first_token, start, end = tl.load(block).to(tl.int64), tl.load(block + 1), tl.load(block + 2)
@@ -69,6 +71,8 @@ def _prefill(
         row_max, row_sum, acc, chunk_max, add_partial_sums(chunk_sums), chunk_acc
     )
     tl.store(out + at, acc / row_sum[:, None], mask)
+    if tl.program_id(0) == tl.num_programs(0) - 1:
+        await_inputs()  # The next kernel waits for this one alone, so this may not end first.
 
 
 def _stacked(heads: Heads) -> int:
@@ -99,12 +103,13 @@ def attend(
     work: Tensor,
     heads: Heads,
     card: Card,
+    overlaps: bool = False,
 ) -> None:
     """Fills the rows of `out` that the work list names."""
     stacked, width = _stacked(heads), max(16, triton.next_power_of_2(heads.dim))
     tiles = tma_descriptors(cache, width)
     launch(
         _prefill, (blocks * heads.query // stacked,), queries, *cache, *tiles, work, out,
-        heads.kv, heads.group, heads.dim, window, stacked, _BLOCK_ROWS, width,
+        int(overlaps), heads.kv, heads.group, heads.dim, window, stacked, _BLOCK_ROWS, width,
         **fold_options(queries.dtype, _BLOCK_ROWS, width, card),
     )  # fmt: skip

@@ -103,7 +103,7 @@ def _matmul(
     first_row, first_column = _tile_origin(
         tl.program_id(0), rows, columns, x.block_shape[0], COLUMNS
     )
-    line = tl.arange(0, _PREFETCHED_LINES)
+    line = tl.arange(0, _PREFETCHED_LINES * (2 if x.block_shape[0] <= 32 else 1))
     column, at = first_column + line % COLUMNS, line // COLUMNS * 64
     is_early = (tl.program_id(0) < SMS) & (column < columns) & (at < depth)
     prefetch(weight_start + column.to(tl.int64) * depth + at, is_early)
@@ -172,8 +172,9 @@ class Matmul:
     ) -> Tensor:
         return self._into(x.new_empty(len(x), len(weight) // 2), x, weight, bias, 1 + gelu)
 
-    def logits(self, x: Tensor, weight: Tensor) -> Tensor:
-        return self._into(x.new_empty(len(x), len(weight), dtype=torch.float32), x, weight, None)
+    def logits(self, x: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
+        out = x.new_empty(len(x), len(weight), dtype=torch.float32) if out is None else out
+        return self._into(out, x, weight, None)
 
     def _into(
         self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, gating: int = 0

@@ -36,12 +36,15 @@ class Tiling(NamedTuple):
     warps: int
     stages: int
     persistent: bool = False  # One program per processor, which stores a tile as it loads the next.
+    per_processor: int = 1  # How many programs fit in one's shared memory.
 
     def tiles(self, rows: int, columns: int) -> int:
         return -(-rows // self.rows) * -(-columns // self.columns)
 
 
 _FLOAT32 = Tiling(32, 64, 32, 4, 2)
+_ROW, _SHORT = Tiling(16, 64, 256, 4, 5), Tiling(32, 64, 256, 4, 4)
+_NARROW = Tiling(64, 32, 256, 4, 4)
 _SMALL, _MEDIUM = Tiling(64, 64, 128, 4, 6), Tiling(64, 128, 128, 4, 4)
 _DEEP, _LARGE = Tiling(128, 128, 128, 8, 3), Tiling(128, 192, 64, 8, 5)
 _SQUARE = Tiling(128, 128, 64, 4, 5, persistent=True)
@@ -49,10 +52,14 @@ _WIDE = Tiling(128, 256, 64, 8, 4, persistent=True)
 
 # For at most so many rows: tilings from the smallest up, and one for what none covers in one wave.
 _LADDERS = (
-    (16, (), Tiling(16, 64, 256, 4, 5)),
-    (32, (), Tiling(32, 64, 256, 4, 4)),
-    (64, (Tiling(64, 16, 256, 4, 5), Tiling(64, 32, 256, 4, 4)), _SMALL),
-    (128, (_SMALL, _MEDIUM, _DEEP, _LARGE), _DEEP),
+    (16, (_ROW, Tiling(16, 64, 128, 4, 5, per_processor=2)), _ROW),
+    (32, (_SHORT, Tiling(32, 64, 128, 4, 4, per_processor=2)), _SHORT),
+    (
+        64,
+        (Tiling(64, 16, 256, 4, 5), _NARROW, _SMALL, Tiling(64, 64, 128, 4, 3, per_processor=2)),
+        _SMALL,
+    ),
+    (128, (_NARROW, _SMALL, _MEDIUM, _DEEP, _LARGE), _DEEP),
 )
 _TALL = (_SMALL, _MEDIUM, Tiling(128, 128, 64, 4, 6), _LARGE, _WIDE)
 
@@ -98,7 +105,7 @@ def choose_tiling(rows: int, columns: int, item_bytes: int, out: Tensor, card: C
 
 def _preferred(rows: int, columns: int, card: Card) -> Tiling:
     def waves(tiling: Tiling) -> int:
-        return -(-tiling.tiles(rows, columns) // card.processors)
+        return -(-tiling.tiles(rows, columns) // (card.processors * tiling.per_processor))
 
     # A wide tile is two square ones, and a little quicker than both.
     persistent = _WIDE if 1.9 * waves(_WIDE) < waves(_SQUARE) else _SQUARE

@@ -127,11 +127,17 @@ def _cutoffs(
 
 
 def cutoffs(
-    logits: Tensor, scale: Tensor, top_k: Tensor, top_p: Tensor, log_min_p: Tensor
+    logits: Tensor,
+    scale: Tensor,
+    top_k: Tensor,
+    top_p: Tensor,
+    log_min_p: Tensor,
+    workspace: Tensor | None = None,
 ) -> Tensor:
     rows, vocab = logits.shape
     maxima, out = group_maxima(logits), logits.new_empty(rows)
-    scratch = torch.empty_like(maxima, dtype=torch.int32), torch.empty_like(logits)
+    candidates = torch.empty_like(logits) if workspace is None else workspace
+    scratch = torch.empty_like(maxima, dtype=torch.int32), candidates
     tensors = (logits, maxima, scale, top_k, top_p, log_min_p, *scratch, out)
     launch(_cutoffs, (rows,), *tensors, vocab, maxima.shape[1], num_warps=16)
     return out

@@ -5,13 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rollout.kernels import history
 from rollout.kernels.triton.launch import await_inputs, launch
 
 _TILE = tl.constexpr(2048)
-_OFFSET = tl.constexpr(history.OFFSET)
-_FIRST_FACTOR = tl.constexpr(history.FIRST_FACTOR)
-_SECOND_FACTOR = tl.constexpr(history.SECOND_FACTOR)
 
 
 @triton.jit
@@ -69,19 +65,6 @@ def _row_winner(
     tl.store(out + row, tl.where((best > float("-inf")) & (winner < VOCAB), winner, -1))
 
 
-@triton.jit(do_not_specialize_on_alignment=["rows", "positions"])
-def _advance(state: tl.tensor, rows: tl.tensor, positions: tl.tensor, tokens: tl.tensor) -> None:
-    await_inputs()
-    nth = tl.program_id(0)
-    at = state + tl.load(rows + nth) * 3
-    token = tl.maximum(tl.load(tokens + nth), 0)
-    word = (tl.load(positions + nth).to(tl.uint64) << 32 | token.to(tl.uint64)) + _OFFSET
-    word = (word ^ word >> 30) * _FIRST_FACTOR
-    word = (word ^ word >> 27) * _SECOND_FACTOR
-    tl.store(at + 1, tl.load(at + 1) + (word ^ word >> 31).to(tl.int64, bitcast=True))
-    tl.store(at + 2, token)
-
-
 def draw(logits: Tensor, scale: Tensor, cutoff: Tensor | None, keys: Tensor) -> Tensor:
     rows, vocab = logits.shape
     tiles = triton.cdiv(vocab, _TILE.value)
@@ -92,7 +75,3 @@ def draw(logits: Tensor, scale: Tensor, cutoff: Tensor | None, keys: Tensor) -> 
     launch(_tile_winners, (rows, tiles), *arguments, num_warps=4)
     launch(_row_winner, (rows,), scores, winners, out, vocab, tiles, num_warps=1)
     return out
-
-
-def advance(state: Tensor, rows: Tensor, positions: Tensor, tokens: Tensor) -> None:
-    launch(_advance, (len(rows),), state, rows, positions, tokens, num_warps=1)
