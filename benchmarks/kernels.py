@@ -73,10 +73,11 @@ def batch(lengths: list[int], *, prefill: bool = False, group: int = 1, shared: 
 
 
 def time_attention(backend: Backend, heads: Heads, spans: Spans) -> float:
-    words = backend.workspace_words(heads, len(spans.counts), _MAX_LENGTH, 1)
+    pages = int(spans.block_tables.max()) + 1
+    words = backend.workspace_words(heads, len(spans.counts), _MAX_LENGTH, 1, max(pages, 8192))
     workspace = torch.empty(words, dtype=torch.int32, device="cuda")
     attend = backend.plan_attention(spans, heads, workspace, _MAX_LENGTH)
-    pools = random(_CALLS, 2, int(spans.block_tables.max()) + 1, heads.kv, PAGE, heads.dim)
+    pools = random(_CALLS, 2, pages, heads.kv, PAGE, heads.dim)
     queries = random(int(spans.counts.sum()), heads.query, heads.dim)
     out = torch.empty_like(queries)
     return microseconds(lambda nth: attend(queries, LayerCache(*pools[nth]), None, out))

@@ -4,6 +4,7 @@ import multiprocessing
 import statistics
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import Literal
 
@@ -33,7 +34,7 @@ def measure(engine: Engine, model: str, context_bytes: int) -> dict[str, float]:
     def nap(level: Literal[1, 2]) -> float:
         return seconds(lambda: engine.sleep(level)) + seconds(engine.wake)
 
-    results = _pause(engine)
+    results = measure_promptness(engine)
     results["first_level_1_sleep_s"] = seconds(engine.sleep)
     results["asleep_beyond_context_gib"] = (used_gpu_bytes() - context_bytes) / 2**30
     engine.wake()
@@ -65,21 +66,30 @@ def _median(trial: Callable[[], float]) -> float:
     return statistics.median(trial() for _ in range(_REPEATS))
 
 
-def _pause(engine: Engine) -> dict[str, float]:
-    """The longest of 20 pauses of a full batch, in seconds and in that batch's steps."""
-    engine.submit(list(range(512)), SamplingParams(n=256, max_tokens=4096, ignore_eos=True))
-    time.sleep(0.3)
-    pauses, steps = [], []
-    for trial in range(20):
-        before = engine.stats()["steps"]
-        engine.resume()
-        running = seconds(lambda: time.sleep(0.1 + trial / 1000))  # noqa: B023
-        pauses.append(seconds(engine.pause))
-        steps.append((running + pauses[-1]) / (engine.stats()["steps"] - before))
+def measure_promptness(engine: Engine) -> dict[str, float]:
+    """The longest of 10 pauses, of 10 aborts, and of 10 waits for a new request's first token, each
+    while a full batch decodes."""
+    endless, brief = SamplingParams(max_tokens=4096, ignore_eos=True), SamplingParams(max_tokens=1)
+    requests = [engine.submit(list(range(512)), replace(endless, seed=k)) for k in range(255)]
+
+    def abort_one() -> None:
+        requests[-1].abort()
+        requests.pop().result()
+
+    calls: dict[str, Callable[[], object]] = {
+        "pause_s": engine.pause,
+        "first_token_s": lambda: engine.submit([1, 2, 3], brief).result(),
+        "abort_s": abort_one,
+    }
+    longest = dict.fromkeys(calls, 0.0)
+    time.sleep(0.5)
+    for name, call in calls.items():
+        for trial in range(10):
+            time.sleep(0.15 + 0.0033 * trial)
+            longest[name] = max(longest[name], seconds(call))
+            engine.resume()
     engine.abort()
-    engine.resume()
-    in_steps = max(pause / step for pause, step in zip(pauses[1:], steps[1:], strict=True))
-    return {"pause_s": max(pauses), "pause_steps": in_steps}
+    return longest
 
 
 def _send_over_ipc(model: str, address: str, result: Connection) -> None:

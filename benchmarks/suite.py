@@ -28,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="default: all on a GPU, and group on a CPU",
     )  # fmt: skip
     parser.add_argument("--systems", nargs="+", default=["rollout"], choices=list(SYSTEMS))
+    parser.add_argument("--memory", type=float, help="the share of the GPU that an engine takes")
     parser.add_argument("--repeats", type=int, default=1, help="the median is reported")
     parser.add_argument("--output", type=Path, default=Path("benchmark.json"))
 
@@ -47,9 +48,15 @@ def time_workload(system: systems.System, name: str, vocab: int, repeats: int) -
     """Every run has fresh prompts, so the prefix cache is cold."""
     rng = np.random.default_rng(list(name.encode()))
 
-    def run(work: workloads.Generation | workloads.Scoring) -> float:
+    def run(work: workloads.Workload) -> float:
         start = time.perf_counter()
-        done = system.score(work) if isinstance(work, workloads.Scoring) else system.generate(work)
+        if isinstance(work, workloads.Episodes):
+            assert isinstance(system, systems.Rollout)
+            done = system.play(work)
+        else:
+            done = (
+                system.score(work) if isinstance(work, workloads.Scoring) else system.generate(work)
+            )
         if done != work.tokens:
             raise SystemExit(f"{name} gave {done} tokens, not {work.tokens}")
         return time.perf_counter() - start
@@ -80,13 +87,18 @@ def measure(name: str, model: str, arguments: argparse.Namespace) -> dict[str, A
         results[key] = value
         print(f"{name} {key}: {json.dumps(value)}", flush=True)
 
+    options = {} if arguments.memory is None else {"memory": arguments.memory}
+    names = [each for each in arguments.workloads if each != "lifecycle"]
+    if not name.startswith("rollout"):  # The peers' calls block, so they cannot play episodes.
+        names = [each for each in names if not each.startswith("agent")]
+    apart = {each: own for each in names if (own := workloads.engine_options(each))}
     start = time.perf_counter()
-    with closing(SYSTEMS[name](model, arguments.device)) as system:
+    with closing(SYSTEMS[name](model, arguments.device, options)) as system:
         note("start_s", time.perf_counter() - start)
-        for workload in arguments.workloads:
+        for workload in names:
             if workload == "scaling":
                 note(workload, scaling.measure(system, vocab))
-            elif workload != "lifecycle":
+            elif workload not in apart:
                 note(workload, time_workload(system, workload, vocab, arguments.repeats))
         if isinstance(system, systems.Rollout):
             note("fingerprint", system.engine.fingerprint)
@@ -96,6 +108,9 @@ def measure(name: str, model: str, arguments: argparse.Namespace) -> dict[str, A
                 note("rescored", rescore(system.engine, vocab))
             if "lifecycle" in arguments.workloads:
                 note("lifecycle", lifecycle.measure(system.engine, model, context_bytes))
+    for workload, own in apart.items():
+        with closing(SYSTEMS[name](model, arguments.device, options | own)) as system:
+            note(workload, time_workload(system, workload, vocab, arguments.repeats))
     return results
 
 

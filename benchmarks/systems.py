@@ -1,8 +1,9 @@
 """The systems that can be timed. All use random weights and temperature 1."""
 
+import asyncio
 import itertools
 import string
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
@@ -12,9 +13,12 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from rollout import Engine, SamplingParams
-from rollout.benchmarks.workloads import Generation, Scoring
+from rollout.benchmarks.workloads import Episodes, Generation, Scoring
 
 MODELS = Path(__file__).parent / "models"
+_MAX_LENGTH = 32_768
+Options = Mapping[str, Any]
+"""Arguments of `Engine`. A peer takes those that it has a counterpart for."""
 
 
 class System(Protocol):
@@ -30,16 +34,20 @@ class Rollout:
         self,
         model: str,
         device: str,
+        options: Options,
         *,
-        options: Mapping[str, Any] = {},
+        own: Mapping[str, Any] = {},
+        stream: bool = False,
         adapter_rank: int = 0,
         text: bool = False,
         **sampling: Any,
     ) -> None:
         tokenizer = _made_up_tokenizer(model) if text else None
+        length = min(_MAX_LENGTH, AutoConfig.from_pretrained(model).max_position_embeddings)
+        self._streams = stream
         self.engine = Engine(
             model, tokenizer=tokenizer, device=device, load="random",
-            max_adapters=int(adapter_rank > 0), **options,
+            max_adapters=int(adapter_rank > 0), **{"max_model_len": length, **options, **own},
         )  # fmt: skip
         self._adapter = sampling["adapter"] = "policy" if adapter_rank else None
         if self._adapter:
@@ -48,6 +56,8 @@ class Rollout:
 
     def generate(self, work: Generation) -> int:
         params = [self._params(max_tokens=each) for each in work.lengths]
+        if self._streams:
+            return _total([*map(self._stream, work.prompts, params)])
         rollouts = self.engine.generate(work.prompts, params, progress=False)
         return sum(len(each.logprobs) for each in rollouts)
 
@@ -57,8 +67,22 @@ class Rollout:
             len(each.logprobs) for each in self.engine.logprob(heads, tails, adapter=self._adapter)
         )
 
+    def play(self, work: Episodes) -> int:
+        return _total([*map(self._episode, work.prompts, work.turns)])
+
     def close(self) -> None:
         self.engine.close()
+
+    async def _stream(self, prompt: list[int], params: SamplingParams) -> int:
+        deltas = self.engine.submit(prompt, params).stream()
+        return sum([len(each.logprobs) async for each in deltas])
+
+    async def _episode(self, context: list[int], turns: list[tuple[int, list[int]]]) -> int:
+        drawn = 0
+        for length, reply in turns:
+            (turn,) = await self.engine.submit(context, self._params(max_tokens=length))
+            context, drawn = context + turn.token_ids + reply, drawn + len(turn.logprobs)
+        return drawn
 
 
 class Transformers:
@@ -66,7 +90,7 @@ class Transformers:
 
     _BATCH = 64
 
-    def __init__(self, model: str, device: str) -> None:
+    def __init__(self, model: str, device: str, options: Options) -> None:
         self._model = random_transformers_model(model, device)
 
     def generate(self, work: Generation) -> int:
@@ -97,7 +121,7 @@ class Transformers:
 class Vllm:
     """vLLM's default mode. Set VLLM_BATCH_INVARIANT=1 for its invariant one."""
 
-    def __init__(self, model: str, device: str) -> None:
+    def __init__(self, model: str, device: str, options: Options) -> None:
         try:
             import vllm
         except ImportError as error:
@@ -105,7 +129,7 @@ class Vllm:
         self._params = vllm.SamplingParams
         self._llm = vllm.LLM(
             model, load_format="dummy", skip_tokenizer_init=True, max_num_seqs=256,
-            enable_prefix_caching=True, gpu_memory_utilization=0.85,
+            enable_prefix_caching=True, gpu_memory_utilization=options.get("memory", 0.85),
         )  # fmt: skip
 
     def generate(self, work: Generation) -> int:
@@ -127,18 +151,20 @@ class Vllm:
         return self._llm.generate(requests, params, use_tqdm=False)
 
 
-SYSTEMS: Mapping[str, Callable[[str, str], System]] = {
+SYSTEMS: Mapping[str, Callable[[str, str, Options], System]] = {
     "rollout": Rollout,
     "rollout-filtered": partial(Rollout, top_p=0.95, top_k=50),
     "rollout-top-logprobs": partial(Rollout, top_logprobs=8),
     "rollout-text": partial(Rollout, text=True),
+    "rollout-stop-strings": partial(Rollout, text=True, stop=["</answer>", "\n\nUser:"]),
+    "rollout-streamed": partial(Rollout, text=True, stream=True),
     "rollout-penalised": partial(Rollout, repetition_penalty=1.1, presence_penalty=0.5),
     "rollout-masks": partial(Rollout, top_p=0.95, top_k=50, return_mask=True),
     "rollout-adapter": partial(Rollout, adapter_rank=16),
-    "rollout-fp8": partial(Rollout, options={"kv_dtype": "fp8"}),
-    "rollout-suffix": partial(Rollout, options={"speculation": "suffix"}),
-    "rollout-flashinfer": partial(Rollout, options={"attention": "flashinfer"}),
-    "rollout-more-memory": partial(Rollout, options={"memory": 0.9}),
+    "rollout-fp8": partial(Rollout, own={"kv_dtype": "fp8"}),
+    "rollout-suffix": partial(Rollout, own={"speculation": "suffix"}),
+    "rollout-flashinfer": partial(Rollout, own={"attention": "flashinfer"}),
+    "rollout-more-memory": partial(Rollout, own={"memory": 0.9}),
     "transformers": Transformers,
     "vllm": Vllm,
 }
@@ -146,6 +172,13 @@ SYSTEMS: Mapping[str, Callable[[str, str], System]] = {
 
 def model_path(name: str) -> str:
     return str(MODELS / name) if (MODELS / name).is_dir() else name
+
+
+def _total(counts: list[Awaitable[int]]) -> int:
+    async def side_by_side() -> int:
+        return sum(await asyncio.gather(*counts))
+
+    return asyncio.run(side_by_side())
 
 
 def _made_up_tokenizer(model: str) -> Any:

@@ -37,8 +37,41 @@ class Scoring:
         return Scoring(self.sequences[:9])
 
 
-def make(name: str, vocab_size: int, rng: np.random.Generator) -> Generation | Scoring:
-    spec = SPECS[name]
+@dataclass(frozen=True)
+class Episodes:
+    """Each submits its whole context as soon as its last turn has ended."""
+
+    prompts: list[list[int]]
+    turns: list[list[tuple[int, list[int]]]]  # Of each: the tokens to draw, and the tool's reply.
+
+    @property
+    def tokens(self) -> int:
+        return sum(length for episode in self.turns for length, _ in episode)
+
+    def shortened(self) -> "Episodes":
+        return Episodes(self.prompts, [[(2 + n // 32, r) for n, r in e[:2]] for e in self.turns])
+
+
+Workload = Generation | Scoring | Episodes
+
+
+def engine_options(name: str) -> dict[str, int]:
+    """A workload that has any needs an engine of its own."""
+    return dict(SPECS.get(name, {}).get("options", {}))
+
+
+def make(name: str, vocab_size: int, rng: np.random.Generator) -> Workload:
+    def ids(count: int) -> list[int]:
+        return list(rng.integers(vocab_size, size=count).tolist())
+
+    spec = SPECS[SPECS[name].get("like", name)]
+    if "tasks" in spec:
+        system, tasks = ids(spec["system_tokens"]), spec["tasks"]
+        openings = [system + ids(spec["task_tokens"]) for _ in tasks]
+        return Episodes(
+            [opening for opening, task in zip(openings, tasks, strict=True) for _ in task],
+            [[(n, ids(reply)) for n, reply in episode] for task in tasks for episode in task],
+        )
     if "sequences" in spec:
         return Scoring(rng.integers(vocab_size, size=(spec["sequences"], spec["tokens"])).tolist())
     groups = spec["output_tokens"]
