@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoConfig
 
-from rollout.benchmarks.systems import model_path
+from rollout.benchmarks.systems import model_path, text_config
 from rollout.kernels.backend import Backend
 from rollout.kernels.layout import PAGE, Heads, LayerCache, Spans
 from rollout.kernels.registry import backend_for
@@ -113,7 +112,7 @@ def print_attention(backend: Backend, heads: Heads) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser("python -m rollout.benchmarks.kernels", description=__doc__)
     parser.add_argument("model", help="as for rollout bench")
-    config = AutoConfig.from_pretrained(model_path(parser.parse_args().model))
+    config = text_config(model_path(parser.parse_args().model))
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a GPU")
     dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads

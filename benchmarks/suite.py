@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoConfig
 
 from rollout import Engine, RequestError, SamplingParams
 from rollout.benchmarks import lifecycle, scaling, systems, workloads
@@ -79,7 +78,7 @@ def rescore(engine: Engine, vocab: int) -> dict[str, int]:
 
 
 def measure(name: str, model: str, arguments: argparse.Namespace) -> dict[str, Any]:
-    vocab, on_gpu = AutoConfig.from_pretrained(model).vocab_size, arguments.device != "cpu"
+    vocab, on_gpu = systems.text_config(model).vocab_size, arguments.device != "cpu"
     context_bytes = lifecycle.used_gpu_bytes() if on_gpu else 0
     results: dict[str, Any] = {}
 

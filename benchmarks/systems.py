@@ -14,6 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from rollout import Engine, SamplingParams
 from rollout.benchmarks.workloads import Episodes, Generation, Scoring
+from rollout.engine.models import registry
 
 MODELS = Path(__file__).parent / "models"
 _MAX_LENGTH = 32_768
@@ -43,7 +44,7 @@ class Rollout:
         **sampling: Any,
     ) -> None:
         tokenizer = _made_up_tokenizer(model) if text else None
-        length = min(_MAX_LENGTH, AutoConfig.from_pretrained(model).max_position_embeddings)
+        length = min(_MAX_LENGTH, text_config(model).max_position_embeddings)
         self._streams = stream
         self.engine = Engine(
             model, tokenizer=tokenizer, device=device, load="random",
@@ -174,6 +175,10 @@ def model_path(name: str) -> str:
     return str(MODELS / name) if (MODELS / name).is_dir() else name
 
 
+def text_config(model: str) -> Any:
+    return registry.text_config(AutoConfig.from_pretrained(model))
+
+
 def _total(counts: list[Awaitable[int]]) -> int:
     async def side_by_side() -> int:
         return sum(await asyncio.gather(*counts))
@@ -183,7 +188,7 @@ def _total(counts: list[Awaitable[int]]) -> int:
 
 def _made_up_tokenizer(model: str) -> Any:
     """Byte-level, with a space and four letters for each of the model's ids."""
-    size = AutoConfig.from_pretrained(model).vocab_size
+    size = text_config(model).vocab_size
     words = map("".join, itertools.product("\u0120", *[string.ascii_lowercase] * 4))
     inner = Tokenizer(models.BPE(dict(zip(words, range(size), strict=False)), []))
     inner.decoder = decoders.ByteLevel()
@@ -205,6 +210,4 @@ def _random_adapter(model: str, device: str, rank: int) -> Any:
 def random_transformers_model(model: str, device: str) -> Any:
     dtype = torch.float32 if device == "cpu" else torch.bfloat16
     with torch.device(device):
-        return AutoModelForCausalLM.from_config(
-            AutoConfig.from_pretrained(model), dtype=dtype
-        ).eval()
+        return AutoModelForCausalLM.from_config(text_config(model), dtype=dtype).eval()

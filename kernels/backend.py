@@ -8,6 +8,7 @@ from torch import Tensor
 
 from rollout.kernels.batch import Draws, Processors
 from rollout.kernels.layout import Adapt, Attend, Gather, HeadNorm, Heads, LayerCache, Spans
+from rollout.kernels.recurrent import Recur, Runs
 
 
 class Backend(Protocol):
@@ -37,6 +38,9 @@ class Backend(Protocol):
 
     def gate_gradient(self, both: Tensor, gradient: Tensor, gelu: bool = False) -> Tensor:
         """The gradient of `both`, from the gradient [tokens, n] of `gate(both)`."""
+
+    def sigmoid_gate(self, x: Tensor, gates: Tensor, added: Tensor | None = None) -> Tensor:
+        """`x * sigmoid(gates) + added`, rounded once. `gates` has one column, or as many as `x`."""
 
     def logits(self, x: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
         """x [tokens, in] @ weight [out, in].T, left in float32."""
@@ -81,7 +85,7 @@ class Backend(Protocol):
     def rotate_and_store(
         self,
         qkv: Tensor,  # [tokens, (query heads + 2 * KV heads) * dim]
-        cos_sin: Tensor,  # float32 [positions, dim]: cosines, then sines
+        cos_sin: Tensor,  # float32 [positions, rotated dimensions]: cosines, then sines
         positions: Tensor,  # [tokens]
         slot_mapping: Tensor,  # [tokens], each page * PAGE + offset
         cache: LayerCache,
@@ -98,6 +102,12 @@ class Backend(Protocol):
         self, spans: Spans, heads: Heads, workspace: Tensor, max_length: int, /
     ) -> Attend:
         """Prepares one step. The result is valid until the workspace is given to the next step."""
+
+    def plan_recurrence(
+        self, runs: Runs, positions: Tensor, is_live: Tensor, bases: Tensor | None
+    ) -> Recur:
+        """Prepares one step on the device, and moves each slot's base in `bases` to where the step
+        leaves it. `positions` and `is_live` are by token."""
 
     def process_logits(
         self, logits: Tensor, counts: Tensor, positions: Tensor, processors: Processors, out: Tensor

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from rollout.engine.execution.stored import StoredModel
-from rollout.engine.models.registry import build_model, check_model_type
+from rollout.engine.models.registry import build_model, check_model_type, text_config
 from rollout.errors import ModelError, RolloutError
 from rollout.sampling.stop import end_ids
 from rollout.weights import files, hub
@@ -55,10 +55,11 @@ def find_model(
     if inner is None:
         raise ModelError(f"a {type(model).__name__} is not a transformers model")
     build_model(inner.config)
-    config, generation = copy.deepcopy(inner.config), getattr(inner, "generation_config", None)
+    config = copy.deepcopy(text_config(inner.config))
+    sources = inner.config, config, getattr(inner, "generation_config", None)
     _tie_as_the_weights_are(config, model)
     tokenizer = _own_tokenizer(tokenizer)
-    return FoundModel(config, tokenizer, end_ids(config, generation, tokenizer), model)
+    return FoundModel(config, tokenizer, end_ids(*sources, tokenizer), model)
 
 
 def checkpoint_folder(name: str | os.PathLike[str], revision: str | None = None) -> Path:
@@ -91,11 +92,12 @@ def _stored_model(
         tokenizer = _own_tokenizer(tokenizer)
     paths = (each / "generation_config.json" for each in (folder, base))
     generation = next((SimpleNamespace(**files.read_json(p)) for p in paths if p.exists()), None)
+    ends, config = end_ids(config, text_config(config), generation, tokenizer), text_config(config)
     weights: nn.Module | Path = folder
     if needs_weights:
         weights = load_peft_model(folder, base) if files.has_adapter(folder) else folder
         _tie_as_the_weights_are(config, weights)
-    return FoundModel(config, tokenizer, end_ids(config, generation, tokenizer), weights)
+    return FoundModel(config, tokenizer, ends, weights)
 
 
 def _folders(
@@ -117,7 +119,8 @@ def _folders(
 def _tie_as_the_weights_are(config: Any, weights: nn.Module | Path) -> None:
     """A head that was trained apart from the embedding is kept, whatever the config says."""
     if isinstance(weights, nn.Module):
-        modules = {plain_name(name): each for name, each in reversed([*weights.named_modules()])}
+        named = reversed([*weights.named_modules()])
+        modules = {plain_name(name): each for name, each in named}
         # Building a model on the meta device loses its ties.
         if modules.keys() >= {*_ENDS} and not any(each.is_meta for each in weights.parameters()):
             config.tie_word_embeddings = are_tied(*(modules[name] for name in _ENDS))

@@ -3,7 +3,7 @@
 import numpy as np
 
 from rollout.engine.drafting.cost import StepCost
-from rollout.engine.drafting.drafter import DEPTH
+from rollout.engine.scheduling.drafts import DEPTH
 from tests.tiny import VOCAB, open_engine
 
 

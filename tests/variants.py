@@ -23,6 +23,15 @@ LONG = {
     "rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 1600,
     "short_factor": [1 + k / 9 for k in range(8)], "long_factor": [9.0] * 8,
 }  # fmt: skip
+HYBRID = {
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "num_hidden_layers": 3, "linear_num_key_heads": 2, "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32, "linear_value_head_dim": 32,
+}  # fmt: skip
+SHARED = {
+    "num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 48,
+}  # fmt: skip
 VARIANTS = {
     "llama": ("llama", {"tie_word_embeddings": True}),
     "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
@@ -46,6 +55,14 @@ VARIANTS = {
     "qwen3-moe-some-layers": (
         "qwen3_moe",
         MOE | SLIDING | {"moe_intermediate_size": 24, "mlp_only_layers": [0]},
+    ),
+    "qwen3.5": ("qwen3_5_text", HYBRID | {"tie_word_embeddings": True}),
+    "qwen3.5-moe": ("qwen3_5_moe_text", HYBRID | SHARED | {"attention_bias": True}),
+    "qwen3-next": (
+        "qwen3_next",
+        HYBRID
+        | SHARED
+        | {"mlp_only_layers": [1], "norm_topk_prob": False, "linear_value_head_dim": 64},
     ),
     "mixtral": ("mixtral", MOE | {"num_experts_per_tok": 2, "sliding_window": 70}),
     "granitemoe": ("granitemoe", MOE | GRANITE | {"tie_word_embeddings": True}),

@@ -10,7 +10,7 @@ from rollout.errors import WeightError
 from rollout.weights import files
 from rollout.weights.entry import Entry, tensor_entry
 from rollout.weights.hub import base_folder
-from rollout.weights.names import plain_name
+from rollout.weights.names import is_used, plain_name
 
 
 def checkpoint_entries(folder: Path) -> list[Entry]:
@@ -39,7 +39,7 @@ def stored_entries(path: Path) -> dict[str, Entry]:
     entries = {}
     for name in shard.keys():  # noqa: SIM118 (not a dict)
         header = shard.get_slice(name)
-        if not header.get_dtype().startswith(("F", "BF")):
+        if is_used(plain_name(name)) and not header.get_dtype().startswith(("F", "BF")):
             raise WeightError(f"{name} in {path} is {header.get_dtype()}; weights are floats")
         shape = tuple(header.get_shape())
         entries[name] = Entry(plain_name(name), shape, partial(shard.get_tensor, name))

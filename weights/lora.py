@@ -14,6 +14,7 @@ from rollout.weights.checkpoint import stored_entries
 from rollout.weights.entry import Reader, name_list, whole
 from rollout.weights.files import ADAPTER_CONFIG, adapter_tensors_file, read_json
 from rollout.weights.modules import adapted_name, lora_adapters
+from rollout.weights.names import is_used, plain_name
 from rollout.weights.peft_settings import (
     HOW_TO_MERGE,
     check_live_settings,
@@ -57,7 +58,8 @@ def module_lora(module: nn.Module, read: Reader = whole) -> Lora:
     layer: Any
     for name, layer in module.named_modules():
         prefix = f"{name}.".lstrip(".")
-        for adapter in lora_adapters(layer, prefix) if is_peft_layer(layer) else ():
+        is_adapted = is_peft_layer(layer) and is_used(plain_name(prefix))
+        for adapter in lora_adapters(layer, prefix) if is_adapted else ():
             if adapter not in layer.lora_A:
                 raise WeightError(
                     f"the adapter on {name} is not plain LoRA on a linear layer; {HOW_TO_MERGE}"
@@ -72,16 +74,19 @@ def _folder_lora(folder: Path) -> Lora:
     config = read_json(folder / ADAPTER_CONFIG)
     check_settings(config, "adapter")
     pairs: defaultdict[str, dict[str, Tensor]] = defaultdict(dict)
-    for entry in stored_entries(adapter_tensors_file(folder)).values():
-        found = _FACTOR.fullmatch(entry.name) if len(entry.shape) == 2 else None
-        name, factor = found.groups() if found and all(entry.shape) else (entry.name, "")
-        pairs[name][factor] = entry.load()
+    for stored, entry in stored_entries(adapter_tensors_file(folder)).items():
+        if is_used(entry.name):
+            name = stored.removeprefix("base_model.model.")  # As `alpha_pattern` has it.
+            found = _FACTOR.fullmatch(name) if len(entry.shape) == 2 else None
+            name, factor = found.groups() if found and all(entry.shape) else (entry.name, "")
+            pairs[name][factor] = entry.load()
     if odd := [name for name, pair in pairs.items() if pair.keys() != {"A", "B"}]:
         raise WeightError(f"in {folder} these are not a pair of LoRA factors: {name_list(odd)}")
-    return Lora(
-        (f"{name}.weight", [Factors(pair["A"], pair["B"], _scale(config, name, len(pair["A"])))])
-        for name, pair in pairs.items()
-    )
+    lora = Lora()
+    for name, pair in pairs.items():
+        scale = _scale(config, name, len(pair["A"]))
+        lora[plain_name(f"{name}.weight")] = [Factors(pair["A"], pair["B"], scale)]
+    return lora
 
 
 def _scale(config: dict[str, Any], name: str, rank: int) -> float:

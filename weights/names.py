@@ -5,10 +5,12 @@ import re
 _WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "base_layer"}
 _PREFIXES = ("module.", "base_model.model.")
 
-# Mixtral's and Granite's names for MoE tensors become Qwen's, in this order.
+# A multimodal model's names become its text model's, and Mixtral's and Granite's become Qwen's.
 _RENAMES = tuple(
     (re.compile(old), new)
     for old, new in {
+        r"^(model\.)?language_model\.(model\.)?(?!lm_head\.)": "model.",
+        r"^language_model\.(?=lm_head\.)": "",
         r"\bblock_sparse_moe\.": "mlp.",
         r"\bmlp\.router(\.layer)?\.weight$": "mlp.gate.weight",
         r"\bmlp\.input_linear\.weight$": "mlp.experts.gate_up_proj",
@@ -18,17 +20,26 @@ _RENAMES = tuple(
         r"(?<=\d\.)w2(?=\.weight$)": "down_proj",
     }.items()
 )
+# Vision towers, layers for multi-token prediction, and RoPE's frequencies in old checkpoints.
+_UNUSED = re.compile(
+    r"^(model\.)?(visual|vision_tower|multi_modal_projector|mtp)\.|rotary_emb\.inv_freq$"
+)
 _FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
 def plain_name(name: str) -> str:
-    """Takes out what DDP, FSDP, checkpointing, compile and PEFT add, and renames MoE tensors."""
+    """Takes out what DDP, FSDP, checkpointing, compile and PEFT add, and renames."""
     name = ".".join(part for part in name.split(".") if part not in _WRAPPERS)
     while prefix := next((each for each in _PREFIXES if name.startswith(each)), None):
         name = name.removeprefix(prefix)
     for pattern, new in _RENAMES:
         name = pattern.sub(new, name)
     return name
+
+
+def is_used(name: str) -> bool:
+    """Whether the text model reads the tensor of this plain name."""
+    return not _UNUSED.search(name)
 
 
 def part_names(name: str, shape: tuple[int, ...]) -> list[str]:

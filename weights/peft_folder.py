@@ -11,6 +11,7 @@ from rollout.errors import WeightError
 from rollout.weights import files
 from rollout.weights.checkpoint import stored_entries
 from rollout.weights.entry import name_list
+from rollout.weights.names import is_used, plain_name
 from rollout.weights.peft_settings import check_settings
 
 
@@ -23,10 +24,11 @@ def load_peft_model(folder: Path, base: Path) -> nn.Module:
     import peft
 
     stored = stored_entries(files.adapter_tensors_file(folder))
+    is_multimodal = any("language_model." in name for name in stored)
     try:
         with torch.random.fork_rng(devices=[]), torch.device("cpu"):  # PEFT draws first values.
             config = peft.LoraConfig.from_peft_type(**settings)
-            model = peft.PeftModel(_base_model(base), config)
+            model = peft.PeftModel(_base_model(base, is_multimodal), config)
             outcome: Any = peft.set_peft_model_state_dict(
                 model, {name: entry.load() for name, entry in stored.items()}
             )
@@ -38,9 +40,9 @@ def load_peft_model(folder: Path, base: Path) -> nn.Module:
     return model
 
 
-def _base_model(folder: Path) -> nn.Module:
+def _base_model(folder: Path, is_multimodal: bool) -> nn.Module:
     """Given the folder itself, transformers would put the adapter on in its own, lossy, way."""
-    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
     config = files.read_config(folder)
     tensors = {
@@ -48,10 +50,14 @@ def _base_model(folder: Path) -> nn.Module:
         for path in files.weight_files(folder)
         for name, entry in stored_entries(path).items()
     }
+    classes = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if not is_multimodal:  # The adapter may still be for the text model of such a checkpoint.
+        classes, config = MODEL_FOR_CAUSAL_LM_MAPPING, config.get_text_config()
     model: nn.Module
-    model, report = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
+    model, report = classes[type(config)].from_pretrained(
         None, config=config, state_dict=tensors, dtype="auto", output_loading_info=True
     )
-    if odd := [*report["missing_keys"], *report["unexpected_keys"]]:
+    names = *report["missing_keys"], *report["unexpected_keys"]
+    if odd := [name for name in names if is_used(plain_name(name))]:
         raise WeightError(f"these tensors are missing or unknown: {name_list(odd)}")
     return model

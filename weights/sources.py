@@ -16,6 +16,7 @@ from rollout.weights.entry import Entry, tensor_entry
 from rollout.weights.files import has_adapter
 from rollout.weights.hub import base_folder
 from rollout.weights.modules import module_entries
+from rollout.weights.names import is_used
 from rollout.weights.peft_folder import load_peft_model
 from rollout.weights.peft_settings import check_live_settings
 from rollout.weights.store import WeightStore
@@ -80,5 +81,4 @@ def _pair_entry(pair: object) -> Entry:
 
 
 def _is_weight(entry: Entry) -> bool:
-    """Old checkpoints store the rotary frequencies, which follow from the config."""
-    return not entry.name.endswith("rotary_emb.inv_freq")
+    return is_used(entry.name)

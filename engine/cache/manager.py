@@ -1,5 +1,6 @@
-"""The block tables: which pages each running row holds in each cache group."""
+"""What each running row holds: its pages in each cache group, and any recurrent state."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +9,7 @@ from numpy.typing import NDArray
 from rollout.engine.cache.pages import PagePool
 from rollout.engine.cache.prefix import Match, PrefixCache
 from rollout.engine.cache.spec import CacheGroups
+from rollout.engine.cache.states import Prefix, StateSlots
 
 
 class Admission(NamedTuple):
@@ -21,15 +23,26 @@ class CacheManager:
 
     A group without a window gets the pages for a whole prompt at admission. One with a window gets
     them step by step, and frees those that the window has left.
+
+    With recurrent layers a row starts from a snapshot, and shares the pages beyond it while it
+    computes their tokens again. Snapshots are taken at a prompt's last token, at a sequence's end,
+    and where a request parts from the cached pages, as others are then likely to.
     """
 
     def __init__(
-        self, groups: CacheGroups, rows: int, max_length: int, pages: int, page_size: int
+        self,
+        groups: CacheGroups,
+        rows: int,
+        max_length: int,
+        pages: int,
+        page_size: int,
+        state_slots: int,
     ) -> None:
         self.pool = PagePool(pages)
         self.prefixes = PrefixCache(
             self.pool, page_size, lambda position: self._first_tiles(position)[:, 0].tolist()
         )
+        self.states = StateSlots(state_slots, rows, page_size) if state_slots else None
         self._groups, self._size = groups, page_size
         self._windows = np.array([[window or max_length] for window in groups.windows])
         self._tables = np.zeros((len(groups), rows, -(-max_length // page_size)), np.int32)
@@ -38,6 +51,28 @@ class CacheManager:
         self._keys: dict[int, list[bytes]] = {}
         # For each row: the positions from which a later request is likely to go on.
         self._forks = np.zeros((rows, 2), np.int64)
+        self._cuts = [0] * rows  # For each row: where a chunk must end for a snapshot's sake.
+
+    def begin_step(self) -> None:
+        self.prefixes.begin_step()
+        if self.states:
+            self.states.begin_step()
+
+    def match(
+        self, keys: list[bytes], tokens: NDArray[np.int32], salt: bytes, most: int
+    ) -> Match | None:
+        """As `PrefixCache.match`, with the longest snapshot whose KV is cached too."""
+        match = self.prefixes.match(keys, len(tokens), most)
+        if match is None or not self.states:
+            return match
+        for snapshot in self.states.matches([salt, *keys[: match.tiles]], tokens, most):
+            if self.states.is_pending(snapshot):
+                return None
+            if snapshot.length <= match.tiles * self._size:
+                return replace(match, to_copy=[], snapshot=snapshot)
+            if pages := self.prefixes.written_pages(snapshot.prefix.page_key):
+                return replace(match, to_copy=pages, snapshot=snapshot)
+        return replace(match, to_copy=[])
 
     def block_tables(self, rows: NDArray[np.int64]) -> NDArray[np.int32]:
         """[groups, rows, tiles]"""
@@ -49,6 +84,8 @@ class CacheManager:
 
     def has_room(self, match: Match, length: int, spare_tiles: int) -> bool:
         """Whether a sequence of this length fits, and leaves so many tiles for the others."""
+        if self.states and not self.states.available:
+            return False
         least = self._groups.least_pages(length, self._size)
         left = -(-length // self._size) - match.tiles
         own = sum(
@@ -73,12 +110,20 @@ class CacheManager:
         if keys:
             self._keys[row] = keys
         self._forks[row] = match.known * self._size, prompt_length
-        if match.to_copy:
-            targets = self._tables[:, row, match.tiles].tolist()
-            copies = [(a, b) for a, b in zip(match.to_copy, targets, strict=True) if a != b]
-            if not {source for source, _ in copies} & set(targets):  # Or one was just evicted.
-                return Admission(most, copies)
+        targets = self._tables[:, row, match.tiles].tolist() if match.to_copy else []
+        copies = [(a, b) for a, b in zip(match.to_copy, targets, strict=True) if a != b]
+        if self.states:
+            self.states.admit(row, match.snapshot)
+            cached = match.snapshot.length if match.snapshot else 0
+            fork = min(match.tiles, most // self._size) * self._size
+            self._cuts[row] = fork + 1 if fork - cached >= self._size else 0
+            return Admission(cached, copies)
+        if targets and not {source for source, _ in copies} & set(targets):  # Or one was evicted.
+            return Admission(most, copies)
         return Admission(min(match.tiles * self._size, most), [])
+
+    def chunk_end(self, row: int, start: int, wanted: int) -> int:
+        return min(wanted, self._cuts[row]) if start < self._cuts[row] else wanted
 
     def grow(self, row: int, tokens: int) -> int:
         """Takes pages for up to so many tokens, as far as there are any. Returns the capacity."""
@@ -117,16 +162,29 @@ class CacheManager:
             self.pool.release(pages[~is_wanted].tolist(), is_spent=True)
             self._first[group, row] = first
 
-    def publish(self, row: int, start: int, end: int, *, is_last: bool) -> None:
-        """Offers the pages that the prefill of these tokens fills, or with `is_last` touches."""
+    def publish(
+        self, row: int, tokens: NDArray[np.int32], salt: bytes, start: int, *, is_last: bool
+    ) -> None:
+        """Offers the pages that the prefill of these tokens from `start` fills, or with `is_last`
+        touches."""
         if keys := self._keys.get(row):
+            end = len(tokens)
             self._publish(row, keys[: None if is_last else end // self._size], start // self._size)
+            if self.states and end > 1 and (is_last or end == self._cuts[row]):
+                self.states.keep_copy(
+                    row, self._publish_tail(row, tokens[:-1], keys, salt), end - 1
+                )
 
-    def free(self, row: int, tokens: NDArray[np.int32], salt: bytes) -> None:
-        """The full pages of these tokens stay in the cache, for a continuation or a next turn."""
-        if self._keys.pop(row, None) is not None:
-            whole = tokens[: len(tokens) // self._size * self._size]
-            self._publish(row, self.prefixes.keys(whole, salt), 0)
+    def free(self, row: int, tokens: NDArray[np.int32], salt: bytes, *, has_state: bool) -> None:
+        """These tokens' full pages stay in the cache, for a continuation or a next turn. So does
+        the recurrent state, unless it has moved on from them for good."""
+        if may_publish := self._keys.pop(row, None) is not None:
+            keys = self.prefixes.keys(tokens[: len(tokens) // self._size * self._size], salt)
+            self._publish(row, keys, 0)
+        if self.states and may_publish and has_state and len(tokens):
+            self.states.keep(row, self._publish_tail(row, tokens, keys, salt), len(tokens))
+        elif self.states:
+            self.states.free(row)
         for table, first, end in zip(self._tables, self._first, self._end, strict=True):
             self.pool.release(table[row, first[row] : end[row]].tolist())
 
@@ -134,11 +192,23 @@ class CacheManager:
         """Empties the prefix cache. Running rows keep their pages, but publish none from now on."""
         self._keys.clear()
         self.pool.forget()
+        if self.states:
+            self.states.forget()
 
     def _publish(self, row: int, keys: list[bytes], start: int) -> None:
         for group, first in enumerate(np.maximum(self._first[:, row], start).tolist()):
             pages = self._tables[group, row, first : len(keys)].tolist()
             self.prefixes.publish(group, keys[first:], pages)
+
+    def _publish_tail(
+        self, row: int, tokens: NDArray[np.int32], keys: list[bytes], salt: bytes
+    ) -> Prefix:
+        """Offers the page with those of these tokens that fill none, for a snapshot of them all."""
+        tiles = len(tokens) // self._size
+        prefix = Prefix(keys[tiles - 1] if tiles else salt, tokens[tiles * self._size :].tobytes())
+        if prefix.tail:
+            self.prefixes.publish(0, [prefix.page_key], [int(self._tables[0, row, tiles])])
+        return prefix
 
     def _first_tiles(self, positions: Any) -> NDArray[np.int64]:
         """[groups, positions]: the first tile that the token at each position attends to."""

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollout.engine.cache.pages import PagePool
+from rollout.engine.cache.states import Snapshot
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Match:
     shared: list[list[int]]  # By group: the pages of the last of those that its window reaches.
     to_copy: list[int]  # By group, or none: a partly filled page that follows the shared ones.
     known: int  # The tiles that the first group has. They are more if a window has been evicted.
+    snapshot: Snapshot | None = None  # Of the recurrent layers.
 
 
 class PrefixCache:
@@ -70,6 +72,10 @@ class PrefixCache:
             if len(last) == len(shared):
                 return None if keys[-1] in self._unwritten else Match(tiles, shared, last, known)
         return Match(tiles, shared, [], known)
+
+    def written_pages(self, key: bytes) -> list[int]:
+        """The first group's page under this key, if it can be copied before this step."""
+        return [] if key in self._unwritten else self._run(0, [key])
 
     def _run(self, group: int, keys: list[bytes]) -> list[int]:
         """The pages of these keys, up to the first that has none."""

@@ -8,9 +8,6 @@ from torch import Tensor
 
 from rollout.engine.scheduling.plan import Plan
 
-DEPTH = 15
-"""The most tokens drafted for a row in one step. With the row's own they fill a matmul tile."""
-
 
 class Tokens(NamedTuple):
     """The token at `positions[i]` of row `rows[i]`, for each `i`."""

@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rollout.engine.drafting.cost import StepCost
-from rollout.engine.drafting.drafter import DEPTH, Tokens
+from rollout.engine.drafting.drafter import Tokens
 from rollout.engine.execution.model_runner import ModelRunner
 from rollout.engine.execution.step_output import StepOutput
+from rollout.engine.scheduling.drafts import DEPTH
 from rollout.engine.scheduling.plan import NO_LORA, Plan
 from rollout.engine.scheduling.scheduler import Limits
 from rollout.engine.sequence import Sequence

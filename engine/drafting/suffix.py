@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rollout.engine.drafting.corpus import ORDERS, Corpus, Found
-from rollout.engine.drafting.drafter import DEPTH, Tokens
+from rollout.engine.drafting.drafter import Tokens
+from rollout.engine.scheduling.drafts import DEPTH
 from rollout.engine.scheduling.plan import Plan
 
 # A token's kind is 0 for none, 1 if it was given, or from 2 up by how likely it was when drawn.

@@ -21,7 +21,7 @@ def choose_backend(model: Decoder, options: Options) -> Backend:
         )
     from rollout.kernels.flashinfer import with_flashinfer
 
-    return with_flashinfer(backend, options.dtype, {each.attention.window for each in model.blocks})
+    return with_flashinfer(backend, options.dtype, {each.window for each in model.attention_layers})
 
 
 def for_graphs(backend: Backend) -> Backend:
@@ -40,6 +40,12 @@ def check_for_gpu(model: Decoder, device: torch.device, *, fp8: bool) -> None:
             "multiple of 16"
         )
     widths = [("hidden_size", model.head.shape[1]), ("head_dim", model.heads.dim)]
-    for name, width in (*widths, *(("intermediate_size", each.mlp.inner) for each in model.blocks)):
+    for name, width in (*widths, *(("intermediate_size", each) for each in model.mlp_widths)):
         if width % 8:
             raise ModelError(f"on a GPU {name} must be a multiple of 8, not {width}")
+    for heads in {each.heads for each in model.recurrent_layers}:
+        for name, dim in (("key", heads.key_dim), ("value", heads.value_dim)):
+            if dim not in (32, 64, 128):
+                raise ModelError(
+                    f"on a GPU linear_{name}_head_dim must be 32, 64 or 128, not {dim}"
+                )

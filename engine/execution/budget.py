@@ -1,4 +1,4 @@
-"""Divides the memory budget between the weights, a step's working space and the KV pool."""
+"""Divides the memory budget between the weights, a step's working space and the caches."""
 
 from bisect import bisect
 from collections.abc import Sequence
@@ -17,6 +17,7 @@ from rollout.kernels.backend import Backend
 from rollout.kernels.layout import PAGE
 
 _CPU_POOL_BYTES = 4 << 30
+_LEAST_SNAPSHOTS = 16
 _GPU_OVERHEAD_BYTES = 384 << 20  # Compiled kernels, CUDA graphs and the allocator's rounding.
 
 Models = Sequence[tuple[Decoder, Backend]]
@@ -40,6 +41,9 @@ def choose_limits(models: Models, weight_bytes: int, options: Options) -> Limits
 
     groups = _cache_groups(models, length, options)
     limits = replace(limits, groups=groups, repeats_steps=options.attention != "flashinfer")
+    if models[0][0].recurrent_layers:
+        slots = _state_slots(models, weight_bytes, limits, options)
+        limits = replace(limits, rows=min(rows, slots - slots // 5), state_slots=slots)
     if options.kv_tokens is not None:
         tiles = -(-options.kv_tokens // PAGE)
     else:
@@ -60,13 +64,26 @@ def choose_limits(models: Models, weight_bytes: int, options: Options) -> Limits
     return replace(limits, length=longest, pages=pages)
 
 
+def _state_slots(models: Models, weight_bytes: int, limits: Limits, options: Options) -> int:
+    """One for each row and a quarter more for snapshots, in at most half of what is left for pages.
+    They take less if `max_model_len` needs it."""
+    rows = min(limits.rows, -(-(options.kv_tokens or limits.rows * PAGE) // PAGE))
+    wanted = rows + max(rows // 4, _LEAST_SNAPSHOTS)
+    if options.kv_tokens is not None:
+        return wanted
+    pages = _pages_that_fit(models, weight_bytes, limits, options)
+    spare = min(pages // 2, pages - 1 - -(-(options.max_model_len or 0) // PAGE))
+    slot_bytes = Scratch.carve(Carver(), *models[0], limits, fp8=options.fp8).states.slots.nbytes
+    return min(wanted, max(spare * _page_bytes(models, limits, options) // slot_bytes, 1))
+
+
 def _cache_groups(models: Models, length: int, options: Options) -> CacheGroups:
     """A draft model catches up from a sequence's start, on the policy's page numbers, and
     FlashInfer takes whole block tables. With either, no page is freed early."""
     if len(models) > 1 or options.attention == "flashinfer":
         return CacheGroups()
     ((model, _),) = models
-    specs = [block.attention.cache for block in model.blocks]
+    specs = [layer.cache for layer in model.attention_layers]
     # Each token's experts are kept by its slot in the first group, which must then keep them all.
     whole = max(spec.window or length for spec in specs) if model.moe_layers else length
     return CacheGroups.of(
@@ -118,6 +135,8 @@ def _pages_that_fit(models: Models, weight_bytes: int, limits: Limits, options: 
 def _forward_bytes(model: Decoder, limits: Limits, device: torch.device) -> int:
     hidden, column = model.head.shape[1], limits.step_tokens * model.head.dtype.itemsize
     widths = 2 * (model.heads.query + 2 * model.heads.kv) * model.heads.dim
+    for each in model.recurrent_layers[:1]:  # The projection, and it again in float32.
+        widths = max(2 * widths, 4 * sum(each.heads.columns))
     widths += max(each.mlps_per_token * (2 * each.mlp.inner + hidden) for each in model.blocks)
     widths += 6 * sum(each.top_k for each in model.moe_layers)  # The experts chosen, and stacked.
     # A grammar's mask takes copies of its rows' logits, outside the sampler's own buffers.

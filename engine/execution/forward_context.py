@@ -5,10 +5,12 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from rollout.engine.models.layers import Attention, Linear, MoE, RMSNorm
+from rollout.engine.models.layers import Attention, GatedDeltaNet, Linear, MoE, RMSNorm
 from rollout.engine.models.layers.rope import RoPE
 from rollout.kernels.backend import Backend
 from rollout.kernels.layout import Adapt, Attend, Gather, LayerCache, LowRank
+from rollout.kernels.recurrent import DeltaWeights, LayerState, Recur
+from rollout.weights.spec import WeightSpec
 from rollout.weights.store import WeightStore
 
 
@@ -16,11 +18,13 @@ from rollout.weights.store import WeightStore
 class PagedContext:
     backend: Backend
     store: WeightStore
-    caches: Sequence[tuple[int, LayerCache]]  # By layer, each with its cache group.
+    caches: Mapping[int, tuple[int, LayerCache]]  # By layer, each with its cache group.
+    states: Mapping[int, LayerState]
     positions: Tensor
     slot_mappings: Sequence[Tensor]  # By cache group.
     rope_tables: Mapping[RoPE, Tensor]
     attention: Attend
+    recurrence: Recur | None
     adapters: tuple[Adapt, Mapping[str, LowRank]] | None
     gather: Gather | None
     experts: list[Tensor] = field(default_factory=list)  # Those that each MoE layer has chosen.
@@ -36,9 +40,14 @@ class PagedContext:
     def all_gather(self, x: Tensor) -> Tensor:
         return self.gather(x) if self.gather else x
 
-    def moe(self, x: Tensor, layer: MoE) -> Tensor:
-        router, gate_up, down = (self.store[s] for s in (layer.router, layer.gate_up, layer.down))
-        logits = self.backend.logits(x, router)
+    def sigmoid_gate(self, x: Tensor, gates: Tensor, added: Tensor | None = None) -> Tensor:
+        return self.backend.sigmoid_gate(x, gates, added)
+
+    def logits(self, x: Tensor, spec: WeightSpec) -> Tensor:
+        return self.backend.logits(x, self.store[spec])
+
+    def moe(self, x: Tensor, logits: Tensor, layer: MoE) -> Tensor:
+        gate_up, down = self.store[layer.gate_up], self.store[layer.down]
         experts, routing_weights = self.backend.route(logits, layer.top_k, layer.normalise, None)
         self.experts.append(experts)
         return self.backend.moe(x, experts, routing_weights, gate_up, down, self.gather)
@@ -57,6 +66,14 @@ class PagedContext:
         out = queries.new_empty(queries.shape)
         self.attention(queries, cache, layer.window, out, group)
         return out
+
+    def recur(self, projected: Tensor, layer: GatedDeltaNet) -> Tensor:
+        assert self.recurrence is not None
+        weights, state = (
+            DeltaWeights(*(self.store[s] for s in layer.weights)),
+            self.states[layer.index],
+        )
+        return self.recurrence(projected, layer.heads, weights, layer.norm.eps, state)
 
     def _adapted(self, x: Tensor, layer: Linear, gelu: bool | None) -> Tensor:
         base = self.backend.linear(x, *self._weight_and_bias(layer))

@@ -23,12 +23,16 @@ def slot_mapping(block_tables: NDArray[np.int32], entries: Any, positions: Any) 
 class Inputs:
     spans: Spans
     columns: NDArray[np.int32]  # As in `Backend.next_inputs`.
+    states: NDArray[np.int64]  # [(state slot, lag, depth), entries], as `run_table` takes them.
     has_lora: bool = False
 
     @classmethod
     def of(cls, plan: Plan) -> "Inputs":
         spans = Spans(plan.starts, plan.counts, plan.block_tables, plan.horizon)
-        return cls._lay_out(spans, plan.token_ids, plan.rows, plan.lora_slots)
+        inputs = cls._lay_out(spans, plan.token_ids, plan.rows, plan.lora_slots)
+        if plan.states is not None:
+            inputs.states[:2], inputs.states[2] = plan.states, plan.depths
+        return inputs
 
     @classmethod
     def idle(cls, groups: int, counts: list[int], start: int = 0) -> "Inputs":
@@ -46,7 +50,8 @@ class Inputs:
         next_tiles = np.minimum(positions // PAGE + 1, spans.block_tables.shape[2] - 1)
         next_pages = spans.block_tables[:, entry, next_tiles]
         columns = token_ids, rows[entry], positions, lora_slots[entry], slots, next_pages
-        return cls(spans, np.vstack(columns, dtype=np.int32), bool(lora_slots.max() > NO_LORA))
+        states, has_lora = np.zeros((3, len(rows)), np.int64), bool(lora_slots.max() > NO_LORA)
+        return cls(spans, np.vstack(columns, dtype=np.int32), states, has_lora)
 
     @property
     def tokens(self) -> int:
@@ -75,4 +80,4 @@ class Inputs:
         )
         columns = extended(self.columns, 1, 0)
         columns[LORA_COLUMN, self.tokens :] = NO_LORA
-        return replace(self, spans=spans, columns=columns)
+        return replace(self, spans=spans, columns=columns, states=extended(self.states, 1, 0))

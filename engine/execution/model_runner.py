@@ -19,11 +19,12 @@ from rollout.engine.execution.scratch import Scratch
 from rollout.engine.execution.step_output import StepOutput
 from rollout.engine.models.layers import Decoder
 from rollout.engine.parallel.group import TPGroup
-from rollout.engine.scheduling.plan import Plan, ScoredRun
+from rollout.engine.scheduling.plan import Copies, Plan, ScoredRun
 from rollout.engine.scheduling.scheduler import Limits
 from rollout.kernels.backend import Backend
 from rollout.kernels.cuda.copies import upload, upload_into
 from rollout.kernels.layout import unroll
+from rollout.kernels.recurrent import Runs, run_table
 from rollout.sampling.inputs import LogitsRows
 from rollout.sampling.logprobs import Report, head_logits, logit_scale, report
 from rollout.sampling.params import SamplingParams, ScoringParams
@@ -62,6 +63,8 @@ class ModelRunner:
         self._vocab_limit, self._stream, self._device = vocab_limit, stream, store.device
         self.store, self.adapters, self.tp_group = store, adapters, tp_group
         self._caches = scratch.layer_caches()
+        layers = (each.index for each in model.recurrent_layers)
+        self._states = dict(zip(layers, scratch.states.layers, strict=True))
         self._tables = dict(zip(model.ropes, scratch.rope_tables, strict=True))
         self._host_tables = model.rope_tables(limits.length)
         self._graphs = CudaGraphs([])
@@ -73,13 +76,16 @@ class ModelRunner:
             return self.run_again()
         if arrivals := plan.new_samples():
             self.sampler.admit(arrivals)
-        return self.run(Inputs.of(plan), plan.copies)
+        return self.run(Inputs.of(plan), plan.copies, plan.state_copies)
 
-    def run(self, inputs: Inputs, copies: tuple[tuple[int, int], ...]) -> Tensor:
+    def run(self, inputs: Inputs, copies: Copies, state_copies: Copies) -> Tensor:
         """This and `run_again` are the parts of a step that every tensor-parallel rank takes."""
-        with self.tp_group.collective_rpc_async("run", inputs=inputs, copies=copies):
+        with self.tp_group.collective_rpc_async(
+            "run", inputs=inputs, copies=copies, state_copies=state_copies
+        ):
             if copies:
                 self._scratch.copy_pages(copies)
+            self._scratch.states.copy(state_copies)
             if inputs.is_decode:
                 inputs = inputs.padded(self._graphs.padded_size(inputs.tokens))
             self._staged_model = self._stage(self._backend, inputs)
@@ -133,14 +139,14 @@ class ModelRunner:
     def _compile(self, decodes: list[Inputs]) -> None:
         """Goes through warm-up batches without launching, so that their kernels compile at once."""
         backend, limits = self._backend, self._limits
-        prefills = [min(2**power, limits.step_tokens, limits.length) for power in range(9, 14)]
+        sizes = {min(2**power, limits.step_tokens, limits.length) for power in range(9, 14)}
+        prefills = [[size] for size in sizes]
+        if self._states:  # The recurrence is divided by how many runs there are.
+            prefills += [[2] * runs for runs in (2, 4, 16) if 2 * runs <= limits.step_tokens]
         with backend.compile_only():
             for draw in self.sampler.warmups(1):
                 draw.launch()
-            for inputs in (
-                *decodes,
-                *(Inputs.idle(len(limits.groups), [each]) for each in {*prefills}),
-            ):
+            for inputs in (*decodes, *(Inputs.idle(len(limits.groups), n) for n in prefills)):
                 self._stage(backend, inputs).launch()
 
     def _stage(self, backend: Backend, inputs: Inputs) -> _StagedModel:
@@ -151,18 +157,24 @@ class ModelRunner:
         attend = backend.plan_attention(
             inputs.spans, self.model.heads, scratch.attention_workspace, self._limits.length
         )
+        runs, counts = None, inputs.spans.counts
+        if self._states:
+            table = upload_into(scratch.run_table, run_table(counts, *inputs.states))
+            runs = Runs.of(table, len(counts), inputs.spans.leading_singles)
 
         def launch() -> Tensor:
             current = backend.next_inputs(columns, scratch.sampler.state)
             tp_group.broadcast(current[:2])  # Only rank 0 draws.
             tokens, is_live, positions, *slots = current
-            adapters = None
+            adapters = recurrence = None
+            if runs is not None:
+                recurrence = backend.plan_recurrence(runs, positions, is_live, scratch.states.bases)
             if inputs.has_lora and (pool := self.adapters):
                 slot_of = columns[LORA_COLUMN] % (pool.slots + 1)  # To kernels, `slots` means none.
                 adapters = backend.plan_adapters(slot_of, pool.slots), pool.by_linear
             step = PagedContext(
-                backend, self.store, self._caches, positions, slots, self._tables,
-                attend.at(positions, is_live), adapters, gather,
+                backend, self.store, self._caches, self._states, positions, slots, self._tables,
+                attend.at(positions, is_live), recurrence, adapters, gather,
             )  # fmt: skip
             hidden = self.model(self.store[self.model.embedding].index_select(0, tokens), step)
             if step.experts:

@@ -7,13 +7,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rollout.engine.cache.states import LAG
 from rollout.engine.execution.inputs import SHARED_COLUMNS
 from rollout.engine.execution.regions import Carver
+from rollout.engine.execution.state_pool import StatePool
 from rollout.engine.models.layers import Decoder
+from rollout.engine.scheduling.drafts import DEPTH
 from rollout.engine.scheduling.scheduler import Limits
 from rollout.kernels.backend import Backend
 from rollout.kernels.cuda.copies import upload
 from rollout.kernels.layout import PAGE, LayerCache
+from rollout.kernels.recurrent import FOLD, RUN_WORDS, TOKEN_WORDS
 from rollout.sampling.buffers import Buffers
 
 PAGES_COPIED_AT_ONCE = 16
@@ -28,14 +32,18 @@ class Scratch:
     sampler: Buffers
     step_inputs: Tensor
     attention_workspace: Tensor
-    places: list[tuple[int, int]]  # Each layer's cache group, and its index in `kv`.
+    states: StatePool
+    run_table: Tensor
+    places: dict[
+        int, tuple[int, int]
+    ]  # By attention layer: its cache group, and its index in `kv`.
 
     @classmethod
     def carve(
         cls, carver: Carver, model: Decoder, backend: Backend, limits: Limits, *, fp8: bool
     ) -> "Scratch":
         heads, moe_layers = model.heads, model.moe_layers
-        groups, places = len(limits.groups), limits.groups.places(len(model.blocks))
+        groups, places = len(limits.groups), limits.groups.places(len(model.attention_layers))
         layers = 1 + max(index for _, index in places)
         kv_shape = (layers, 2, limits.pages + 1, heads.kv, PAGE, heads.dim)
         scales_shape = (layers * fp8, limits.pages + 1, heads.kv, 2, PAGE)
@@ -45,28 +53,37 @@ class Scratch:
         workspace = backend.workspace_words(
             heads, limits.entries, limits.length, groups, limits.pages
         )
+        recurrent = [each.heads for each in model.recurrent_layers]
+        ring, run_words = FOLD + LAG + DEPTH * limits.speculates, RUN_WORDS + TOKEN_WORDS
+        rope_shape = len(model.ropes), limits.length, 2 * len(model.ropes[0].frequencies)
         return cls(
             kv=carver.take(kv_shape, backend.kv_dtype(model.head.dtype, fp8=fp8)),
             kv_scales=carver.take(scales_shape, model.head.dtype),
             routes=carver.take(routes_shape, torch.int16 if needs_int16 else torch.uint8),
-            rope_tables=carver.take((len(model.ropes), limits.length, heads.dim), torch.float32),
+            rope_tables=carver.take(rope_shape, torch.float32),
             sampler=Buffers.carve(carver.take, limits.table_rows, limits.entries, model.vocab_size),
             step_inputs=carver.take(
                 ((SHARED_COLUMNS + 2 * groups) * limits.step_tokens,), torch.int32
             ),
             attention_workspace=carver.take((workspace,), torch.int32),
-            places=places,
+            states=StatePool.carve(
+                carver.take, recurrent, limits.state_slots * bool(recurrent), ring, model.head.dtype
+            ),
+            run_table=carver.take((run_words * limits.step_tokens * bool(recurrent),), torch.int32),
+            places={
+                each.index: at for each, at in zip(model.attention_layers, places, strict=True)
+            },
         )
 
     @property
     def pool_bytes(self) -> int:
         return self.kv.nbytes + self.kv_scales.nbytes + self.routes.nbytes
 
-    def layer_caches(self) -> list[tuple[int, LayerCache]]:
-        """Each layer's cache group, and the tensors that its pages are in."""
+    def layer_caches(self) -> dict[int, tuple[int, LayerCache]]:
+        """Each attention layer's cache group, and the tensors that its pages are in."""
         pools = zip_longest(self.kv, self.kv_scales)
         caches = [LayerCache(keys, values, scales) for (keys, values), scales in pools]
-        return [(group, caches[index]) for group, index in self.places]
+        return {layer: (group, caches[index]) for layer, (group, index) in self.places.items()}
 
     def copy_pages(self, copies: tuple[tuple[int, int], ...]) -> None:
         """Copies (from, to) in order, a few at a time to bound the temporary."""

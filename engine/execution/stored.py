@@ -10,6 +10,7 @@ from torch import Tensor
 from rollout.engine.execution.regions import Carver, HostRegion
 from rollout.engine.models.layers import Decoder
 from rollout.engine.models.registry import build_model
+from rollout.errors import ModelError
 from rollout.weights.sources import Entries, random_entries
 from rollout.weights.spec import WeightSpec
 from rollout.weights.store import WeightStore
@@ -31,6 +32,8 @@ class StoredModel:
     def load(cls, config: Any, entries: Entries | None, dtype: torch.dtype) -> "StoredModel":
         """Without `entries` the weights are random."""
         model = build_model(config, dtype)
+        if model.recurrent_layers:
+            raise ModelError("a draft model cannot have recurrent layers")
         region, store = host_store(model.specs)
         entries = random_entries(store, seed=1) if entries is None else entries
         update = Update(store, UpdateOptions())

@@ -61,7 +61,7 @@ class Worker:
         except (torch.OutOfMemoryError, OSError) as error:
             raise ModelError(
                 f"{options.device} has no room for {weights.size / 2**30:.2f} GiB of weights and "
-                f"{kv_bytes / 2**30:.2f} GiB of KV pool; lower memory or kv_tokens"
+                f"{kv_bytes / 2**30:.2f} GiB of KV pool; lower memory, kv_tokens or max_running"
             ) from error
 
         self._runners: list[ModelRunner] = []

@@ -1,5 +1,6 @@
 """Finds the family that a transformers config belongs to."""
 
+import copy
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any
@@ -16,6 +17,7 @@ from rollout.engine.models.families import (
     phi3,
     qwen2,
     qwen3,
+    qwen3_5,
     qwen3_moe,
 )
 from rollout.engine.models.layers import Decoder
@@ -33,27 +35,45 @@ FAMILIES: Mapping[str, Callable[[Scope], Decoder]] = MappingProxyType(
         "phi3": phi3.build,
         "qwen2": qwen2.build,
         "qwen3": qwen3.build,
+        "qwen3_5_moe_text": qwen3_5.build,
+        "qwen3_5_text": qwen3_5.build,
         "qwen3_moe": qwen3_moe.build,
+        "qwen3_next": qwen3_5.build,
     }
 )
+MULTIMODAL = ("gemma3", "llava", "mistral3", "qwen3_5", "qwen3_5_moe")
+"""Given only text, these compute what the model of their `text_config` does."""
 
 # Settings that change the mathematics of any family, and that none implements.
 _MUST_BE_UNSET = ("quantization_config", "per_layer_config", "rope_interleaved")
 _SIZES = (
-    "hidden_size", "intermediate_size", "max_position_embeddings", "num_attention_heads",
-    "num_hidden_layers", "num_key_value_heads", "vocab_size",
+    "hidden_size", "max_position_embeddings", "num_attention_heads", "num_hidden_layers",
+    "num_key_value_heads", "vocab_size",
 )  # fmt: skip
 
 
 def check_model_type(model_type: object) -> None:
-    if not isinstance(model_type, str) or model_type not in FAMILIES:
-        raise ModelError(f"model_type={model_type!r} is not supported; {', '.join(FAMILIES)} are")
+    if model_type not in (known := sorted((*FAMILIES, *MULTIMODAL))):
+        raise ModelError(f"model_type={model_type!r} is not supported; {', '.join(known)} are")
+
+
+def text_config(config: Any) -> Any:
+    """Of a multimodal model, a copy with what the outer config decides. Any other is its own."""
+    if config.model_type not in MULTIMODAL:
+        return config
+    if config.architectures and not any("Generation" in name for name in config.architectures):
+        raise ModelError(f"architectures={config.architectures} has no causal language model")
+    require_unset(config, "quantization_config")
+    text = copy.deepcopy(config.text_config)
+    text.architectures, text.name_or_path = None, config.name_or_path
+    text.tie_word_embeddings = getattr(config, "tie_word_embeddings", False)
+    return text
 
 
 def build_model(config: Any, dtype: torch.dtype = torch.float32, tp_size: int = 1) -> Decoder:
     """Checks the config, and returns the layers and their weights' specs. It allocates nothing."""
     try:
-        _check_config(config)
+        _check_config(config := text_config(config))
         with torch.device("cpu"):  # For RoPE's frequencies, whatever the caller's default is.
             return FAMILIES[config.model_type](Scope(config, dtype, tp_size))
     except ModelError:

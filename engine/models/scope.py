@@ -30,6 +30,7 @@ class Scope:
         fuses: Mapping[str, Sequence[range]] = {},
         shard: Sequence[Section] = (),
         tied_to: str | None = None,
+        stored: tuple[int, ...] | None = None,  # The parameter's shape, if that differs.
     ) -> WeightSpec:
         """By default it is the parameter of this name, and every rank holds all of it.
 
@@ -40,7 +41,7 @@ class Scope:
             raise ValueError(f"{name} would have the shape {list(shape)}")
         for part, rows in fuses.items():
             parts[self.prefix + part] = Part((sum(map(len, rows)), *shape[1:]), rows)
-        parts = parts or {name: Part(shape, [range(row_count(shape))])}
+        parts = parts or {name: Part(stored or shape, [range(row_count(shape))])}
         height = shape[1] if len(shape) == 3 else shape[0]
         shard = shard or [Section(height, unit=height)]
         self.declared.append(WeightSpec(name, shape, self.dtype, parts, shard, tied_to))

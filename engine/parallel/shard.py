@@ -22,7 +22,7 @@ def build_shard(config: Any, dtype: torch.dtype, size: int) -> Decoder:
     if (kv := config.num_key_value_heads) % size and size % kv:
         problems.append(f"the {kv} KV heads")
     widths = {("hidden_size", config.hidden_size)}
-    widths |= {("intermediate_size", each.mlp.inner) for each in model.blocks}
+    widths |= {("intermediate_size", each) for each in model.mlp_widths}
     problems += [f"{name}={n} in multiples of 8" for name, n in sorted(widths) if n % (8 * size)]
     if problems and size > 1:
         raise ModelError(f"tensor_parallel={size} cannot share out {' or '.join(problems)}")
@@ -32,8 +32,9 @@ def build_shard(config: Any, dtype: torch.dtype, size: int) -> Decoder:
 def check_cpu_products(model: Decoder, rank: int, size: int) -> None:
     """A BLAS library picks its kernel by shape, so a shard could be summed in another order."""
     multiply, generator = backend_for(torch.device("cpu")).logits, torch.Generator()
-    sharded = (each for each in model.specs if each.rank_shape(size) != each.shape)
-    for spec in {each.shape: each for each in sharded if len(each.shape) > 1}.values():
+    experts = (spec for each in model.moe_layers for spec in (each.gate_up, each.down))
+    sharded = *(each.weight for each in model.linears), *experts
+    for spec in {each.shape: each for each in sharded}.values():
         (height, depth), rows = spec.shape[-2:], spec.rank_rows(rank, size)
         both = torch.randn(1 + height, depth, generator=generator, dtype=torch.float32)
         x, weight = both[:1], both[1:]

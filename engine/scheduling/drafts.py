@@ -11,6 +11,9 @@ from numpy.typing import NDArray
 
 from rollout.engine.scheduling.plan import Plan
 
+DEPTH = 15
+"""The most tokens drafted for a row in one step. With the row's own they fill a matmul tile."""
+
 
 def with_drafts(plan: Plan, counts: NDArray[np.int64], token_ids: NDArray[np.int32]) -> Plan:
     """Follows each entry of a decode step with the next `counts` of its row's `token_ids`."""
@@ -26,6 +29,7 @@ def with_drafts(plan: Plan, counts: NDArray[np.int64], token_ids: NDArray[np.int
         depths=depths,
         lora_slots=plan.lora_slots[entry],
         block_tables=plan.block_tables[:, entry],
+        states=None if plan.states is None else plan.states[:, entry],
         token_ids=token_ids[rows, starts],
         drawing=np.arange(len(entry)),
         expert_counts=plan.expert_counts[entry],

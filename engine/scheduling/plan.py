@@ -13,6 +13,9 @@ NO_LORA = -1
 Arrival = tuple[int, Sequence, NDArray[np.int32]]
 """A row, the sequence that has just been admitted to it, and that sequence's tokens so far."""
 
+Copies = tuple[tuple[int, int], ...]
+"""To make before a step, in order: (from, to)."""
+
 
 @dataclass(frozen=True)
 class ScoredRun:
@@ -43,7 +46,9 @@ class Plan:
     expert_counts: NDArray[np.int64] = field(default_factory=lambda: np.empty(0, np.int64))
     scoring: tuple[ScoredRun, ...] = ()
     admitted: tuple[Arrival, ...] = ()
-    copies: tuple[tuple[int, int], ...] = ()  # Pages to copy first, in order: (from, to).
+    copies: Copies = ()  # Of pages.
+    states: NDArray[np.int64] | None = None  # With recurrent layers: [(slot, lag), entries].
+    state_copies: Copies = ()
     steps: int = 1
     horizon: int = 1  # The block tables cover so many steps, of this turn and those that resume it.
     resumes: bool = False  # Whether it goes on from the turn before, which the device still holds.

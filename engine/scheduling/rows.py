@@ -1,8 +1,11 @@
 """The running sequences, one per row of a few arrays, so that a step costs array work."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
+from rollout.engine.cache.states import LAG
 from rollout.engine.scheduling.plan import NO_LORA
 from rollout.engine.sequence import Sequence
 from rollout.kernels.batch import LISTED_STOP_IDS
@@ -78,6 +81,17 @@ class Rows:
         self.flush(row)
         self.sequences.pop(row).row, self.epoch[row] = None, 0
         self._free.append(row)
+
+    def lags(self, rows: Any) -> Any:
+        """How many tokens late their recurrent states are folded."""
+        return LAG * self.checks_every_token[rows]
+
+    def can_go_on_from(self, row: int, length: int) -> bool:
+        """Whether the steps planned so far leave every later token out of the row's folded state.
+        The device takes none after a stop id that it checks."""
+        ending = self.sequences[row].ending
+        has_stopped = ending is not None and ending.stop in self.stop_ids[:, row].tolist()
+        return bool(has_stopped or self.computed[row] - 1 - self.lags(row) <= length)
 
     def unfinished(self) -> NDArray[np.int64]:
         """The rows with a token left to compute, oldest first. A last token needs no KV."""

@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 
 from rollout.engine.cache.manager import CacheManager
 from rollout.engine.cache.spec import CacheGroups
+from rollout.engine.cache.states import STEPS_WITH_A_LAG
 from rollout.engine.scheduling import drafts
-from rollout.engine.scheduling.plan import Arrival, Plan, ScoredRun
+from rollout.engine.scheduling.plan import Arrival, Copies, Plan, ScoredRun
 from rollout.engine.scheduling.rows import Rows
 from rollout.engine.sequence import NO_TOKEN_LEFT, Ending, Output, Sequence
 from rollout.kernels.batch import LAST_DRAWN
@@ -35,6 +36,7 @@ class Limits:
     speculates: bool = False
     groups: CacheGroups = field(default_factory=CacheGroups)
     repeats_steps: bool = True  # Whether attention can run several steps from one plan.
+    state_slots: int = 0  # With recurrent layers, at least `rows`. Those have no sliding window.
 
     @property
     def table_rows(self) -> int:
@@ -74,7 +76,12 @@ class Scheduler:
     def __init__(self, limits: Limits, counters: dict[str, int] | None = None) -> None:
         self.limits, self.counters = limits, counters or dict.fromkeys(_COUNTERS, 0)
         self._cache = CacheManager(
-            limits.groups, limits.table_rows, limits.length, limits.pages, limits.page_size
+            limits.groups,
+            limits.table_rows,
+            limits.length,
+            limits.pages,
+            limits.page_size,
+            limits.state_slots,
         )
         self._rows = Rows(limits.table_rows, limits.length)
         self._waiting: OrderedDict[Sequence, None] = OrderedDict()
@@ -154,7 +161,7 @@ class Scheduler:
             self._advance(plan, 1)
             return plan
         self._resumable = None
-        self._cache.prefixes.begin_step()
+        self._cache.begin_step()
         preemptions = self.counters["preemptions"]
         self._grow()
         rows = self._rows
@@ -162,7 +169,8 @@ class Scheduler:
         decoding = rows.decoding[active]
         forming: _Forming = _Forming(self.limits.step_tokens - int(decoding.sum()))
         for row in active[~decoding].tolist():
-            self._prefill(row, forming)
+            if forming.budget:
+                self._prefill(row, forming)
         if may_admit := self.counters["preemptions"] == preemptions:
             self._admit(forming)
         self._is_steady = may_admit and not forming.rows
@@ -181,8 +189,10 @@ class Scheduler:
             reach = self._cache.grow_all(plan.rows, plan.starts + wanted) - plan.starts
             horizon, tables = int(min(wanted, reach.min())), self._cache.block_tables(plan.rows)
             plan = replace(plan, horizon=horizon, block_tables=tables)
-            self._resumable, self._steps_left = plan, horizon - 1
+            self._resumable, self._steps_left = replace(plan, state_copies=()), horizon - 1
         steps = min(steps, 1 + self._steps_left, self.limits.turn_draws // len(plan.rows))
+        if plan.states is not None and plan.states[1].any():
+            steps = min(steps, STEPS_WITH_A_LAG)
         self._advance(plan, steps - 1)
         return replace(plan, steps=steps)
 
@@ -311,7 +321,7 @@ class Scheduler:
             tokens, prompt_length = sequence.token_ids(), len(sequence.prompt)
             keys = prefixes.keys(tokens, sequence.cache_salt) if self.limits.prefix_cache else []
             most = (len(tokens) if sequence.completion is None else prompt_length) - 1
-            if (match := prefixes.match(keys, len(tokens), most)) is None:
+            if (match := cache.match(keys, tokens, sequence.cache_salt, most)) is None:
                 deferred += 1
                 continue
             headroom = len(rows.sequences) // 4  # So that it is not preempted at once.
@@ -334,13 +344,14 @@ class Scheduler:
         """Chunked prefill: plans as many known tokens as fit, and publishes the pages they fill."""
         rows, cache = self._rows, self._cache
         start = int(rows.computed[row])
-        wanted = min(int(rows.goal()[row]), start + forming.budget)
+        wanted = cache.chunk_end(row, start, min(int(rows.goal()[row]), start + forming.budget))
         end = min(wanted, cache.grow(row, wanted))
         # If the pages have run out, no later sequence may start before this one.
         forming.budget = forming.budget - (end - start) if end == wanted else 0
         forming.rows.append(row)
         forming.counts.append(end - start)
-        cache.publish(row, start, end, is_last=end == rows.length[row])
+        tokens, salt = rows.token_ids[row, :end], rows.sequences[row].cache_salt
+        cache.publish(row, tokens, salt, start, is_last=end == rows.length[row])
 
     def _finish_plan(self, decoding: NDArray[np.int64], forming: _Forming) -> Plan | None:
         rows = self._rows
@@ -370,6 +381,10 @@ class Scheduler:
         rows.length[at[drawing]] += 1
         rows.decoding[at[drawing]] = True
         self.counters["steps"] += 1
+        states, state_copies = None, Copies()
+        if slots := self._cache.states:
+            states = np.stack((slots.of_row[at], rows.lags(at)))
+            state_copies = slots.take_copies()
         return Plan(
             rows=at,
             epochs=rows.epoch[at],
@@ -384,6 +399,8 @@ class Scheduler:
             scoring=tuple(scoring),
             admitted=tuple(forming.admitted),
             copies=tuple(forming.copies),
+            states=states,
+            state_copies=state_copies,
         )
 
     def _ending(self, row: int, token: int, length: int) -> Ending | None:
@@ -404,5 +421,6 @@ class Scheduler:
             self._resumable = None
         # If the last token is a stop id, the device has written its slot for another token.
         written = rows.token_ids[row, : min(rows.computed[row], rows.known[row] - 1)]
-        self._cache.free(row, written, rows.sequences[row].cache_salt)
+        has_state = bool(rows.draws[row]) and rows.can_go_on_from(row, len(written))
+        self._cache.free(row, written, rows.sequences[row].cache_salt, has_state=has_state)
         rows.vacate(row)

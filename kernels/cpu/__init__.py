@@ -18,6 +18,7 @@ from rollout.kernels.cpu import (
     matmul,
     moe,
     norm,
+    recurrent,
     rope,
     sample,
     top_k,
@@ -31,6 +32,7 @@ class CpuBackend:
     compile_only = nullcontext[None]
     gate = staticmethod(activation.gate)
     gate_gradient = staticmethod(activation.gate_gradient)
+    sigmoid_gate = staticmethod(activation.sigmoid_gate)
     add_rms_norm = staticmethod(norm.add_rms_norm)
     route = staticmethod(moe.route)
     moe = moe.moe  # This and the next are methods: they call the back end's GEMMs.
@@ -38,6 +40,7 @@ class CpuBackend:
     rotate_and_store = staticmethod(rope.rotate_and_store)
     workspace_words = staticmethod(attention.workspace_words)
     plan_attention = staticmethod(attention.plan_attention)
+    plan_recurrence = staticmethod(recurrent.plan_recurrence)
     cutoffs = staticmethod(filters.cutoffs)
     draw = staticmethod(sample.draw)
     process_logits = staticmethod(logits_processors.process_logits)

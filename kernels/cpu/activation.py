@@ -1,4 +1,4 @@
-"""SwiGLU, or with `gelu` GeGLU in its tanh form. Both gates are x * sigmoid(...)."""
+"""Gates: a plain sigmoid, and SwiGLU or with `gelu` GeGLU, which are x * sigmoid(...)."""
 
 import torch
 from torch import Tensor
@@ -13,6 +13,15 @@ def gated(gate: Tensor, up: Tensor, gelu: bool = False) -> Tensor:
     return gate / (-inner).exp_().add_(1) * up.float()
 
 
+def sigmoid(x: Tensor) -> Tensor:
+    return 1 / (-x.float()).exp_().add_(1)
+
+
+def sigmoid_gate(x: Tensor, gates: Tensor, added: Tensor | None = None) -> Tensor:
+    product = x.float() * sigmoid(gates)
+    return (product if added is None else product + added).to(x.dtype)
+
+
 def gate(both: Tensor, gelu: bool = False) -> Tensor:
     return gated(both[:, 0::2], both[:, 1::2], gelu).to(both.dtype)
 
@@ -23,7 +32,7 @@ def gate_gradient(both: Tensor, gradient: Tensor, gelu: bool = False) -> Tensor:
     if gelu:
         cubic = gates * gates * GELU_CUBIC
         inner, growth = gates * (cubic + GELU_LINEAR), gates * (3 * cubic + GELU_LINEAR)
-    sigmoid = inner.sigmoid()
-    scaled = gradient * sigmoid
-    pairs = (scaled * ups * (1 + growth * (1 - sigmoid)), scaled * gates)
+    share = inner.sigmoid()
+    scaled = gradient * share
+    pairs = (scaled * ups * (1 + growth * (1 - share)), scaled * gates)
     return torch.stack(pairs, 2).flatten(1).to(both.dtype)

@@ -24,8 +24,8 @@ def rotate_and_store(
         gains = torch.cat((query_gains, norm.key.expand(kv_heads, dim)))
         both = rms_norm(both, gains, norm.eps, norm.offset)
     cos, sin = cos_sin.index_select(0, positions)[:, None].chunk(2, -1)
-    low, high = both.chunk(2, -1)
-    both = torch.cat((low * cos - high * sin, high * cos + low * sin), -1).to(qkv.dtype)
+    low, high, rest = both.tensor_split((cos.shape[-1], 2 * cos.shape[-1]), -1)
+    both = torch.cat((low * cos - high * sin, high * cos + low * sin, rest), -1).to(qkv.dtype)
     keys = both[:, -kv_heads:]
     if cache.scales is not None:  # The pool stays float32, so the scales need not be kept.
         keys, values = through_fp8(keys), through_fp8(values)

@@ -9,12 +9,14 @@ from torch import Tensor
 
 from rollout.kernels.backend import Backend
 from rollout.kernels.layout import Attend, Gather, Heads, Spans
+from rollout.kernels.recurrent import Recur, Runs
 from rollout.kernels.triton import activation, batch, launch, lora, norm, rope
 from rollout.kernels.triton.attention import paged
 from rollout.kernels.triton.gemm.matmul import Matmul
 from rollout.kernels.triton.gemm.tiling import Card
 from rollout.kernels.triton.moe import routing
 from rollout.kernels.triton.moe.experts import fused_moe
+from rollout.kernels.triton.recurrent import delta_net
 from rollout.kernels.triton.sampling import (
     filters,
     logits_processors,
@@ -37,6 +39,7 @@ class TritonBackend:
     compile_only = staticmethod(launch.compile_only)
     gate = staticmethod(activation.gate)
     gate_gradient = staticmethod(activation.gate_gradient)
+    sigmoid_gate = staticmethod(activation.sigmoid_gate)
     add_rms_norm = staticmethod(norm.add_rms_norm)
     route = staticmethod(routing.route)
     plan_adapters = staticmethod(lora.plan_adapters)
@@ -57,6 +60,11 @@ class TritonBackend:
 
     def logits(self, x: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
         return self.products.logits(x, weight, out)
+
+    def plan_recurrence(
+        self, runs: Runs, positions: Tensor, is_live: Tensor, bases: Tensor | None
+    ) -> Recur:
+        return delta_net.plan_recurrence(runs, positions, is_live, bases, self.products.card)
 
     def moe(
         self,

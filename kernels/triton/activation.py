@@ -1,4 +1,4 @@
-"""SwiGLU and GeGLU: fused into the GEMM's epilogue, and as kernels of their own for training."""
+"""Gates. The engine fuses SwiGLU and GeGLU into the GEMM's epilogue, and the trainer does not."""
 
 import torch
 import triton
@@ -17,6 +17,26 @@ def gated(gate: tl.tensor, up: tl.tensor, GELU: tl.constexpr) -> tl.tensor:
     gate = gate.to(tl.float32)
     inner = gate * (gate * gate * _CUBIC + _LINEAR) if GELU else gate
     return gate / (tl.exp(-inner) + 1) * up.to(tl.float32)
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    return 1 / (tl.exp(-x) + 1)
+
+
+@triton.jit
+def _sigmoid_gate(
+    x: tl.tensor, gates: tl.tensor, added: tl.tensor, out: tl.tensor,
+    WIDTH: tl.constexpr, GATES_STRIDE: tl.constexpr, ONE_GATE: tl.constexpr,
+) -> None:  # fmt: skip
+    await_inputs()
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * _PAIRS + tl.arange(0, _PAIRS)
+    at, live, gates = row * WIDTH + column, column < WIDTH, gates + row * GATES_STRIDE
+    gate = tl.load(gates) if ONE_GATE else tl.load(gates + column, live, 0.0)
+    product = tl.load(x + at, live).to(tl.float32) * sigmoid(gate.to(tl.float32))
+    if added is not None:
+        product += tl.load(added + at, live).to(tl.float32)
+    tl.store(out + at, product, live)
 
 
 @triton.jit
@@ -46,10 +66,17 @@ def _gate_gradient(
     if GELU:
         cubic = gates * gates * _CUBIC
         inner, growth = gates * (cubic + _LINEAR), gates * (3 * cubic + _LINEAR)
-    sigmoid = 1 / (tl.exp(-inner) + 1)
-    scaled = tl.load(gradient + at, live).to(tl.float32) * sigmoid
-    result = tl.interleave(scaled * ups * (1 + growth * (1 - sigmoid)), scaled * gates)
+    share = sigmoid(inner)
+    scaled = tl.load(gradient + at, live).to(tl.float32) * share
+    result = tl.interleave(scaled * ups * (1 + growth * (1 - share)), scaled * gates)
     tl.store(out + both_at, result, both_live)
+
+
+def sigmoid_gate(x: Tensor, gates: Tensor, added: Tensor | None = None) -> Tensor:
+    (rows, width), out = x.shape, torch.empty_like(x)
+    grid, shape = (rows, triton.cdiv(width, _PAIRS.value)), (gates.stride(0), gates.shape[1] == 1)
+    launch(_sigmoid_gate, grid, x, gates, added, out, width, *shape, num_warps=4)
+    return out
 
 
 def gate(both: Tensor, gelu: bool = False) -> Tensor:

@@ -8,6 +8,7 @@ from rollout.kernels import layout
 from rollout.kernels.layout import HeadNorm, LayerCache
 from rollout.kernels.triton.launch import PAGE, await_inputs, launch
 from rollout.kernels.triton.norm import load_gain
+from rollout.kernels.triton.reductions import pairwise_sum
 
 _HEADROOM, _LEAST_EXPONENT = (
     tl.constexpr(layout.FP8_HEADROOM),
@@ -28,41 +29,35 @@ def _store_scales(magnitudes: tl.tensor, scales: tl.tensor, HEADS: tl.constexpr)
 
 
 @triton.jit
-def _row_sums(terms: tl.tensor) -> tl.tensor:
-    """Pair by pair. The order of a longer `tl.sum` would depend on how many heads a rank has."""
-    if terms.shape[1] <= 2:
-        sums = tl.sum(terms, 1)
-    else:
-        sums = _row_sums(tl.sum(terms.reshape(terms.shape[0], terms.shape[1] // 2, 2), 2))
-    return sums
-
-
-@triton.jit
 def _rotate(
     source: tl.tensor, target: tl.tensor, scales: tl.tensor,
     angles: tl.tensor, gain: tl.tensor, eps: tl.tensor,
     OFFSET: tl.constexpr, HEADS: tl.constexpr, TARGET_STRIDE: tl.constexpr, DIM: tl.constexpr,
+    ROTATED: tl.constexpr,
 ) -> None:  # fmt: skip
+    """The dimensions past the first `ROTATED` are paired too, and turn by an angle of 0."""
     HALF: tl.constexpr = DIM // 2
     head = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
     pair = tl.arange(0, triton.next_power_of_2(HALF))[None, :]
-    live = (head < HEADS) & (pair < HALF)
-    low = tl.load(source + head * DIM + pair, live, 0.0).to(tl.float32)
-    high = tl.load(source + head * DIM + HALF + pair, live, 0.0).to(tl.float32)
-    cos = tl.load(angles + pair, pair < HALF, 0.0)
-    sin = tl.load(angles + HALF + pair, pair < HALF, 0.0)
+    live, turns = (head < HEADS) & (pair < HALF), pair < ROTATED // 2
+    first, second = pair, HALF + pair
+    if ROTATED < DIM:
+        first = tl.where(turns, pair, ROTATED // 2 + pair)
+        second = tl.where(turns, ROTATED // 2 + pair, second)
+    low = tl.load(source + head * DIM + first, live, 0.0).to(tl.float32)
+    high = tl.load(source + head * DIM + second, live, 0.0).to(tl.float32)
+    cos = tl.load(angles + pair, turns, 1.0)
+    sin = tl.load(angles + ROTATED // 2 + pair, turns, 0.0)
     if gain is not None:
-        inverse = tl.rsqrt(_row_sums(low * low + high * high) / DIM + eps)[:, None]
-        low = low * inverse * load_gain(gain + pair, pair < HALF, OFFSET)
-        high = high * inverse * load_gain(gain + HALF + pair, pair < HALF, OFFSET)
-    if scales is None:
-        tl.store(target + head * TARGET_STRIDE + pair, low * cos - high * sin, live)
-        tl.store(target + head * TARGET_STRIDE + HALF + pair, high * cos + low * sin, live)
-    else:
-        low, high = low * cos - high * sin, high * cos + low * sin
+        inverse = tl.rsqrt(pairwise_sum(low * low + high * high) / DIM + eps)[:, None]
+        low = low * inverse * load_gain(gain + first, pair < HALF, OFFSET)
+        high = high * inverse * load_gain(gain + second, pair < HALF, OFFSET)
+    low, high = low * cos - high * sin, high * cos + low * sin
+    if scales is not None:
         factor = _store_scales(tl.maximum(tl.abs(low), tl.abs(high)), scales, HEADS)
-        tl.store(target + head * TARGET_STRIDE + pair, low * factor, live)
-        tl.store(target + head * TARGET_STRIDE + HALF + pair, high * factor, live)
+        low, high = low * factor, high * factor
+    tl.store(target + head * TARGET_STRIDE + first, low, live)
+    tl.store(target + head * TARGET_STRIDE + second, high, live)
 
 
 @triton.jit(do_not_specialize_on_alignment=["positions", "slot_mapping"])
@@ -71,14 +66,15 @@ def _rotate_and_store(
     queries: tl.tensor, keys: tl.tensor, values: tl.tensor, scales: tl.tensor,
     query_gain: tl.tensor, key_gain: tl.tensor, eps: tl.tensor,
     OFFSET: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr,
+    ROTATED: tl.constexpr, STRIDE: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs()
     token = tl.program_id(0).to(tl.int64)
-    source = qkv + token * ((HEADS + 2 * KV_HEADS) * DIM)
-    angles = cos_sin + tl.load(positions + token).to(tl.int64) * DIM
+    source = qkv + token * STRIDE
+    angles = cos_sin + tl.load(positions + token).to(tl.int64) * ROTATED
     if tl.program_id(1) == 0:
         target = queries + token * (HEADS * DIM)
-        _rotate(source, target, None, angles, query_gain, eps, OFFSET, HEADS, DIM, DIM)
+        _rotate(source, target, None, angles, query_gain, eps, OFFSET, HEADS, DIM, DIM, ROTATED)
     else:
         slot = tl.load(slot_mapping + token).to(tl.int64)
         at = (slot // PAGE * (KV_HEADS * PAGE) + slot % PAGE) * DIM
@@ -91,7 +87,19 @@ def _rotate_and_store(
             scales += slot // PAGE * (KV_HEADS * 2 * PAGE) + slot % PAGE
             value = tl.where(live, value.to(tl.float32), 0.0)
             value *= _store_scales(tl.abs(value), scales + PAGE, KV_HEADS)
-        _rotate(own, keys + at, scales, angles, key_gain, eps, OFFSET, KV_HEADS, PAGE * DIM, DIM)
+        _rotate(
+            own,
+            keys + at,
+            scales,
+            angles,
+            key_gain,
+            eps,
+            OFFSET,
+            KV_HEADS,
+            PAGE * DIM,
+            DIM,
+            ROTATED,
+        )
         tl.store(values + at + head * (PAGE * DIM) + column, value, live)
 
 
@@ -108,5 +116,6 @@ def rotate_and_store(
     queries = qkv.new_empty(tokens, heads, dim)
     gains = norm or (None, None, 0.0, 0.0)
     tensors = (qkv, cos_sin, positions, slot_mapping, queries, *cache)
-    launch(_rotate_and_store, (tokens, 2), *tensors, *gains, heads, kv_heads, dim, num_warps=4)
+    shape = heads, kv_heads, dim, cos_sin.shape[1], qkv.stride(0)
+    launch(_rotate_and_store, (tokens, 2), *tensors, *gains, *shape, num_warps=4)
     return queries

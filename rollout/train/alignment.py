@@ -34,7 +34,8 @@ def align(
     Its parameters and their names stay as they are, and other instances are not affected.
 
     Args:
-        model: A transformers causal language model, bare or inside DDP, FSDP2 or PEFT.
+        model: A transformers causal language model, bare or inside DDP, FSDP2 or PEFT. Of a
+            multimodal one, only the text model then runs.
         dtype: The engine's. "auto" is bfloat16 on a GPU and float32 on a CPU, as it is there.
         kv_dtype: The engine's too. Gradients pass straight through the rounding to FP8.
         vocab_limit: The engine's too. The logits of ids from this one up are -inf.
@@ -46,24 +47,26 @@ def align(
     root = causal_lm_in(model)
     decoder = build_model(root.config)
     check_adapters(model)
-    if not all(hasattr(root.model, name) for name in ("embed_tokens", "layers", "norm")):
-        raise ModelError(f"a {type(root.model).__name__} is not the decoder that its config names")
-    if len(root.model.layers) != len(decoder.blocks):
-        layers = len(root.model.layers)
+    text = root.model._modules.get("language_model", root.model)
+    if not all(hasattr(text, name) for name in ("embed_tokens", "layers", "norm")):
+        raise ModelError(f"a {type(text).__name__} is not the decoder that its config names")
+    if (layers := len(text.layers)) != len(decoder.blocks):
         raise ModelError(f"the model has {layers} layers, but its config {len(decoder.blocks)}")
 
     head, norm = ModuleWeights(decoder, "lm_head"), ModuleWeights(decoder, "model.norm")
     head.check(root.lm_head)
-    norm.check(root.model.norm)
+    norm.check(text.norm)
     changes: list[tuple[Any, Callable[..., Any], ModuleWeights, Block | None]] = [
         (root, forwards.causal_lm, head, None),
-        (root.model, forwards.decoder, norm, None),
+        (text, forwards.decoder, norm, None),
     ]
-    for index, module in enumerate(root.model.layers):
+    if text is not root.model:
+        changes.append((root.model, forwards.multimodal, norm, None))
+    for index, module in enumerate(text.layers):
         weights = ModuleWeights(decoder, f"model.layers.{index}")
         weights.check(module)
         changes.append((_unwrapped(module), forwards.block, weights, decoder.blocks[index]))
-    _warn_of_dropout(root)
+    _warn_of_dropout(text)
 
     arithmetic = Arithmetic(
         decoder, dtype, vocab_limit, fp8=is_fp8(kv_dtype), merges=lora == "merged"
@@ -102,9 +105,9 @@ def _unwrapped(layer: nn.Module) -> nn.Module:
     return layer
 
 
-def _warn_of_dropout(root: Any) -> None:
-    rates = [each.p for each in root.modules() if isinstance(each, nn.Dropout)]
-    rates += [getattr(root.config, n, 0) for n in ("attention_dropout", "router_jitter_noise")]
+def _warn_of_dropout(text: Any) -> None:
+    rates = [each.p for each in text.modules() if isinstance(each, nn.Dropout)]
+    rates += [getattr(text.config, n, 0) for n in ("attention_dropout", "router_jitter_noise")]
     if any(rates):
         message = "an aligned model applies no dropout or router jitter, as the sampler has none"
         warnings.warn(message, stacklevel=3)

@@ -17,7 +17,7 @@ _BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k", "seq_idx")
 # None of these changes what transformers' own decoders compute.
 _WITHOUT_EFFECT = {
     "is_causal", "max_length_q", "max_length_k", "num_items_in_batch", "shift_labels",
-    "token_type_ids",
+    "token_type_ids", "mm_token_type_ids",
 }  # fmt: skip
 
 

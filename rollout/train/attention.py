@@ -67,11 +67,7 @@ class PackedAttention:
             queries = F.rms_norm(queries, [heads.dim], norm.query + norm.offset, norm.eps)
             keys = F.rms_norm(keys, [heads.dim], norm.key + norm.offset, norm.eps)
         cos, sin = table[self._positions, None].to(qkv.dtype).chunk(2, -1)
-        cos, sin = torch.cat((cos, cos), -1), torch.cat((-sin, sin), -1)
-        queries, keys = (
-            torch.addcmul(each * cos, each.roll(heads.dim // 2, -1), sin)
-            for each in (queries, keys)
-        )
+        queries, keys = _rotated(queries, cos, sin), _rotated(keys, cos, sin)
         if self._fp8:
             keys, values = (
                 x + (through_fp8(x.detach()).to(x.dtype) - x.detach()) for x in (keys, values)
@@ -90,6 +86,15 @@ class PackedAttention:
             window_size_left=window and window - 1, window_size_right=window and 0,
         )[0]  # fmt: skip
         return out
+
+
+def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    half = cos.shape[-1]
+    turning = x[..., : 2 * half]
+    turned = torch.addcmul(
+        turning * torch.cat((cos, cos), -1), turning.roll(half, -1), torch.cat((-sin, sin), -1)
+    )
+    return turned if turned.shape == x.shape else torch.cat((turned, x[..., 2 * half :]), -1)
 
 
 def _one_sequence(queries: Tensor, keys: Tensor, values: Tensor, window: int | None) -> Tensor:

@@ -9,10 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rollout.engine.models.layers import Attention, Linear, MoE, RMSNorm
+from rollout.engine.models.layers import Attention, GatedDeltaNet, Linear, MoE, RMSNorm
 from rollout.kernels.backend import Backend
 from rollout.kernels.layout import LowRank
 from rollout.train.attention import PackedAttention
+from rollout.train.delta_net import PackedRecurrence
 from rollout.train.experts import moe_formula
 from rollout.train.fusion import Unfused, fuse
 from rollout.train.gradients import Exact, Fuse, Gate, Gemm
@@ -32,6 +33,7 @@ class TrainingContext:
     backend: Backend
     weights: Mapping[str, Unfused]  # Of the module that is running.
     attention: PackedAttention | None = None
+    recurrence: PackedRecurrence | None = None
     experts: Mapping[MoE, Tensor] | None = None  # Each [tokens, top_k], if routing is replayed.
 
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
@@ -49,8 +51,13 @@ class TrainingContext:
     def all_gather(self, x: Tensor) -> Tensor:
         return x
 
-    def moe(self, x: Tensor, layer: MoE) -> Tensor:
-        backend, logits = self.backend, self.logits(x, layer.router)
+    def sigmoid_gate(self, x: Tensor, gates: Tensor, added: Tensor | None = None) -> Tensor:
+        inputs = (x, gates) if added is None else (x, gates, added)
+        out: Tensor = Exact.apply(self.backend.sigmoid_gate, _gate_formula, *inputs)
+        return out
+
+    def moe(self, x: Tensor, logits: Tensor, layer: MoE) -> Tensor:
+        backend = self.backend
         given = None if self.experts is None else self.experts[layer]
         experts, weights = backend.route(logits.detach(), layer.top_k, layer.normalise, given)
 
@@ -90,6 +97,14 @@ class TrainingContext:
         out: Tensor = Exact.apply(kernel, formula, qkv, *gains)
         return out
 
+    def recur(self, projected: Tensor, layer: GatedDeltaNet) -> Tensor:
+        recurrence = self.recurrence
+        assert recurrence is not None
+        weights = [self._fused(spec, projected.dtype).view(spec.shape) for spec in layer.weights]
+        kernel, formula = partial(recurrence.kernel, layer), partial(recurrence.formula, layer)
+        out: Tensor = Exact.apply(kernel, formula, projected, *weights)
+        return out
+
     def _fused(self, spec: WeightSpec, dtype: torch.dtype) -> Tensor:
         whole: Tensor = Fuse.apply(spec, dtype, *self.weights[spec.name].parameters)
         return whole
@@ -97,6 +112,10 @@ class TrainingContext:
     def _adapted(self, out: Tensor, x: Tensor, lora_a: Tensor, lora_b: Tensor) -> Tensor:
         adapt = self.backend.plan_adapters(x.new_zeros(len(x), dtype=torch.int32), 1)
         return adapt(x, LowRank(lora_a[None], lora_b[None], [len(lora_a)]), out)
+
+
+def _gate_formula(x: Tensor, gates: Tensor, added: Tensor | float = 0.0) -> Tensor:
+    return x * gates.sigmoid().to(x.dtype) + added
 
 
 def _adapted_formula(out: Tensor, x: Tensor, lora_a: Tensor, lora_b: Tensor) -> Tensor:

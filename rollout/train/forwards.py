@@ -21,6 +21,7 @@ from rollout.errors import ModelError, RequestError
 from rollout.kernels.cuda.copies import upload
 from rollout.train.arguments import check_arguments, check_boundaries
 from rollout.train.arithmetic import Arithmetic
+from rollout.train.delta_net import PackedRecurrence
 from rollout.train.forward_context import TrainingContext, as_on_the_engine
 from rollout.train.fusion import ModuleWeights, Unfused, embedding_table
 from rollout.train.head import Scored, logprobs_and_entropy
@@ -69,9 +70,14 @@ def causal_lm(
     kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
     logits, loss = head(hidden[:, kept], None), None
     if labels is not None:
-        loss = self.loss_function(logits, labels, self.config.vocab_size, **for_loss)
+        loss = self.loss_function(logits, labels, logits.shape[-1], **for_loss)
     output = CausalLMOutputWithPast(loss=loss, logits=logits)
     return output.to_tuple() if as_tuple else output
+
+
+def multimodal(self: Any, *inputs: Any, **options: Any) -> Any:
+    """The towers are left out, so the text model refuses their inputs by name."""
+    return self.language_model(*inputs, **options)
 
 
 def decoder(
@@ -109,8 +115,12 @@ def decoder(
         routing = dict(zip(arithmetic.model.moe_layers, upload(experts, device), strict=True))
     with as_on_the_engine(device):
         backend, attention = arithmetic.backend(device), arithmetic.attention(lengths, device)
+        has_states = arithmetic.model.recurrent_layers
+        recurrence = PackedRecurrence(lengths, backend, device) if has_states else None
     # FSDP casts the tensors in a dataclass that a layer is given, but not those in a `partial`.
-    context = partial(TrainingContext, backend, attention=attention, experts=routing)
+    context = partial(
+        TrainingContext, backend, attention=attention, recurrence=recurrence, experts=routing
+    )
     hidden = hidden.to(arithmetic.dtype(device))
     if inputs_embeds is None or not has_factor:
         hidden = arithmetic.model.scaled_embeddings(hidden)

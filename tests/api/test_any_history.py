@@ -26,6 +26,7 @@ from rollout.engine.execution.step_output import StepOutput
 from tests.drafters import open_speculating
 from tests.pool.replicas import open_pool, processes, wait_for
 from tests.tiny import open_engine, random_ids, trace
+from tests.variants import variant_model
 
 TAGS = {"weights", "kv_cache"}
 PROMPTS = st.sampled_from([random_ids(200)[:length] for length in (3, 62, 64, 130)])
@@ -226,6 +227,14 @@ def test_any_history_equals_a_new_engine(w0, w1, device, speculation, monkeypatc
     run_histories(EngineHistory, start, (w0, w1), device, 20 if drafter else 40)
 
 
+def test_any_history_with_recurrent_state(device, monkeypatch):
+    monkeypatch.setattr(StepOutput, "is_ready", lambda self: False)
+    models = [variant_model("qwen3.5", seed) for seed in (0, 1)]
+    run_histories(EngineHistory, open_speculating, models, device, 15)
+
+
 @pytest.mark.usefixtures("threads")
-def test_any_history_of_a_pool_equals_a_new_engine(w0, w1):
-    run_histories(PoolHistory, partial(open_pool, replicas=2), (w0, w1), "cpu", 10)
+@pytest.mark.parametrize(("variant", "examples"), [("qwen3", 10), ("qwen3.5", 4)])
+def test_any_history_of_a_pool_equals_a_new_engine(variant, examples):
+    models = [variant_model(variant, seed) for seed in (0, 1)]
+    run_histories(PoolHistory, partial(open_pool, replicas=2), models, "cpu", examples)

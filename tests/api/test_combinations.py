@@ -86,6 +86,7 @@ def play(engine, rng, policies, adapters, has_experts):
         (0, "qwen3", "suffix", {}),
         (1, "gemma3", "suffix", {"kv_dtype": "fp8"}),
         (2, "qwen3-moe-some-layers", "model", {"vocab_limit": 270}),
+        (3, "qwen3.5-moe", "suffix", {"kv_dtype": "fp8"}),
     ],
 )
 def test_each_rollout_equals_the_same_request_alone(
@@ -95,7 +96,7 @@ def test_each_rollout_equals_the_same_request_alone(
     monkeypatch.setattr(StepOutput, "is_ready", lambda self: False)  # A step stays in flight.
     monkeypatch.setattr(cost, "_HOST_SECONDS", 0)  # Or on a GPU no draft pays for so tiny a model.
     policies = [variant_model(variant, each) for each in (0, 1)]
-    targets = {"target_modules": ["q_proj", "o_proj"]}
+    targets = {"target_modules": ["q_proj", "o_proj", "in_proj_qkv", "in_proj_a"]}
     adapters = {name: adapted(policies[0], at, r=4, **targets) for at, name in enumerate("ab")}
     common = {"tokenizer": tiny_tokenizer(), "max_adapters": 2, **arithmetic}
 

@@ -5,7 +5,8 @@ import pytest
 
 from rollout.engine.drafting.corpus import Corpus
 from rollout.engine.drafting.cost import StepCost, worthwhile_counts
-from rollout.engine.drafting.drafter import DEPTH, Tokens
+from rollout.engine.drafting.drafter import Tokens
+from rollout.engine.scheduling.drafts import DEPTH
 
 COST = StepCost(fixed=6e-3, per_entry=2e-5, stall=7e-4)
 

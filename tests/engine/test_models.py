@@ -18,7 +18,7 @@ from tests.tiny import (
 from tests.variants import SLIDING, VARIANTS, YARN, variant_model
 
 
-def error_against(model, engine, prompt_length=590):
+def error_against(model, engine, prompt_length=1010):
     params = SamplingParams(max_tokens=20, seed=0)
     (rollout,) = engine.generate([random_ids(prompt_length)], params)
     prompt, tokens = rollout.prompt_ids, rollout.token_ids
@@ -43,7 +43,8 @@ def test_logprobs_match_transformers(variant, device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(
-    "variant", ["llama", "mistral-window", "qwen2", "qwen3", "qwen3-moe", "granitemoe", "gemma3"]
+    "variant",
+    ["llama", "mistral-window", "qwen2", "qwen3", "qwen3-moe", "granitemoe", "gemma3", "qwen3.5"],
 )
 def test_half_precision_is_as_accurate_as_transformers(variant, dtype):
     model, ids = variant_model(variant), random_ids(1500)

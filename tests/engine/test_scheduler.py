@@ -1,7 +1,7 @@
 """The scheduler at random, with no model: two-token pages and a vocabulary of two or three.
 
 The stand-in for the device writes to each slot the whole history behind it, so any wrong page,
-stale hit or lost copy is caught at the read.
+stale hit or lost copy is caught at the read. Its recurrent states fold as early as they may.
 """
 
 import random
@@ -17,7 +17,7 @@ from rollout import SamplingParams
 from rollout.engine.cache.spec import CacheGroups
 from rollout.engine.scheduling.scheduler import Limits, Scheduler
 from rollout.engine.sequence import Ending, Sequence
-from rollout.kernels.batch import LAST_DRAWN
+from rollout.kernels.batch import LAST_DRAWN, LISTED_STOP_IDS
 
 STOP, PARAMS = 2, SamplingParams()
 
@@ -35,6 +35,7 @@ class Device:
     def __init__(self, limits):
         self.limits, self.slots, self.rows = limits, {}, {}
         self.stopped, self.resumed = set(), 0
+        self.states = {}  # By slot: the version, the history, and how much of that is folded.
 
     def run(self, plan, version):
         """Of a plan that resumes, it takes nothing but the number of steps."""
@@ -50,6 +51,7 @@ class Device:
             steps.append(self.step(now := self.next, version))
             unseen = np.full(len(now.rows), LAST_DRAWN)
             self.next = replace(now, starts=now.ends, token_ids=unseen, horizon=now.horizon - 1)
+            self.next = replace(self.next, state_copies=())
         return np.stack([drawn for drawn, _ in steps], 1).reshape(-1, 2), steps[0][1]
 
     def step(self, plan, version):
@@ -89,6 +91,8 @@ class Device:
             for position in range(first, ends[entry]):
                 held = self.slots[slot(group, entry, position)]
                 assert held == (group, version, history[: position + 1])
+        if plan.states is not None:
+            self.recur(plan, seen, version)
 
         drawn = []
         for entry in plan.drawing:
@@ -97,7 +101,7 @@ class Device:
             history = [*history, next_token(history, sequence.seed, version)]
             if own == history[:-1]:
                 own.append(history[-1])
-                if own[-1] in sequence.stop_ids:
+                if own[-1] in sequence.stop_ids and len(sequence.stop_ids) <= LISTED_STOP_IDS:
                     self.stopped.add(plan.rows[entry])
             drawn.append((history[-1], logprob(history, version)))
         scored = []
@@ -108,6 +112,22 @@ class Device:
             scored.append([logprob(history[:length], version) for length in lengths])
         return np.array(drawn).reshape(-1, 2), scored
 
+    def recur(self, plan, seen, version):
+        for source, target in plan.state_copies:
+            self.states[target] = self.states[source]
+        assert len(set(plan.states[0])) == len(set(plan.rows))
+        for entry, (slot, lag) in enumerate(plan.states.T):
+            assert 1 <= slot <= self.limits.state_slots
+            start, end, history = plan.starts[entry], plan.ends[entry], seen[entry]
+            if plan.rows[entry] in self.stopped:
+                continue
+            held_version, held, base = self.states[slot] if start else (version, [], 0)
+            assert (held_version, held[:start]) == (version, history[:start])
+            assert base <= start
+            if plan.depths[entry] == 0:
+                base = max(base, end - 1 if end - start > 1 else start - lag)
+            self.states[slot] = version, history[:end], base
+
 
 def commit(scheduler, plan, results, version):
     drawn, scored = results
@@ -117,16 +137,18 @@ def commit(scheduler, plan, results, version):
     return ended
 
 
-def random_sequence(rng, length):
+def random_sequence(rng, length, earlier):
     prompt = np.array(rng.choices([0, 1], [4, 1], k=rng.randint(1, length - 1)), np.int32)
     room = rng.randint(1, length - len(prompt))
     if rng.random() < 0.25:
         return Sequence(
             prompt, PARAMS, completion=np.array(rng.choices([0, 1], [4, 1], k=room), np.int32)
         )
-    return Sequence(
-        prompt, PARAMS, seed=rng.randrange(3), max_tokens=room, stop_ids=(STOP,) * rng.randint(0, 3)
-    )
+    if earlier and rng.random() < 0.4:  # A next turn.
+        prompt = np.concatenate((rng.choice(earlier).token_ids(), prompt[:2]))[: length - 1]
+        room = rng.randint(1, length - len(prompt))
+    stop_ids = (STOP,) * rng.choice([0, 1, 1, LISTED_STOP_IDS + 1])
+    return Sequence(prompt, PARAMS, seed=rng.randrange(3), max_tokens=room, stop_ids=stop_ids)
 
 
 def check_output(sequence):
@@ -156,6 +178,7 @@ def test_random_histories(first_seed):
     assert sum(each["preemptions"] for each in totals) > 100
     assert sum(each["cached_tokens"] for each in totals) > 1000
     assert sum(each["accepted_tokens"] for each in totals) > 30
+    assert sum(each["cached_tokens"] for each in totals if each["has_states"]) > 1000
     assert sum(each["resumed"] for each in totals) > 30
 
 
@@ -168,11 +191,16 @@ def with_random_drafts(scheduler, plan, rng):
 
 def run_random_history(rng):
     size, length, rows = rng.choice([1, 2, 2, 4, 8]), rng.randint(3, 16), rng.randint(1, 6)
-    groups = CacheGroups(rng.choice([(None,), (None,), (3,), (None, 1), (None, 4, 4), (6, 2)]))
-    length *= rng.choice([1, 3]) if any(groups.windows) else 1
+    groups = CacheGroups(
+        rng.choice([(None,), (None,), (None,), (None,), (3,), (None, 1), (None, 4, 4), (6, 2)])
+    )
+    slots = 0 if any(groups.windows) else rng.choice([0, 0, rows, rows + 1, rows + 9])
+    length *= rng.choice([1, 3]) if any(groups.windows) or slots else 1
     pages = sum(groups.least_pages(length, size)) + rng.choice([0, 1, 4, 30])
     step_tokens, caches = rows + rng.randint(0, 12), rng.random() < 0.85
-    limits = Limits(rows, step_tokens, length, pages, size, caches, groups=groups)
+    limits = Limits(
+        rows, step_tokens, length, pages, size, caches, groups=groups, state_slots=slots
+    )
     scheduler, device, flights = Scheduler(limits), Device(limits), deque()
     depth, version, added, ended = rng.randint(1, 3), 0, [], []
     drafting = rng.choice([0, 0, 0.5])
@@ -184,7 +212,7 @@ def run_random_history(rng):
     for step in range(5000):
         if step < 60:
             for _ in range(rng.choice([0, 0, 0, 1, 3])):
-                added.append(random_sequence(rng, length))
+                added.append(random_sequence(rng, length, ended[-3:]))
                 scheduler.add(added[-1])
             if rng.random() < 0.05 and (live := scheduler.running + scheduler.waiting):
                 ended.append(rng.choice(live))
@@ -203,21 +231,24 @@ def run_random_history(rng):
             if drafting and plan.only_decodes and not flights:
                 plan = with_random_drafts(scheduler, plan, rng)
             if not plan.has_drafts and (plan.resumes or rng.random() < 0.8):
-                plan = scheduler.lengthen(plan, rng.randint(1, 3))
+                plan = scheduler.lengthen(plan, rng.choice([1, 2, 3, 9]))
             flights.append((plan, device.run(plan, version)))
         collect(depth - 1 if plan and not plan.has_drafts else 0)
 
     assert sorted(map(id, ended)) == sorted(map(id, added))
     assert scheduler.stats()["kv_tokens_used"] == 0
+    assert scheduler.plan() is None
+    assert not slots or scheduler._cache.states.available == slots
     assert all(type(count) is int for count in scheduler.stats().values())
     for sequence in added:
         check_output(sequence)
-    return scheduler.counters | {"resumed": device.resumed}
+    return scheduler.counters | {"resumed": device.resumed, "has_states": slots > 0}
 
 
-@pytest.mark.parametrize("prompt_length", [3, 8, 11])
-def test_siblings_compute_their_prompt_once(prompt_length):
-    limits = Limits(rows=8, step_tokens=64, length=20, pages=40, page_size=4)
+@pytest.mark.parametrize("state_slots", [0, 10])
+@pytest.mark.parametrize("prompt_length", [3, 8, 9, 11])
+def test_siblings_compute_their_prompt_once(prompt_length, state_slots):
+    limits = Limits(8, step_tokens=64, length=20, pages=40, page_size=4, state_slots=state_slots)
     scheduler, device, computed = Scheduler(limits), Device(limits), 0
     for salt in range(8):
         scheduler.add(

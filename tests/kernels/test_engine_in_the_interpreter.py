@@ -16,6 +16,10 @@ from tests.tiny import exact_logprobs, open_engine, picked, random_ids, steps_to
 from tests.variants import variant_model
 
 pytestmark = pytest.mark.skipif(not INTERPRETED, reason="test_without_a_gpu.py runs this")
+ONE_OF_EACH = {
+    "layer_types": ["linear_attention", "full_attention"], "num_hidden_layers": 2,
+    "linear_num_key_heads": 1, "linear_num_value_heads": 1, "linear_value_head_dim": 16,
+}  # fmt: skip
 
 
 def add_graphs(core):
@@ -75,9 +79,10 @@ def test_drafts_are_checked_under_graphs_with_every_report():
     assert drafted.chosen_logprobs == pytest.approx(plain.chosen_logprobs, abs=1e-4)
 
 
-@pytest.mark.parametrize("variant", ["qwen3", "granitemoe"])
+@pytest.mark.parametrize("variant", ["qwen3", "granitemoe", "qwen3.5"])
 def test_generating_and_scoring_match_transformers(variant):
-    model = variant_model(variant, num_hidden_layers=1, attention_bias=True)
+    layers = ONE_OF_EACH if variant == "qwen3.5" else {"num_hidden_layers": 1}
+    model = variant_model(variant, attention_bias=True, **layers)
     shared = SamplingParams(n=2, seed=0, max_tokens=3, top_k=20, top_logprobs=2)
     params = [shared, SamplingParams(temperature=0, max_tokens=4, min_tokens=2, stop_token_ids=[0])]
     with open_engine(model, max_running=4, max_step_tokens=50, max_model_len=128) as engine:

@@ -20,14 +20,15 @@ def test_add_rms_norm(target, width):
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "dim", "offset"), [(9, 3, 24, None), (4, 2, 128, 0.0), (4, 1, 256, 1.0)]
+    ("heads", "kv_heads", "dim", "rotated", "offset"),
+    [(9, 3, 24, 24, None), (4, 2, 128, 128, 0.0), (4, 1, 256, 256, 1.0), (4, 1, 256, 64, 1.0)],
 )
-def test_rotate_and_store(target, heads, kv_heads, dim, offset):
+def test_rotate_and_store(target, heads, kv_heads, dim, rotated, offset):
     normed = offset is not None
     positions = target.tensor([0, 5, 63, 64, 99], torch.int32)
     slots = target.tensor([130, 7, 63, 64, 191], torch.int32)
     qkv = target.randn(5, (heads + 2 * kv_heads) * dim)
-    angles = target.randn(100, dim // 2, seed=1, dtype=torch.float32)
+    angles = target.randn(100, rotated // 2, seed=1, dtype=torch.float32)
     table = torch.cat((angles.cos(), angles.sin()), 1)
     gains = target.randn(dim, seed=2), target.randn(dim, seed=3)
     norm = HeadNorm(*gains, 1e-6, offset) if normed else None
@@ -37,8 +38,8 @@ def test_rotate_and_store(target, heads, kv_heads, dim, offset):
     def expected(x, gain):
         x = F.rms_norm(x, (dim,), gain.double() + offset, 1e-6) if normed else x
         turn = torch.complex(*table[positions, None].double().chunk(2, -1))
-        turned = torch.complex(*x.chunk(2, -1)) * turn
-        return torch.cat((turned.real, turned.imag), -1)
+        turned = torch.complex(*x[..., :rotated].chunk(2, -1)) * turn
+        return torch.cat((turned.real, turned.imag, x[..., rotated:]), -1)
 
     q, k, v = qkv.double().view(5, -1, dim).split((heads, kv_heads, kv_heads), 1)
     target.assert_close(queries, expected(q, norm and norm.query))

@@ -12,8 +12,10 @@ import numpy as np
 import pytest
 import torch
 
+from rollout.engine.execution.state_pool import StatePool
 from rollout.kernels.batch import Draws, Processors
 from rollout.kernels.layout import PAGE, HeadNorm, Heads, LayerCache, LowRank, Spans
+from rollout.kernels.recurrent import DeltaHeads, DeltaWeights, Runs
 
 triton = pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU runs them for real")
@@ -89,6 +91,17 @@ def launch_everything(card, dtype, has_fp8=True):
         for each in (spans, shared):
             ops.plan_attention(each, heads, workspace, 640)(queries, cache, window, queries)
 
+    ops.rotate_and_store(qkv, table[:, :32].contiguous(), ints, ints, cache, norm)
+    ops.sigmoid_gate(x, x)
+    ops.sigmoid_gate(x, x[:, :1], x)
+    heads = DeltaHeads(16, 32, 128, 128, 4)
+    weights = DeltaWeights(empty(heads.channels, 4), empty(32), empty(32), empty(128))
+    states = StatePool.carve(lambda size, dtype: empty(*size, dtype=dtype), [heads], 1, 16, dtype)
+    for entries, pool in ((2, states), (8, states), (2, None)):
+        runs = Runs.of(empty(7 * entries, dtype=torch.int32), entries, entries // 2)
+        recur = ops.plan_recurrence(runs, ints, ints, pool and pool.bases)
+        recur(empty(entries, sum(heads.columns)), heads, weights, 1e-6, pool and pool.layers[0])
+
     logits, floats = empty(3, vocab, dtype=torch.float32), empty(3, dtype=torch.float32)
     state = empty(3, 3, dtype=torch.int64)
     cutoff = ops.cutoffs(logits, floats, ints, floats, floats)
@@ -136,6 +149,10 @@ def test_every_kernel_compiles_and_fits(compiled, architecture, processors, shar
         assert not re.search(r"\b(atom|red)\.", kernel.asm["ptx"]), kernel.name
         # With more than a pair to a thread, a dot adds its terms in another order.
         assert set(re.findall(r"kWidth = (\d+)", kernel.asm["ttgir"])) <= {"2"}, kernel.name
+    # The order of a sum follows the layout, so every launch of the recurrence needs the same one.
+    recurrences = [each.asm["ttgir"] for each in kernels if each.name == "_recur"]
+    layouts = {frozenset(re.findall(r"#ttg\.blocked<[^>]*>", each)) for each in recurrences}
+    assert len(recurrences) > 3 and len(layouts) == 1
 
 
 def test_the_kernel_tests_pass_in_the_interpreter():

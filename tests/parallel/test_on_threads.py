@@ -58,6 +58,9 @@ def fail_on(monkeypatch, thread, kind, method, error):
         ("phi3", 4),
         ("qwen3-moe-some-layers", 2),
         ("granitemoe", 4),
+        ("qwen3.5", 2),
+        ("qwen3.5-moe", 2),
+        ("qwen3-next", 2),
     ],
 )
 def test_every_family_keeps_its_bits_and_its_checksums(variant, size):

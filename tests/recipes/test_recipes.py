@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.api.test_multimodal import multimodal
 from tests.tiny import VOCAB, advance, open_engine, scripted_model, tiny_config, tiny_tokenizer
 
 ROOT = Path(__file__).parent.parent.parent
@@ -59,6 +60,17 @@ def test_a_recipe_trains(recipe, guesser, device):
         assert (
             output.split("weights")[1] == again.split("weights")[1] != shorter.split("weights")[1]
         )
+
+
+def test_grpo_trains_a_qwen3_5(tmp_path, device):
+    model, tokenizer = multimodal("qwen3_5"), tiny_tokenizer()
+    model.lm_head.weight.data[tokenizer.convert_tokens_to_ids(list("0123456789"))] *= 4
+    model.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    output = run(device, "recipes.grpo", "--model", tmp_path, "--steps", 3)
+    rewards, gaps = zip(*re.findall(r"reward (\S+) .* logprob gap (\S+)", output), strict=True)
+    assert gaps == ("0",) * 3
+    assert max(map(float, rewards[:2])) > 0  # So the weights moved.
 
 
 def test_the_tool_recipe_masks_what_the_tool_wrote_and_reuses_kv(tmp_path, device):

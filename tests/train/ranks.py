@@ -20,6 +20,8 @@ def share(rank):
 def policy(wrapping):
     if wrapping.endswith("-moe"):
         return variant_model("granitemoe").train()
+    if wrapping.endswith("-recurrent"):
+        return variant_model("qwen3.5-moe").train()
     return tiny_model(0, "qwen2", tie_word_embeddings=True).train()
 
 

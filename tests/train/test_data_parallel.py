@@ -24,6 +24,7 @@ def ranks(tmp_path_factory, device):
         ("fsdp2-checkpointed", "bfloat16"),
         ("ddp-moe", "float32"),
         ("fsdp2-moe", "bfloat16"),
+        ("fsdp2-recurrent", "bfloat16"),
     ],
 )
 def test_ranks_keep_the_bits_and_average_their_gradients(ranks, device, wrapping, dtype):

@@ -54,7 +54,7 @@ def test_float32_gradients_match(variant, device):
     assert error < 1e-3
 
 
-@pytest.mark.parametrize("variant", ["llama", "mistral-window", "qwen2", "qwen3"])
+@pytest.mark.parametrize("variant", ["llama", "mistral-window", "qwen2", "qwen3", "qwen3.5"])
 def test_bfloat16_gradients_are_as_accurate_as_those_of_transformers(variant, device):
     model = variant_model(variant).to(device)
     rounded = copy.deepcopy(model)

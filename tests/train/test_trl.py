@@ -6,6 +6,7 @@ from itertools import pairwise
 import pytest
 
 from rollout import ModelError, RequestError
+from tests.api.test_multimodal import multimodal
 from tests.processes import Child
 from tests.tiny import EOS, VOCAB, scripted_model, tiny_model, tiny_tokenizer
 from tests.train.trl_runs import GAP, Runs
@@ -104,6 +105,16 @@ def test_with_a_mixture_of_experts(runs, tmp_path):
     logs, _, _ = runs.call("train_with_lora", folder, {"router_aux_loss_coef": 0.0, "bf16": True})
     assert [each[GAP] for each in logs] == [0] * 3
     assert logs[0]["kl"] == 0 < logs[-1]["kl"]
+
+
+@pytest.mark.parametrize("has_tower", [False, True])
+def test_with_qwen3_5(runs, tmp_path, has_tower):
+    model = multimodal("qwen3_5") if has_tower else variant_model("qwen3.5")
+    folder = saved(tmp_path, model, tiny_tokenizer())
+    for method in ("train", "train_with_lora"):
+        logs, _, _ = runs.call(method, folder, {"beta": 0.1})
+        assert [each[GAP] for each in logs] == [0] * 3
+        assert logs[0]["kl"] == 0 < logs[-1]["kl"]
 
 
 def test_with_lora(runs, folder):

@@ -2,9 +2,10 @@
 
 from rollout.engine.models.layers.attention import Attention
 from rollout.engine.models.layers.decoder import Block, Decoder
+from rollout.engine.models.layers.delta_net import GatedDeltaNet
 from rollout.engine.models.layers.linear import Linear
 from rollout.engine.models.layers.mlp import GatedMLP
 from rollout.engine.models.layers.moe import MoE
 from rollout.engine.models.layers.norm import RMSNorm
 
-__all__ = ["Attention", "Block", "Decoder", "GatedMLP", "Linear", "MoE", "RMSNorm"]
+__all__ = ["Attention", "Block", "Decoder", "GatedDeltaNet", "GatedMLP", "Linear", "MoE", "RMSNorm"]

@@ -32,6 +32,8 @@ class Attention:
         rope_parameters: Mapping[str, Any] | None = None,  # By default the config's.
         scaling: float | None = None,  # Of the scores. By default head_dim ** -0.5.
         fused: bool = False,  # Whether transformers has one qkv_proj too.
+        partial_rope: bool = False,  # Whether the family honours `partial_rotary_factor`.
+        gated: bool = False,  # Whether each head's rows of q_proj are followed by an output gate's.
     ) -> None:
         self.index, self.window = index, window
         config, hidden = scope.config, scope.config.hidden_size
@@ -41,16 +43,24 @@ class Attention:
             raise ModelError(f"num_key_value_heads={kv} does not divide {heads} heads")
         self.heads = Heads(heads // scope.tp_size, max(kv // scope.tp_size, 1), dim)  # This rank's.
         self.cache = CacheSpec(self.heads, window)
-        self.rope = rope_from(
-            rope_parameters or config.rope_parameters, dim, config.max_position_embeddings, scaling
-        )
+        settings, rotated = dict(rope_parameters or config.rope_parameters), dim
+        if partial_rope:
+            rotated = int(dim * settings.pop("partial_rotary_factor", 1))
+            if not 0 < rotated <= dim or dim % 2:
+                raise ModelError(f"partial_rotary_factor gives {rotated} of {dim} dimensions")
+        self.rope = rope_from(settings, rotated, config.max_position_embeddings, scaling)
 
         k, v, end = heads * dim, (heads + kv) * dim, (heads + 2 * kv) * dim
         parts = {"q_proj": [range(k)], "k_proj": [range(k, v)], "v_proj": [range(v, end)]}
         shard = [Section(count * dim, unit=dim) for count in (heads, kv, kv)]
-        fuses = {} if fused else parts
+        if gated:  # The gates go after the values.
+            firsts = (section + head * dim for head in range(heads) for section in (0, end))
+            parts["q_proj"] = [range(first, first + dim) for first in firsts]
+            shard.append(shard[0])
+        fuses, self.gated = {} if fused else parts, gated
         self.qkv = Linear(scope, "qkv_proj", hidden, shard, bias or qkv_bias, fuses)
         self.output = Linear(scope, "o_proj", heads * dim, [Section(hidden)], bias)
+        self.linears = self.qkv, self.output
         self.qk_norms = [qk_norm(scope / name, dim) for name in ("q_norm", "k_norm") if qk_norm]
 
     def head_norm(self, *gains: Tensor) -> HeadNorm | None:
@@ -59,5 +69,10 @@ class Attention:
         return HeadNorm(gains[0], gains[1], norms[0].eps, norms[0].offset) if norms else None
 
     def __call__(self, x: Tensor, context: AttentionContext) -> Tensor:
-        attended = context.attend(context.linear(x, self.qkv), self).flatten(1)
+        qkv = context.linear(x, self.qkv)
+        if self.gated:
+            qkv, gates = qkv.tensor_split([-self.heads.query * self.heads.dim], 1)
+            attended = context.sigmoid_gate(context.attend(qkv, self).flatten(1), gates)
+        else:
+            attended = context.attend(qkv, self).flatten(1)
         return context.all_gather(context.linear(context.all_gather(attended), self.output))

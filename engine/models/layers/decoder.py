@@ -8,14 +8,16 @@ import torch
 from torch import Tensor
 
 from rollout.engine.models.layers.attention import Attention, AttentionContext
+from rollout.engine.models.layers.delta_net import GatedDeltaNet, RecurrentContext
 from rollout.engine.models.layers.linear import Linear
 from rollout.engine.models.layers.mlp import GatedMLP
 from rollout.engine.models.layers.moe import MoE, MoEContext
 from rollout.engine.models.layers.norm import RMSNorm
 from rollout.engine.models.scope import Scope
+from rollout.errors import ModelError
 
 
-class ForwardContext(AttentionContext, MoEContext, Protocol):
+class ForwardContext(AttentionContext, MoEContext, RecurrentContext, Protocol):
     """One forward pass: the engine's over its KV pool, or the trainer's with gradients."""
 
     def add_rms_norm(
@@ -26,7 +28,7 @@ class ForwardContext(AttentionContext, MoEContext, Protocol):
 @dataclass(frozen=True)
 class Block:
     attention_norm: RMSNorm
-    attention: Attention
+    attention: Attention | GatedDeltaNet
     mlp_norm: RMSNorm
     mlp: GatedMLP | MoE
     # These apply to what attention and the MLP add to the residual.
@@ -37,8 +39,7 @@ class Block:
     @property
     def linears(self) -> tuple[Linear, ...]:
         """Those that every token goes through."""
-        mlp = () if isinstance(self.mlp, MoE) else (self.mlp.gate_up, self.mlp.down)
-        return (self.attention.qkv, self.attention.output, *mlp)
+        return *self.attention.linears, *self.mlp.linears
 
     @property
     def mlps_per_token(self) -> int:
@@ -80,9 +81,19 @@ class Decoder:
         self.specs = scope.declared
         self.linears = [linear for each in self.blocks for linear in each.linears]
         self.moe_layers = [each.mlp for each in self.blocks if isinstance(each.mlp, MoE)]
-        (self.heads,) = {each.attention.heads for each in self.blocks}
-        self.ropes = list(dict.fromkeys(each.attention.rope for each in self.blocks))
+        mixers = [each.attention for each in self.blocks]
+        self.attention_layers = [each for each in mixers if isinstance(each, Attention)]
+        self.recurrent_layers = [each for each in mixers if isinstance(each, GatedDeltaNet)]
+        if not self.attention_layers:
+            raise ModelError("layer_types has no full_attention layer, and the engine needs one")
+        (self.heads,) = {each.heads for each in self.attention_layers}
+        self.ropes = list(dict.fromkeys(each.rope for each in self.attention_layers))
         self.max_positions = min(each.max_positions for each in self.ropes)
+
+    @property
+    def mlp_widths(self) -> set[int]:
+        shared = (each.shared for each in self.moe_layers if each.shared)
+        return {each.inner for each in (*(block.mlp for block in self.blocks), *shared)}
 
     def rope_tables(self, positions: int) -> Tensor:
         return torch.stack([each.table(positions) for each in self.ropes])

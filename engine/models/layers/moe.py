@@ -5,19 +5,30 @@ from typing import Protocol
 from torch import Tensor
 
 from rollout.engine.models.layers.linear import LinearContext
+from rollout.engine.models.layers.mlp import GatedMLP
 from rollout.engine.models.scope import Scope
 from rollout.engine.models.settings import is_gelu
 from rollout.errors import ModelError
-from rollout.weights.spec import Section
+from rollout.weights.spec import Section, WeightSpec
 
 
 class MoEContext(LinearContext, Protocol):
-    def moe(self, x: Tensor, layer: "MoE") -> Tensor: ...
+    def logits(self, x: Tensor, spec: WeightSpec) -> Tensor: ...
+    def moe(self, x: Tensor, logits: Tensor, layer: "MoE") -> Tensor: ...
 
 
 class MoE:
-    def __init__(self, scope: Scope, experts: int, inner: int, *, normalise: bool = True) -> None:
-        """With `normalise`, a token's routing weights add up to 1."""
+    def __init__(
+        self,
+        scope: Scope,
+        experts: int,
+        inner: int,
+        *,
+        normalise: bool = True,
+        shared: GatedMLP | None = None,
+    ) -> None:
+        """With `normalise`, a token's routing weights add up to 1. Every token also goes to the
+        `shared` expert, whose sigmoid gate is one more row of the router."""
         config, hidden = scope.config, scope.config.hidden_size
         if is_gelu(config, "hidden_act"):
             raise ModelError(f"hidden_act={config.hidden_act!r} is not supported")
@@ -25,7 +36,11 @@ class MoE:
         if not 0 < self.top_k <= experts:
             raise ModelError(f"num_experts_per_tok={self.top_k} is not from 1 to {experts}")
         self.num_experts, self.inner, self.normalise = experts, inner, normalise
-        self.router = scope.weight("gate.weight", experts, hidden)
+        self.shared, self.linears = shared, shared.linears if shared else ()
+        rows = {"gate.weight": [range(experts)]}
+        if shared:
+            rows["shared_expert_gate.weight"] = [range(experts, experts + 1)]
+        self.router = scope.weight("gate.weight", experts + bool(shared), hidden, fuses=rows)
         self.gate_up = scope.weight(
             "experts.gate_up_proj", experts, 2 * inner, hidden, shard=[Section(inner)] * 2
         )
@@ -34,4 +49,8 @@ class MoE:
         )
 
     def __call__(self, x: Tensor, context: MoEContext) -> Tensor:
-        return context.all_gather(context.moe(x, self))
+        logits = context.logits(x, self.router)
+        out = context.moe(x, logits[:, : self.num_experts], self)
+        if self.shared:
+            out = context.sigmoid_gate(self.shared.own_columns(x, context), logits[:, -1:], out)
+        return context.all_gather(out)

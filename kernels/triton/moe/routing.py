@@ -19,12 +19,13 @@ _BLOCK = tl.constexpr(2048)
 def _route(
     logits: tl.tensor, experts: tl.tensor, weights: tl.tensor,
     EXPERTS: tl.constexpr, TOP_K: tl.constexpr, NORMALISE: tl.constexpr, GIVEN: tl.constexpr,
+    STRIDE: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs()
     token = tl.program_id(0).to(tl.int64)
     expert = tl.arange(0, triton.next_power_of_2(EXPERTS))
     nth = tl.arange(0, triton.next_power_of_2(TOP_K))
-    row = tl.load(logits + token * EXPERTS + expert, expert < EXPERTS, float("-inf"))
+    row = tl.load(logits + token * STRIDE + expert, expert < EXPERTS, float("-inf"))
     if GIVEN:
         chosen = tl.load(experts + token * TOP_K + nth, nth < TOP_K, 0)
     else:
@@ -34,7 +35,7 @@ def _route(
             chosen = tl.where(nth == place, EXPERTS - best.to(tl.int32), chosen)
             ranks = tl.where(ranks == best, LAST_RANK, ranks)
         tl.store(experts + token * TOP_K + nth, chosen, nth < TOP_K)
-    picked = tl.load(logits + token * EXPERTS + chosen, nth < TOP_K, float("-inf"))
+    picked = tl.load(logits + token * STRIDE + chosen, nth < TOP_K, float("-inf"))
     over = picked if NORMALISE else row
     row_max = tl.max(over)
     weight = tl.exp(picked - row_max) / exact_sum(tl.exp(over - row_max))
@@ -67,7 +68,7 @@ def route(
 ) -> tuple[Tensor, Tensor]:
     (tokens, num_experts), weights = logits.shape, logits.new_empty(len(logits), top_k)
     experts = torch.empty_like(weights, dtype=torch.int32) if given is None else given
-    settings = (num_experts, top_k, normalise, given is not None)
+    settings = (num_experts, top_k, normalise, given is not None, logits.stride(0))
     launch(_route, (tokens,), logits, experts, weights, *settings, num_warps=1)
     return experts, weights
 

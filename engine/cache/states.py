@@ -1,0 +1,121 @@
+"""The slots of the state pool: one for each running row, and snapshots in all the others.
+
+A recurrent layer cannot go on from just any cached page. It needs a snapshot of its state, which
+is a slot as some sequence left it, filed under that sequence's tokens.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+STEPS_WITH_A_LAG = 4
+LAG = 2 * STEPS_WITH_A_LAG - 2
+"""Only the host sees a stop string, by when the device has run the rest of that turn and the next.
+So such a row folds this many tokens late, which keeps its state at the stop within reach."""
+
+
+class Prefix(NamedTuple):
+    """Some tokens, as the key of their last full tile and the ids after it."""
+
+    tile_key: bytes
+    tail: bytes
+
+    @property
+    def page_key(self) -> bytes:
+        """Under which the page with the tail's KV is published."""
+        return self.tile_key.ljust(17, b"-") + self.tail
+
+
+class Snapshot(NamedTuple):
+    slot: int
+    length: int
+    prefix: Prefix
+
+
+class StateSlots:
+    """A snapshot of a running row is a copy, which is made before the step after the one that is
+    being planned. One of a row that has ended is that row's own slot."""
+
+    def __init__(self, count: int, rows: int, page_size: int) -> None:
+        self.of_row = np.zeros(rows, np.int64)
+        self._free, self._size = list(range(count, 0, -1)), page_size
+        self._idle: OrderedDict[int, Prefix] = OrderedDict()  # The least recently used first.
+        self._snapshots: dict[bytes, dict[bytes, Snapshot]] = {}  # By the two parts of `Prefix`.
+        self._pending: dict[int, tuple[int, Prefix]] = {}  # By the slot that is to get the copy.
+        self._copies: list[tuple[int, int]] = []
+
+    @property
+    def available(self) -> int:
+        return len(self._free) + len(self._idle)
+
+    def begin_step(self) -> None:
+        for slot, (source, prefix) in self._pending.items():
+            self._copies.append((source, slot))
+            self._idle[slot] = prefix
+        self._pending.clear()
+
+    def take_copies(self) -> tuple[tuple[int, int], ...]:
+        """What must be copied before the next step, in order: (from, to)."""
+        copies, self._copies = tuple(self._copies), []
+        return copies
+
+    def matches(
+        self, tile_keys: list[bytes], tokens: NDArray[np.int32], most: int
+    ) -> Iterator[Snapshot]:
+        """Those of at most so many of these tokens, the longest first. `tile_keys[n]` is the key of
+        the first `n` tiles."""
+        for tile in reversed(range(min(len(tile_keys), most // self._size + 1))):
+            if by_tail := self._snapshots.get(tile_keys[tile]):
+                ahead = tokens[tile * self._size : most][: self._size].tobytes()
+                for tail in sorted(filter(ahead.startswith, by_tail), reverse=True):
+                    yield by_tail[tail]
+
+    def is_pending(self, snapshot: Snapshot) -> bool:
+        return snapshot.slot in self._pending
+
+    def admit(self, row: int, snapshot: Snapshot | None) -> None:
+        """Call it only if a slot is `available`. The last one may be the snapshot's own."""
+        if snapshot is not None:
+            self._idle.move_to_end(snapshot.slot)
+        slot = self.of_row[row] = self._take()
+        if snapshot is not None and snapshot.slot != slot:
+            self._copies.append((snapshot.slot, slot))
+
+    def keep_copy(self, row: int, prefix: Prefix, length: int) -> None:
+        if self.available and not self._has(prefix):
+            self._file(Snapshot(slot := self._take(), length, prefix))
+            self._pending[slot] = int(self.of_row[row]), prefix
+
+    def keep(self, row: int, prefix: Prefix, length: int) -> None:
+        """The row gives up its slot."""
+        if self._has(prefix):
+            self.free(row)
+        else:
+            self._file(Snapshot(slot := int(self.of_row[row]), length, prefix))
+            self._idle[slot] = prefix
+
+    def free(self, row: int) -> None:
+        self._free.append(int(self.of_row[row]))
+
+    def forget(self) -> None:
+        self._free += [*self._idle, *self._pending]
+        for each in (self._idle, self._pending, self._snapshots, self._copies):
+            each.clear()
+
+    def _has(self, prefix: Prefix) -> bool:
+        return prefix.tail in self._snapshots.get(prefix.tile_key, ())
+
+    def _file(self, snapshot: Snapshot) -> None:
+        self._snapshots.setdefault(snapshot.prefix.tile_key, {})[snapshot.prefix.tail] = snapshot
+
+    def _take(self) -> int:
+        if self._free:
+            return self._free.pop()
+        slot, (tile_key, tail) = self._idle.popitem(last=False)
+        del self._snapshots[tile_key][tail]
+        if not self._snapshots[tile_key]:
+            del self._snapshots[tile_key]
+        return slot

@@ -1,0 +1,1 @@
+"""The gated delta net: a convolution, the recurrence, and a gated norm."""
