@@ -50,6 +50,8 @@ class Rollout:
             model, tokenizer=tokenizer, device=device, load="random",
             max_adapters=int(adapter_rank > 0), **{"max_model_len": length, **options, **own},
         )  # fmt: skip
+        if tokenizer:  # An engine decodes each id once, which a long run has behind it.
+            self.engine._inputs.vocabulary.detokenizer([]).add(range(len(tokenizer)))
         self._adapter = sampling["adapter"] = "policy" if adapter_rank else None
         if self._adapter:
             self.engine.load_adapter(self._adapter, _random_adapter(model, device, adapter_rank))

@@ -8,7 +8,7 @@ from rollout.engine.sequence import Sequence
 
 _QUEUED_SECONDS = 0.044  # Of steps. A pause, an abort or a new request may wait for them all.
 _MOST_STEPS = 16
-_STREAMING_SHARE = 0.2  # Of the time of the turn that the device is running.
+_STREAMING_SHARE = 0.1  # Of the time of the turn that the device is running.
 
 
 class TurnPacer:

@@ -4,6 +4,8 @@ import asyncio
 import threading
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 
 from rollout.engine.sequence import FinishReason, Output
 from rollout.results import Delta
@@ -19,7 +21,7 @@ class Feed:
         self.error: BaseException | None = None
         self._is_over = False
         self._lock = threading.Lock()
-        self._waiters: list[SafeFuture[None]] = []
+        self._waiters: list[Callable[[], object]] = []
 
     def append(self, sample_index: int, news: Output, finish_reason: FinishReason | None) -> None:
         self.items.append((sample_index, news, finish_reason))
@@ -29,22 +31,28 @@ class Feed:
         self.error, self._is_over = error, True
         self._wake()
 
-    def grown_past(self, count: int) -> SafeFuture[None]:
-        """Done when the log has more than `count` items, or is over."""
-        waiter: SafeFuture[None] = SafeFuture()
+    def has_news(self, count: int) -> bool:
+        """Whether the log has more than `count` items, or is over."""
+        return len(self.items) > count or self._is_over
+
+    def on_news(self, count: int, wake: Callable[[], object]) -> None:
+        """Calls `wake` once, from any thread, as soon as it `has_news`."""
         with self._lock:
-            if len(self.items) > count or self._is_over:
-                waiter.set_result(None)
-            else:
-                self._waiters.append(waiter)
-        return waiter
+            if not self.has_news(count):
+                self._waiters.append(wake)
+                return
+        wake()
 
     def _wake(self) -> None:
         with self._lock:
             waiters, self._waiters = self._waiters, []
-        for waiter in waiters:
-            if waiter.set_running_or_notify_cancel():
-                waiter.set_result(None)
+        for wake in waiters:
+            wake()
+
+
+def _wake_task(news: asyncio.Event, event_loop: asyncio.AbstractEventLoop) -> None:
+    with suppress(RuntimeError):  # That loop has closed.
+        event_loop.call_soon_threadsafe(news.set)
 
 
 class Stream:
@@ -68,15 +76,19 @@ class Stream:
         return self
 
     def __next__(self) -> Delta:
-        while not (grown := self._feed.grown_past(self._read)).done():
+        while not self._feed.has_news(self._read):
             self._before_wait()
-            grown.result()
+            news: SafeFuture[None] = SafeFuture()
+            self._feed.on_news(self._read, partial(news.set_result, None))
+            news.result()
         return self._take(StopIteration)
 
     async def __anext__(self) -> Delta:
-        while not (grown := self._feed.grown_past(self._read)).done():
+        while not self._feed.has_news(self._read):
             self._before_wait()
-            await asyncio.wrap_future(grown)
+            news = asyncio.Event()
+            self._feed.on_news(self._read, partial(_wake_task, news, asyncio.get_running_loop()))
+            await news.wait()
         return self._take(StopAsyncIteration)
 
     def _take(self, end: type[Exception]) -> Delta:

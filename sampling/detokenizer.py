@@ -76,15 +76,13 @@ class Detokenizer:
         text, self._unfinished, self._began_in_prompt = self._after(tokens, final)
         return text
 
-    def peek(self, token: int, *, final: bool = False) -> str:
-        """What `add` would return for this token."""
-        return self._after((token,), final)[0]
+    def peek(self, tokens: Iterable[int], *, final: bool = False) -> str:
+        """What `add` would return."""
+        return self._after(tokens, final)[0]
 
     def _after(self, tokens: Iterable[int], final: bool) -> tuple[str, bytes, bool]:
         data = self._unfinished + b"".join(map(self.token_bytes, tokens))
         text, used = codecs.utf_8_decode(data, "replace", final)
-        if (
-            self._began_in_prompt
-        ):  # If the output does not finish that character, it is not its own.
+        if self._began_in_prompt:  # A character that the output leaves unfinished is not its own.
             text = text.removeprefix(_REPLACEMENT)
         return text, data[used:], self._began_in_prompt and not used

@@ -25,6 +25,15 @@ class StopStrings:
         self._longest = max(map(len, strings))
         self._tail, self._read = "", 0
 
+    def pass_over(self, tokens: Sequence[int]) -> bool:
+        """Adds them all at once, or if a stop string may end among them, adds none."""
+        tail = self._tail[-self._longest :] + self._detokenizer.peek(tokens)
+        if any(map(tail.__contains__, self._strings)):
+            return False
+        self._detokenizer.add(tokens)
+        self._tail, self._read = tail, self._read + len(tokens)
+        return True
+
     def add(self, token: int) -> str | None:
         """The stop string that the output's next token completes; of several, the first to end."""
         before, self._read = self._tail[-self._longest :], self._read + 1

@@ -11,12 +11,12 @@ from rollout.engine.cache.manager import CacheManager
 from rollout.engine.cache.spec import CacheGroups
 from rollout.engine.cache.states import STEPS_WITH_A_LAG
 from rollout.engine.scheduling import drafts
+from rollout.engine.scheduling.endings import AT_LENGTH, find_endings
 from rollout.engine.scheduling.plan import Arrival, Copies, Plan, ScoredRun
 from rollout.engine.scheduling.rows import Rows
 from rollout.engine.sequence import NO_TOKEN_LEFT, Ending, Output, Sequence
 from rollout.kernels.batch import LAST_DRAWN
 
-_AT_LENGTH = Ending("length")
 _COUNTERS = (
     "steps", "prompt_tokens", "cached_tokens", "generated_tokens", "scored_tokens", "preemptions",
     "drafted_tokens", "accepted_tokens",
@@ -239,17 +239,9 @@ class Scheduler:
         rows.token_ids[at, position] = tokens
         rows.logprobs[at, position] = logprobs[kept]
         rows.versions[at, position] = version
-        rows.known[at] = lengths = (
-            position + 1
-        )  # Of a row's several, the last is the one that stays.
+        rows.known[at] = position + 1  # Of a row's several, the last is the one that stays.
 
-        may_end = (rows.stop_ids[:, at] == tokens).any(0) | rows.checks_every_token[at]
-        may_end |= lengths == rows.limit[at]
-        endings: dict[int, Ending] = {}
-        candidates = (each[may_end].tolist() for each in (at, tokens, lengths))
-        for row, token, length in zip(*candidates, strict=True):
-            if row not in endings and (ending := self._ending(row, token, length)):
-                endings[row], rows.known[row] = ending, length
+        endings = find_endings(rows, at, tokens, position + 1)
         for row in broken:
             endings.setdefault(row, NO_TOKEN_LEFT)
         if endings:
@@ -282,7 +274,7 @@ class Scheduler:
         rows.known[row] = scored.stop
         self.counters["scored_tokens"] += len(logprobs)
         if scored.stop == rows.limit[row]:
-            self.end(run.sequence, _AT_LENGTH)
+            self.end(run.sequence, AT_LENGTH)
         return [run.sequence] if run.sequence.ending else []
 
     def sequences_of(self, plan: Plan, entries: NDArray[np.int64]) -> list[Sequence | None]:
@@ -402,18 +394,6 @@ class Scheduler:
             states=states,
             state_copies=state_copies,
         )
-
-    def _ending(self, row: int, token: int, length: int) -> Ending | None:
-        """Call it for each token in turn, if the sequence has stop strings."""
-        sequence = self._rows.sequences[row]
-        if token in sequence.stop_ids:
-            return Ending("stop", token)
-        try:
-            if sequence.stop_strings and (string := sequence.stop_strings.add(token)):
-                return Ending("stop", string)
-        except Exception as error:  # The tokenizer is the user's code.
-            return Ending("error", error=f"token {token} could not be decoded: {error!r}")
-        return _AT_LENGTH if length == len(sequence.prompt) + sequence.max_tokens else None
 
     def _retire(self, row: int) -> None:
         rows = self._rows

@@ -70,6 +70,6 @@ def token_texts(
     texts = []
     for index, (token, row) in enumerate(zip(ids, others or [[]] * len(ids), strict=True), 1):
         is_last = final and index == len(ids)
-        instead = [detokenizer.peek(each, final=is_last) for each in row]
+        instead = [detokenizer.peek([each], final=is_last) for each in row]
         texts.append((detokenizer.add([token], final=is_last), instead))
     return texts

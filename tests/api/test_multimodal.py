@@ -6,6 +6,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from rollout import ModelError, RequestError, SamplingParams, train
+from rollout.engine.models.registry import build_model
+from rollout.weights.names import plain_name
 from tests.api.test_adapters import adapted
 from tests.engine.test_models import edit_config, error_against
 from tests.tiny import (
@@ -90,6 +92,40 @@ def test_a_qwen3_5_checkpoint_as_it_is_published(tmp_path, fused):
     save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
     text = AutoModelForCausalLM.from_pretrained(tmp_path)
     assert fresh_probe(tmp_path) == fresh_probe(model) == fresh_probe(text)
+
+
+def test_names_and_shapes_are_those_in_the_headers_of_qwen3_8_27b():
+    """Qwen/Qwen3.8-27B at revision 1d4bf0f, in which every tensor is bfloat16."""
+    every_layer = {
+        "input_layernorm.weight": (5120,), "post_attention_layernorm.weight": (5120,),
+        "mlp.gate_proj.weight": (17408, 5120), "mlp.up_proj.weight": (17408, 5120),
+        "mlp.down_proj.weight": (5120, 17408),
+    }  # fmt: skip
+    linear = {
+        "A_log": (48,), "dt_bias": (48,), "conv1d.weight": (10240, 1, 4), "norm.weight": (128,),
+        "in_proj_a.weight": (48, 5120), "in_proj_b.weight": (48, 5120),
+        "in_proj_qkv.weight": (10240, 5120), "in_proj_z.weight": (6144, 5120),
+        "out_proj.weight": (5120, 6144),
+    }  # fmt: skip
+    full = {
+        "q_proj.weight": (12288, 5120), "k_proj.weight": (1024, 5120), "q_norm.weight": (256,),
+        "v_proj.weight": (1024, 5120), "o_proj.weight": (5120, 6144), "k_norm.weight": (256,),
+    }  # fmt: skip
+    text = {"embed_tokens.weight": (248320, 5120), "norm.weight": (5120,)}
+    for layer in range(64):
+        module, own = ("self_attn", full) if layer % 4 == 3 else ("linear_attn", linear)
+        text |= {f"layers.{layer}.{name}": shape for name, shape in every_layer.items()}
+        text |= {f"layers.{layer}.{module}.{name}": shape for name, shape in own.items()}
+    published = {plain_name(f"model.language_model.{name}"): text[name] for name in text}
+    sizes = {
+        "vocab_size": 248320, "hidden_size": 5120, "intermediate_size": 17408, "head_dim": 256,
+        "num_hidden_layers": 64, "num_attention_heads": 24, "num_key_value_heads": 4,
+        "linear_num_key_heads": 16, "linear_num_value_heads": 48,
+    }  # fmt: skip
+    specs = build_model(AutoConfig.for_model("qwen3_5", text_config=sizes), torch.bfloat16).specs
+    ours = {name: part.shape for spec in specs for name, part in spec.parts.items()}
+    assert ours == published | {"lm_head.weight": (248320, 5120)}
+    assert {spec.dtype for spec in specs} == {torch.bfloat16}
 
 
 @pytest.mark.parametrize("kind", ["gemma3", "qwen3_5"])

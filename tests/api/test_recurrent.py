@@ -102,6 +102,7 @@ def test_a_shared_prefix_is_computed_at_most_twice(model, device):
 
 
 @pytest.mark.gate
+@pytest.mark.filterwarnings("ignore:prompts 0 and 1")  # The repeat makes drafts right.
 def test_drafts_that_are_right_and_wrong(model, device):
     params = [SamplingParams(seed=seed, max_tokens=70, top_k=2) for seed in (0, 0, 1, 2)]
     with open_speculating(model, device, max_running=1) as engine:

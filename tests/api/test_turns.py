@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
+from itertools import pairwise, product
 from types import SimpleNamespace
 
 import pytest
@@ -100,6 +101,24 @@ def test_steps_past_a_stop_leave_nothing_behind(device, stop, calls):
         assert trace(continued) == trace(fresh.generate(*again))
 
 
+@pytest.mark.parametrize("steps", [2, 3, 16])
+def test_a_stop_string_or_a_limit_anywhere_in_a_turn(steps):
+    tokenizer = tiny_tokenizer()
+    ids = tokenizer.encode("abcdefghé", add_special_tokens=False)
+    model, stops = scripted_model(dict(pairwise(ids + ids[:1]))), ["bc", "cdefg", "hé", "éab", "ba"]
+    params = [
+        SamplingParams(temperature=0, stop=stop, min_tokens=least, max_tokens=most)
+        for stop, least, most in product(stops, (0, 8), (9, 10, 30))
+    ]
+    results = []
+    for each in (1, steps):
+        with steps_to_a_turn(each), open_engine(model, tokenizer=tokenizer) as engine:
+            rollouts = engine.generate([ids[:1]] * len(params), params)
+        results.append([(r.token_ids, r.stop_reason) for r in rollouts])
+    assert results[0] == results[1]
+    assert {reason for _, reason in results[1]} == {*stops[:-1], None}
+
+
 def test_a_new_request_joins_at_the_next_turn():
     with open_engine(tiny_model()) as engine:
         engine.pause()
@@ -138,7 +157,7 @@ def test_turns_grow_until_they_fill_their_time_and_shrink_after_a_prefill(
 def test_many_streams_are_served_in_rotation_and_few_at_every_turn(clock):
     pacer, served = pacing.StreamPacer(), Counter()
     for _ in range(100):
-        for stream in pacer.due(list(range(250)), turn_seconds=0.0245):
+        for stream in pacer.due(list(range(250)), turn_seconds=0.049):
             clock.seconds += 0.0002
             served[stream] += 1
     assert served == dict.fromkeys(range(250), 10)

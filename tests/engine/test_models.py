@@ -40,14 +40,8 @@ def test_logprobs_match_transformers(variant, device):
         assert error_against(model, engine) < 1e-3
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize(
-    "variant",
-    ["llama", "mistral-window", "qwen2", "qwen3", "qwen3-moe", "granitemoe", "gemma3", "qwen3.5"],
-)
-def test_half_precision_is_as_accurate_as_transformers(variant, dtype):
-    model, ids = variant_model(variant), random_ids(1500)
+def assert_as_accurate_as_transformers(model, dtype):
+    ids = random_ids(1500)
     for parameter in model.parameters():  # `model.to` would round the rotary frequencies too.
         parameter.data = parameter.data.to(dtype).float()
     exact = picked(exact_logprobs(model, ids[:1], ids[1:]), ids[1:])
@@ -56,7 +50,29 @@ def test_half_precision_is_as_accurate_as_transformers(variant, dtype):
     for parameter in model.cuda().parameters():
         parameter.data = parameter.data.to(dtype)
     theirs = picked(exact_logprobs(model, ids[:1], ids[1:]), ids[1:])
-    assert (ours - exact).abs().mean() <= 1.5 * (theirs - exact).abs().mean()
+    errors = [float((each - exact).abs().mean()) for each in (ours, theirs)]
+    print("mean errors, ours and transformers':", errors)
+    assert errors[0] <= 1.5 * errors[1]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    "variant",
+    ["llama", "mistral-window", "qwen2", "qwen3", "qwen3-moe", "granitemoe", "gemma3", "qwen3.5"],
+)
+def test_half_precision_is_as_accurate_as_transformers(variant, dtype):
+    assert_as_accurate_as_transformers(variant_model(variant), dtype)
+
+
+@pytest.mark.gpu
+def test_bfloat16_at_the_widths_of_qwen3_5_9b():
+    widths = {
+        "hidden_size": 4096, "intermediate_size": 12288, "head_dim": 256, "num_attention_heads": 16,
+        "num_key_value_heads": 4, "linear_num_key_heads": 16, "linear_num_value_heads": 32,
+        "linear_key_head_dim": 128, "linear_value_head_dim": 128, "tie_word_embeddings": False,
+    }  # fmt: skip
+    assert_as_accurate_as_transformers(variant_model("qwen3.5", **widths).cuda(), torch.bfloat16)
 
 
 @pytest.mark.parametrize("tied", [False, True])

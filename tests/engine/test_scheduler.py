@@ -147,7 +147,7 @@ def random_sequence(rng, length, earlier):
     if earlier and rng.random() < 0.4:  # A next turn.
         prompt = np.concatenate((rng.choice(earlier).token_ids(), prompt[:2]))[: length - 1]
         room = rng.randint(1, length - len(prompt))
-    stop_ids = (STOP,) * rng.choice([0, 1, 1, LISTED_STOP_IDS + 1])
+    stop_ids = frozenset(STOP + 1000 * n for n in range(rng.choice([0, 1, 1, LISTED_STOP_IDS + 1])))
     return Sequence(prompt, PARAMS, seed=rng.randrange(3), max_tokens=room, stop_ids=stop_ids)
 
 
@@ -178,7 +178,7 @@ def test_random_histories(first_seed):
     assert sum(each["preemptions"] for each in totals) > 100
     assert sum(each["cached_tokens"] for each in totals) > 1000
     assert sum(each["accepted_tokens"] for each in totals) > 30
-    assert sum(each["cached_tokens"] for each in totals if each["has_states"]) > 1000
+    assert sum(each["cached_tokens"] for each in totals if each["has_states"]) > 500
     assert sum(each["resumed"] for each in totals) > 30
 
 

@@ -151,8 +151,9 @@ def test_every_kernel_compiles_and_fits(compiled, architecture, processors, shar
         assert set(re.findall(r"kWidth = (\d+)", kernel.asm["ttgir"])) <= {"2"}, kernel.name
     # The order of a sum follows the layout, so every launch of the recurrence needs the same one.
     recurrences = [each.asm["ttgir"] for each in kernels if each.name == "_recur"]
-    layouts = {frozenset(re.findall(r"#ttg\.blocked<[^>]*>", each)) for each in recurrences}
-    assert len(recurrences) > 3 and len(layouts) == 1
+    layouts = {frozenset(re.findall(r"sizePerThread = \[\d, [^>]*", each)) for each in recurrences}
+    assert len(recurrences) > 3
+    assert [len(each) for each in layouts] == [1]
 
 
 def test_the_kernel_tests_pass_in_the_interpreter():

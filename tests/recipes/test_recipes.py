@@ -63,8 +63,13 @@ def test_a_recipe_trains(recipe, guesser, device):
 
 
 def test_grpo_trains_a_qwen3_5(tmp_path, device):
-    model, tokenizer = multimodal("qwen3_5"), tiny_tokenizer()
-    model.lm_head.weight.data[tokenizer.convert_tokens_to_ids(list("0123456789"))] *= 4
+    """Two large features make it say a digit and end its turn. Its layers choose the digit."""
+    model, tokenizer = multimodal("qwen3_5_moe"), tiny_tokenizer()
+    digits = tokenizer.convert_tokens_to_ids(list("0123456789"))
+    embedding, head = model.get_input_embeddings().weight.data, model.lm_head.weight.data
+    embedding[:, 0], head[:, :2] = 30, 0
+    embedding[digits, :2] = embedding.new_tensor([0, 30])
+    head[digits, 0] = head[tokenizer.eos_token_id, 1] = 2
     model.save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
     output = run(device, "recipes.grpo", "--model", tmp_path, "--steps", 3)

@@ -29,6 +29,7 @@ class Runs:
 
     def build(self, model, settings, prompts=("one", "and two", "three, longer"), **named):
         from datasets import Dataset
+        from transformers import AutoTokenizer
 
         from rollout.integrations.trl import GRPOConfig, GRPOTrainer
 
@@ -44,6 +45,7 @@ class Runs:
         self.batches, data = [], Dataset.from_dict({"prompt": list(prompts)})
         config = GRPOConfig(self._folder.name, **defaults | settings)
         options = {"kv_tokens": 8192}
+        named["processing_class"] = AutoTokenizer.from_pretrained(model)  # No image processor.
         self.trainer = GRPOTrainer(
             str(model), reward, config, data, data, engine_options=options, **named
         )

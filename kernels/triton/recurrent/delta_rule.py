@@ -73,26 +73,29 @@ def _store_by_row(at: tl.tensor, values: tl.tensor) -> None:
 
 
 @triton.jit
-def _save(at: tl.tensor, bands: tl.tuple, KEY_DIM: tl.constexpr) -> None:
-    for band in tl.static_range(len(bands)):
+def _save(at: tl.tensor, bands: tl.tuple, BANDS: tl.constexpr, KEY_DIM: tl.constexpr) -> None:
+    for band in tl.static_range(BANDS):
         for block in tl.static_range(KEY_DIM // _BLOCK):
             tl.store(at + (band * _BAND * KEY_DIM + block * _BLOCK), bands[band][block])
 
 
 @triton.jit
-def _product(band: tl.tuple, vector: tl.tuple) -> tl.tensor:
+def _product(band: tl.tuple, vector: tl.tuple, BLOCKS: tl.constexpr) -> tl.tensor:
     terms = band[0] * vector[0]
-    for block in tl.static_range(1, len(band)):
+    for block in tl.static_range(1, BLOCKS):
         terms = tl.fma(band[block], vector[block], terms)
     return tl.sum(terms, 1)
 
 
 @triton.jit
-def _updated(bands: tl.tuple, key: tl.tuple, deltas: tl.tuple, decay: tl.tensor) -> tl.tuple:
+def _updated(
+    bands: tl.tuple, key: tl.tuple, deltas: tl.tuple, decay: tl.tensor,
+    BANDS: tl.constexpr, BLOCKS: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
     updated: tl.tuple = ()
-    for band in tl.static_range(len(bands)):
+    for band in tl.static_range(BANDS):
         blocks: tl.tuple = ()
-        for block in tl.static_range(len(key)):
+        for block in tl.static_range(BLOCKS):
             blocks += (tl.fma(key[block], deltas[band][:, None], bands[band][block] * decay),)
         updated += (blocks,)
     return updated
@@ -154,11 +157,12 @@ def _recur(
             prefetch_run(ring + position % RING * (KEY_HEADS * LOGGED), 4 * LOGGED)
         for position in range(base, start):
             if position == fold:
-                _save(saved, bands, KEY_DIM)
+                _save(saved, bands, BANDS, KEY_DIM)
             logged = ring + position % RING * (KEY_HEADS * LOGGED)
             bands = _updated(
                 bands, _load_every(logged + lane, _BLOCK, BLOCKS),
                 _load_every(logged + value_at, _BAND, BANDS), tl.load(logged + GATES + member),
+                BANDS, BLOCKS,
             )  # fmt: skip
 
     record = records + (token * KEY_HEADS + key_head) * WORDS
@@ -171,25 +175,26 @@ def _recur(
             own = coming
             coming = _load_token(following, lane, value_at, member, GROUP, GATES, BLOCKS, BANDS)
             prefetch_run(
-                record + tl.where(nth + _AHEAD < count, _AHEAD * KEY_HEADS * WORDS, 0), 4 * WORDS
+                record + tl.where(count - nth > _AHEAD, _AHEAD * KEY_HEADS * WORDS, 0), 4 * WORDS
             )
         else:
             own = _load_token(record, lane, value_at, member, GROUP, GATES, BLOCKS, BANDS)
         key, query, values, decay, beta, overlap = own
         if matrices is not None:  # noqa: SIM102 (only this test is made at compile time)
             if start + nth == fold:
-                _save(saved, bands, KEY_DIM)
+                _save(saved, bands, BANDS, KEY_DIM)
         deltas: tl.tuple = ()
         outputs: tl.tuple = ()
         for band in tl.static_range(BANDS):
-            deltas += (beta * tl.fma(-decay, _product(bands[band], key), values[band]),)
-            outputs += (tl.fma(deltas[band], overlap, decay * _product(bands[band], query)),)
+            deltas += (beta * tl.fma(-decay, _product(bands[band], key, BLOCKS), values[band]),)
+            recalled = decay * _product(bands[band], query, BLOCKS)
+            outputs += (tl.fma(deltas[band], overlap, recalled),)
         for band in tl.static_range(BANDS):
             _store_by_row(out + row + band * _BAND, outputs[band])
         if count - nth <= RING:
             for band in tl.static_range(BANDS):
                 _store_by_row(record + value_at + band * _BAND, deltas[band])
-        bands = _updated(bands, key, deltas, decay)
+        bands = _updated(bands, key, deltas, decay, BANDS, BLOCKS)
         record, out = following, out + OUTPUTS
 
 
