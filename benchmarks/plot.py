@@ -28,7 +28,7 @@ def read_table(page: str) -> dict[str, dict[str, list[float]]]:
 def main() -> None:
     models = read_table(_PAGE.read_text())
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "0", "font.size": 9})
-    figure, panels = plt.subplots(1, len(models), figsize=(15, 3.6), layout="constrained")
+    figure, panels = plt.subplots(1, len(models), figsize=(18, 3.6), layout="constrained")
     for panel, (model, workloads) in zip(panels, models.items(), strict=True):
         seconds, places = np.array(list(workloads.values())), np.arange(len(workloads))
         for nth, (system, colour) in enumerate(_COLOURS.items()):

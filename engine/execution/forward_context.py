@@ -69,10 +69,8 @@ class PagedContext:
 
     def recur(self, projected: Tensor, layer: GatedDeltaNet) -> Tensor:
         assert self.recurrence is not None
-        weights, state = (
-            DeltaWeights(*(self.store[s] for s in layer.weights)),
-            self.states[layer.index],
-        )
+        weights = DeltaWeights(*(self.store[spec] for spec in layer.weights))
+        state = self.states[layer.index]
         return self.recurrence(projected, layer.heads, weights, layer.norm.eps, state)
 
     def _adapted(self, x: Tensor, layer: Linear, gelu: bool | None) -> Tensor:

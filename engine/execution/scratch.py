@@ -34,9 +34,7 @@ class Scratch:
     attention_workspace: Tensor
     states: StatePool
     run_table: Tensor
-    places: dict[
-        int, tuple[int, int]
-    ]  # By attention layer: its cache group, and its index in `kv`.
+    places: dict[int, tuple[int, int]]  # Each attention layer's cache group and index in `kv`.
 
     @classmethod
     def carve(

@@ -88,18 +88,9 @@ def _rotate_and_store(
             value = tl.where(live, value.to(tl.float32), 0.0)
             value *= _store_scales(tl.abs(value), scales + PAGE, KV_HEADS)
         _rotate(
-            own,
-            keys + at,
-            scales,
-            angles,
-            key_gain,
-            eps,
-            OFFSET,
-            KV_HEADS,
-            PAGE * DIM,
-            DIM,
-            ROTATED,
-        )
+            own, keys + at, scales, angles, key_gain, eps,
+            OFFSET, KV_HEADS, PAGE * DIM, DIM, ROTATED,
+        )  # fmt: skip
         tl.store(values + at + head * (PAGE * DIM) + column, value, live)
 
 
