@@ -33,7 +33,7 @@ class Adapters:
     """Any thread may look one up."""
 
     def __init__(self, slots: int) -> None:
-        self._slots, self._loads = slots, 0
+        self.slots, self._loads = slots, 0
         self.by_name: Mapping[str, Adapter] = {}  # Replaced whole, never changed.
 
     def find(self, name: object) -> Adapter | None:
@@ -49,10 +49,10 @@ class Adapters:
         """The adapter of this name, or a new one in a free slot that is not yet listed."""
         if name in self.by_name:
             return self.by_name[name]
-        if not (free := set(range(self._slots)) - {each.slot for each in self.by_name.values()}):
+        if not (free := set(range(self.slots)) - {each.slot for each in self.by_name.values()}):
             raise WeightError(
                 f"there is no room for adapter {name!r}: unload one, or raise "
-                f"max_adapters={self._slots}"
+                f"max_adapters={self.slots}"
             )
         return Adapter(name, min(free))
 

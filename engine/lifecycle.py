@@ -42,7 +42,7 @@ class _Turn(Generic[T]):
 
 class Lifecycle:
     def __init__(self, executor: Executor, max_adapter_rank: int) -> None:
-        self.executor, self._max_adapter_rank = executor, max_adapter_rank
+        self.executor, self.max_adapter_rank = executor, max_adapter_rank
         self.loop, self.adapters = executor.loop, executor.adapters
         self._receivers: list[Receiver] = []
         self._writer: threading.Thread | None = None  # The caller of an update in progress.
@@ -158,8 +158,10 @@ class Lifecycle:
         version = UpdateOptions(version).version
         self._control.require_open()
         self.adapters.place(name)  # Refuses before anything is read.
-        factors = join(read_lora(source), self.executor.model, self._max_adapter_rank)
-        return self.store_adapter(str(name), factors, version)
+        return self.store_adapter(str(name), self.read_adapter(source), version)
+
+    def read_adapter(self, source: object) -> Joined:
+        return join(read_lora(source), self.executor.model, self.max_adapter_rank)
 
     def store_adapter(self, name: str, factors: Joined, version: int | None) -> int:
         def store() -> int:

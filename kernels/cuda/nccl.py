@@ -1,4 +1,4 @@
-"""NCCL communicators, made with the library that torch has loaded. They move bytes, and never add.
+"""NCCL communicators, made with the library that torch has loaded. They only move bytes.
 
 Torch's own `ProcessGroupNCCL` is not used because its watchdog ends the whole process when another
 rank dies, and only an environment variable can stop that.
@@ -14,7 +14,7 @@ from torch import Tensor
 from rollout.errors import TransferError
 
 _SUCCESS, _IN_PROGRESS = 0, 7
-_UINT8 = 1
+_UINT8, _FLOAT32, _SUM = 1, 7, 0
 
 
 class _UniqueId(ctypes.Structure):
@@ -60,14 +60,21 @@ class _Communicator:
             _check(self._library, getattr(self._library, name)(*arguments))
 
     def _launch(
-        self, name: str, stream: torch.cuda.Stream, source: Tensor, target: Tensor, *root: int
+        self,
+        name: str,
+        stream: torch.cuda.Stream,
+        source: Tensor,
+        target: Tensor,
+        *root_or_operation: int,
+        as_floats: bool = False,
     ) -> None:
+        count, kind = (source.numel(), _FLOAT32) if as_floats else (source.nbytes, _UINT8)
         buffers = ctypes.c_void_p(source.data_ptr()), ctypes.c_void_p(target.data_ptr())
-        size, on = ctypes.c_size_t(source.nbytes), ctypes.c_void_p(stream.cuda_stream)
+        size, on = ctypes.c_size_t(count), ctypes.c_void_p(stream.cuda_stream)
         with self._calling:
             if not self._handle:
                 raise TransferError("the NCCL communicator was aborted")
-            self._call(name, *buffers, size, _UINT8, *root, self._handle, on)
+            self._call(name, *buffers, size, kind, *root_or_operation, self._handle, on)
 
 
 class BlockingCommunicator(_Communicator):
@@ -114,15 +121,25 @@ class NonblockingCommunicator(_Communicator):
             self.abort()
             raise
 
-    def broadcast(self, data: Tensor) -> Callable[[], None]:
-        """From rank 0, after the work on the current stream. Returns a wait for its end."""
+    def broadcast(self, data: Tensor, root: int = 0) -> Callable[[], None]:
+        """After the work on the current stream. Returns a wait for its end."""
         self._stream.wait_stream(torch.cuda.current_stream(self._device))
-        self._launch("ncclBroadcast", self._stream, data, data, 0)
-        self._wait_until(self._is_settled, "ncclBroadcast")
+        self._launch("ncclBroadcast", self._stream, data, data, root)
+        return self._ending("ncclBroadcast", "an NCCL broadcast")
+
+    def warm_up(self) -> None:
+        """An all-reduce of one float32, which every rank of a vLLM group does on joining."""
+        zero = torch.zeros(1, dtype=torch.float32, device=self._device)
+        self._stream.wait_stream(torch.cuda.current_stream(self._device))
+        zero.record_stream(self._stream)  # After a timeout it is freed before the abort.
+        self._launch("ncclAllReduce", self._stream, zero, zero, _SUM, as_floats=True)
+        self._ending("ncclAllReduce", "an NCCL all-reduce")()
+
+    def _ending(self, call: str, what: str) -> Callable[[], None]:
+        """A wait for the collective just launched, which is on the stream once it has settled."""
+        self._wait_until(self._is_settled, call)
         done = self._stream.record_event()
-        return lambda: self._wait_until(
-            lambda: done.query() & self._is_settled(), "an NCCL broadcast"
-        )
+        return lambda: self._wait_until(lambda: done.query() & self._is_settled(), what)
 
     def _is_settled(self) -> bool:
         library, status = self._library, ctypes.c_int()
