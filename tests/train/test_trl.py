@@ -1,4 +1,4 @@
-"""TRL's GRPOTrainer on the engine, with no vLLM installed."""
+"""TRL's trainers on the engine, with no vLLM installed."""
 
 import socket
 from itertools import pairwise
@@ -49,6 +49,35 @@ def test_trl_trains_and_logs_no_gap(runs, folder, settings):
     if "beta" in settings:
         assert logs[0]["kl"] == 0 < logs[-1]["kl"]
     assert runs.call("evaluate_and_generate") == (0, 3)
+
+
+@pytest.mark.parametrize(
+    ("settings", "with_lora"),
+    [({"top_p": 0.8, "vllm_enable_sleep_mode": True}, False), ({"bf16": True}, True)],
+)
+def test_rloo(runs, folder, settings, with_lora):
+    settings = {"num_generations": 4, "beta": 0.1} | settings
+    logs, stats = runs.call("train_another", "RLOO", folder, None, settings, with_lora)
+    assert [each[GAP] for each in logs] == [0] * 3
+    assert logs[0]["kl"] == 0 != logs[-1]["kl"]
+    assert (stats["version"], stats["asleep"]) == (3, not with_lora)
+    assert runs.call("evaluate_and_generate") == (0, 3)
+
+
+@pytest.mark.parametrize("with_lora", [False, True])
+def test_distillation(runs, folder, tmp_path, with_lora):
+    teacher = saved(tmp_path, variant_model("mistral", 1), tiny_tokenizer())
+    settings = {"max_steps": 12, "logging_steps": 4, "learning_rate": 1e-2}
+    logs, _ = runs.call("train_another", "Distillation", folder, teacher, settings, with_lora)
+    assert [each[GAP] for each in logs] == [0] * 3
+    assert logs[-1]["loss"] < 0.9 * logs[0]["loss"]
+    assert runs.call("evaluate_and_generate") == (0, 3)
+
+
+def test_the_gap_that_rloo_logs_is_measured(runs, folder):
+    settings = {"num_generations": 4, "max_steps": 1, "neftune_noise_alpha": 5.0}
+    (log,), _ = runs.call("train_another", "RLOO", folder, None, settings)
+    assert log[GAP] > 0
 
 
 def test_with_a_penalty_and_a_regex(runs, folder):

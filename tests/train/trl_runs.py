@@ -25,7 +25,12 @@ class Runs:
             os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
             os.environ.update(LOCAL_WORLD_SIZE=str(size), OMP_NUM_THREADS="1")
             os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
-        self._size, self._folder = size, tempfile.TemporaryDirectory()
+        self._folder = tempfile.TemporaryDirectory()
+        self._defaults = {
+            "max_steps": 3, "per_device_train_batch_size": 4 // size, "max_completion_length": 9,
+            "learning_rate": 1e-3, "temperature": 0.8, "use_cpu": True, "bf16": False,
+            "logging_steps": 1, "save_strategy": "no", "disable_tqdm": True,
+        }  # fmt: skip
 
     def build(self, model, settings, prompts=("one", "and two", "three, longer"), **named):
         from datasets import Dataset
@@ -37,13 +42,8 @@ class Runs:
             self.batches.append(completion_ids)
             return [float(sum(ids) % 7) for ids in completion_ids]
 
-        defaults = {
-            "max_steps": 3, "per_device_train_batch_size": 4 // self._size, "num_generations": 4,
-            "max_completion_length": 9, "learning_rate": 1e-3, "temperature": 0.8, "use_cpu": True,
-            "bf16": False, "logging_steps": 1, "save_strategy": "no", "disable_tqdm": True,
-        }  # fmt: skip
         self.batches, data = [], Dataset.from_dict({"prompt": list(prompts)})
-        config = GRPOConfig(self._folder.name, **defaults | settings)
+        config = GRPOConfig(self._folder.name, **self._defaults | {"num_generations": 4} | settings)
         options = {"kv_tokens": 8192}
         named["processing_class"] = AutoTokenizer.from_pretrained(model)  # No image processor.
         self.trainer = GRPOTrainer(
@@ -55,6 +55,27 @@ class Runs:
         self.trainer.train()
         logs = [each for each in self.trainer.state.log_history if GAP in each]
         return logs, self.batches, self.trainer.engine.stats()
+
+    def train_another(self, kind, model, teacher, settings, with_lora=False):
+        """Returns the logs of RLOO or distillation, and the engine's stats."""
+        from datasets import Dataset
+        from peft import LoraConfig
+
+        from rollout.integrations import trl
+
+        def reward(completion_ids, **_):
+            return [float(sum(ids) % 7) for ids in completion_ids]
+
+        config = getattr(trl, f"{kind}Config")(self._folder.name, **self._defaults | settings)
+        data = Dataset.from_dict({"prompt": ["one", "and two", "three, longer", "4"]})
+        self.trainer = getattr(trl, f"{kind}Trainer")(
+            str(model), str(teacher) if teacher else reward, config, data, data,
+            peft_config=LoraConfig(r=4, target_modules="all-linear") if with_lora else None,
+            engine_options={"kv_tokens": 8192},
+        )  # fmt: skip
+        self.trainer.train()
+        logs = [each for each in self.trainer.state.log_history if GAP in each]
+        return logs, self.trainer.engine.stats()
 
     def train_with_lora(self, model, settings):
         from peft import LoraConfig
@@ -74,7 +95,7 @@ class Runs:
 
         self.build(model, settings)
         trainer = self.trainer
-        with trainer._aligned():
+        with trainer._colocated.aligned():
             batch = trainer._generate_and_score_completions([{"prompt": "one"}] * 4)
             ids, real = (
                 torch.cat((batch[f"prompt_{name}"], batch[f"completion_{name}"]), 1)

@@ -1,4 +1,4 @@
-"""TRL's `GRPOTrainer`, sampling on the engine and scoring with the sampler's bits."""
+"""What every one of TRL's trainers gets: an engine in its process, and aligned models."""
 
 import warnings
 from collections import Counter
@@ -7,83 +7,54 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+import trl
 from torch import Tensor
 
 from rollout import train
 from rollout.api import Engine
 from rollout.errors import ModelError
-from rollout.integrations.trl_generation import Generation, sampling_params
+from rollout.integrations.trl.generation import Generation, sampling_params
+from rollout.results import Rollout
 from rollout.sampling.params import ScoringParams
 from rollout.train.scoring import score
 
-try:
-    import trl
-    from trl import GRPOConfig
-except ImportError as error:
-    raise ImportError('this module needs TRL: pip install "rollout-engine[trl]"') from error
-
-__all__ = ["GRPOConfig", "GRPOTrainer"]
-
 _TESTED = "1.20"
-_SEAMS = ("_generate", "_generate_single_turn", "_get_per_token_logps_and_entropies")
+_SEAMS = ("_generate", "_generate_single_turn")
+_GAP = "sampling/sampling_logp_difference/max"
 
 
-class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
-    """Takes TRL's arguments. Each process samples on its own `engine`, whatever `use_vllm` says.
+class Colocated:
+    """Takes the place of a trainer's vLLM. Make it once TRL has set the trainer up."""
 
-    Args:
-        engine_options: Arguments for the `Engine`, over those that follow from the config.
-    """
-
-    def __init__(
-        self,
-        model: Any,
-        reward_funcs: Any = None,
-        args: Any = None,
-        *others: Any,
-        engine_options: Mapping[str, Any] | None = None,
-        **named: Any,
-    ) -> None:
-        _check_version()
-        with _without_vllm(args):
-            super().__init__(model, reward_funcs, args, *others, **named)
-        if getattr(self, "aux_loss_enabled", False):
+    def __init__(self, trainer: Any, engine_options: Mapping[str, Any] | None) -> None:
+        if getattr(trainer, "aux_loss_enabled", False):
             raise ModelError(
                 "an aligned model has no load-balancing loss: set router_aux_loss_coef=0"
             )
-        if self.loss_type == "vespo" and "token" not in self.vllm_importance_sampling_mode:
-            self.vllm_importance_sampling_correction = False  # It takes no weight per sequence.
-        _warn_of_a_gap(self)
-        params = sampling_params(self)
-        options = _engine_options(self) | dict(engine_options or {})
-        self.engine = Engine(self.model, load="empty", **options)
+        _warn_of_a_gap(trainer)
+        params = sampling_params(trainer)
+        options = _engine_options(trainer) | dict(engine_options or {})
+        self.engine = Engine(trainer.model, load="empty", **options)
+        self._trainer, self._is_aligned = trainer, False
         self._arithmetic: dict[str, Any] = {
             name: options[name] for name in ("dtype", "kv_dtype", "vocab_limit") if name in options
         }
-        self._is_aligned = False
         self._batches: Counter[tuple[int, bool]] = Counter()
+        sleeps = trainer.args.vllm_enable_sleep_mode
+        self._generation = Generation(self.engine, params, sleeps=sleeps)
 
-        # TRL's vLLM path is the one that keeps the sampler's logprobs, and logs their gap.
-        self.use_vllm, self.vllm_mode, self._last_loaded_step = True, "colocate", -1
-        sleeps = self.args.vllm_enable_sleep_mode
-        self.vllm_generation = Generation(self.engine, params, sleeps=sleeps)
-
-    def train(self, *arguments: Any, **named: Any) -> Any:
-        with self._aligned():
-            return super().train(*arguments, **named)
-
-    def evaluation_loop(self, *arguments: Any, **named: Any) -> Any:
-        with self._aligned():
-            return super().evaluation_loop(*arguments, **named)
+        # TRL's vLLM path is the one that takes ids, and in GRPO keeps the sampler's logprobs.
+        trainer.use_vllm, trainer.vllm_mode, trainer._last_loaded_step = True, "colocate", -1
+        trainer.vllm_generation = self._generation
 
     @contextmanager
-    def _aligned(self) -> Iterator[None]:
+    def aligned(self) -> Iterator[None]:
         """Outside it the models are as TRL leaves them, so `model.generate` works."""
         if self._is_aligned:
             yield
             return
-        self._is_aligned = True
-        models = [each for each in (self.model, self.ref_model) if each is not None]
+        self._is_aligned, trainer = True, self._trainer
+        models = [m for m in (trainer.model, getattr(trainer, "ref_model", None)) if m is not None]
         try:
             for model in models:
                 train.align(model, **self._arithmetic)
@@ -93,16 +64,32 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
             for model in models:
                 train.unalign(model)
 
-    def _generate(self, prompts: list[Any]) -> Any:
+    @contextmanager
+    def batch(self, size: int, *, logs_gap: bool = False) -> Iterator[None]:
         """Samples are numbered across ranks, and the seed follows from what a checkpoint holds."""
-        moment = (self.state.global_step, self.model.training)
+        trainer, state = self._trainer, self._trainer.state
+        moment = (state.global_step, trainer.model.training)
         self._batches = Counter({moment: self._batches[moment] + 1})
-        key = (self.args.seed, moment, self._batches[moment])
-        first_sample = self.accelerator.process_index * len(prompts)
-        with self.vllm_generation.batch(self.model, key, first_sample):
-            return super()._generate(prompts)
+        key = (trainer.args.seed, moment, self._batches[moment])
+        with self._generation.batch(trainer.model, key, trainer.accelerator.process_index * size):
+            yield
+        is_logged = (state.global_step + 1) % (state.logging_steps or 1) == 0
+        if logs_gap and (is_logged or not trainer.model.training):
+            self._log_gap(self._generation.first_turns)
 
-    def _get_per_token_logps_and_entropies(
+    def _log_gap(self, rollouts: list[Rollout]) -> None:
+        """It takes a forward pass, so it is only for a step that is logged."""
+        trainer, gaps = self._trainer, []
+        size = trainer.args.per_device_train_batch_size
+        for some in (rollouts[start : start + size] for start in range(0, len(rollouts), size)):
+            ids = [each.prompt_ids for each in some], [each.token_ids for each in some]
+            with torch.no_grad():
+                own = torch.cat(train.logprob(trainer.model, *ids, temperature=trainer.temperature))
+            gaps.append(own - own.new_tensor([x for each in some for x in each.logprobs]))
+        largest = trainer.accelerator.gather(torch.cat(gaps).abs().max()).max().item()
+        trainer._metrics["train" if trainer.model.training else "eval"][_GAP].append(largest)
+
+    def logprobs_and_entropies(
         self,
         model: Any,
         input_ids: Tensor,
@@ -121,10 +108,8 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         masks = None
         if sampling_mask is not None:
             pairs = zip(sampling_mask.cpu().numpy(), rows, strict=True)
-            masks = [
-                self.vllm_generation.masks.from_trl(ids[real[cut:]]) for ids, (_, real) in pairs
-            ]
-        params = ScoringParams(temperature=self.temperature, entropy=compute_entropy)
+            masks = [self._generation.masks.from_trl(ids[real[cut:]]) for ids, (_, real) in pairs]
+        params = ScoringParams(temperature=self._trainer.temperature, entropy=compute_entropy)
         logprobs, entropies = [], []
         for some in (slice(start, start + size) for start in range(0, len(rows), size)):
             inputs = prompts[some], completions[some], params, masks and masks[some]
@@ -139,16 +124,15 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         return padded(logprobs), padded(entropies) if compute_entropy else None, None
 
 
-def _check_version() -> None:
+def _check_version(kind: type) -> None:
     if trl.__version__.startswith(f"{_TESTED}."):
         return
     advice = f'rollout-engine is tested with TRL {_TESTED}: pip install "trl=={_TESTED}.*"'
-    if missing := [name for name in _SEAMS if not hasattr(trl.GRPOTrainer, name)]:
-        raise ImportError(f"TRL {trl.__version__} has no GRPOTrainer.{missing[0]}. {advice}")
+    if missing := [name for name in _SEAMS if not hasattr(kind, name)]:
+        raise ImportError(f"TRL {trl.__version__} has no {kind.__name__}.{missing[0]}. {advice}")
     warnings.warn(
-        f"TRL {trl.__version__} is untested, so check that sampling/sampling_logp_difference/max "
-        f"is logged as 0. {advice}",
-        stacklevel=3,
+        f"TRL {trl.__version__} is untested, so check that {_GAP} is logged as 0. {advice}",
+        stacklevel=5,
     )
 
 
@@ -157,14 +141,18 @@ def _warn_of_a_gap(trainer: Any) -> None:
         "neftune_noise_alpha adds noise to the trainer's embeddings, and none to the sampler's": (
             trainer.args.neftune_noise_alpha
         ),
-        "rollout_func brings logprobs of its own, and no masks": trainer.rollout_func,
+        "rollout_func brings logprobs of its own, and no masks": getattr(
+            trainer, "rollout_func", None
+        ),
     }
     for cause in filter(causes.get, causes):
-        warnings.warn(f"{cause}, so the logprob gap may not be 0", stacklevel=3)
+        warnings.warn(f"{cause}, so the logprob gap may not be 0", stacklevel=4)
 
 
 @contextmanager
-def _without_vllm(args: Any) -> Iterator[None]:
+def without_vllm(kind: type, args: Any) -> Iterator[None]:
+    """For the time that TRL sets up a trainer of this kind."""
+    _check_version(kind)
     if args is None:
         yield
         return

@@ -13,7 +13,8 @@ from torch import nn
 
 from rollout.api import Engine
 from rollout.errors import EngineStateError, RequestError
-from rollout.integrations.trl_masks import MaskCarrier
+from rollout.integrations.trl.masks import MaskCarrier
+from rollout.results import Rollout
 from rollout.sampling.params import GRAMMAR_FIELDS, SamplingParams
 
 _OURS_TO_SET = {"n", "seed", "first_sample", "logprob_mode"}
@@ -42,7 +43,8 @@ def sampling_params(trainer: Any) -> SamplingParams:
         "ignore_eos": True,  # TRL takes any other ending for a truncation.
     }
     params = SamplingParams(**{**settings, **extra})
-    return _with_masks(params) if trainer.vllm_importance_sampling_correction else params
+    corrects = getattr(trainer, "vllm_importance_sampling_correction", False)  # Only GRPO can.
+    return _with_masks(params) if corrects else params
 
 
 def _with_masks(params: SamplingParams) -> SamplingParams:
@@ -60,7 +62,7 @@ def _with_masks(params: SamplingParams) -> SamplingParams:
             f"no mask records {', '.join(names)}, so the loss takes the policy's softmax over the "
             "whole vocabulary, with no importance weight. TRL with vLLM would correct for the "
             "penalty and the filters, and so compute another loss",
-            stacklevel=4,
+            stacklevel=5,
         )
         return params
     is_filtered = params.top_k or params.top_p < 1 or params.min_p
@@ -74,6 +76,7 @@ class Generation:
     def __init__(self, engine: Engine, params: SamplingParams, *, sleeps: bool) -> None:
         self._engine, self._params, self._sleeps = engine, params, sleeps
         self._first_sample = 0
+        self.first_turns: list[Rollout] = []  # Of the last batch.
         self.masks = MaskCarrier(params.top_k or 0, engine.vocab_size)
         limits = SimpleNamespace(max_model_len=engine.max_model_len)
         self.llm = SimpleNamespace(llm_engine=SimpleNamespace(model_config=limits))
@@ -85,7 +88,7 @@ class Generation:
         """Spans all the turns of one batch, which so share their KV. `key` decides the seed."""
         digest = hashlib.blake2b(repr(key).encode(), digest_size=7).digest()
         self._params = replace(self._params, seed=int.from_bytes(digest))
-        self._first_sample = first_sample
+        self._first_sample, self.first_turns = first_sample, []
         self.masks.start_batch(is_training=model.training)
         self._engine.wake("weights")
         try:
@@ -114,6 +117,7 @@ class Generation:
         for each in rollouts:
             if each.finish_reason in ("error", "abort"):
                 raise EngineStateError(f"a rollout failed: {each.error or 'it was aborted'}")
+        self.first_turns = self.first_turns or rollouts
         completions = [each.token_ids for each in rollouts]
         logprobs = [[[logprob] for logprob in each.logprobs] for each in rollouts]
         masks = None

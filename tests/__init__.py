@@ -1,0 +1,1 @@
+"""A regular package, as verl installs one of this name that would hide a namespace."""
