@@ -1,4 +1,4 @@
-"""Serves a model over HTTP, in the dialects of SGLang and OpenAI."""
+"""Serves a model over HTTP, in the dialects of SGLang, vLLM and OpenAI."""
 
 import argparse
 import os
@@ -8,7 +8,7 @@ import sys
 
 from rollout import Engine, RolloutError
 from rollout.cli import flags
-from rollout.server.settings import Settings
+from rollout.server.settings import LOGPROBS_MODES, Settings
 
 _SERVER: flags.Flags = {
     "host": {"help": f"by default {Settings.host}; any but a loopback one needs an API key"},
@@ -18,12 +18,22 @@ _SERVER: flags.Flags = {
     "max_body_bytes": {"type": int, "help": f"by default {Settings.max_body_bytes}"},
     "transfer_timeout": {"type": float, "help": "seconds to wait for a trainer's next move"},
     "health_timeout": {"type": float, "help": "seconds after which the engine counts as stuck"},
+    "logprobs_mode": {"choices": list(LOGPROBS_MODES), "help": "that of the tokens drawn"},
+    "raw_input_logprobs": {**flags.SWITCH, "help": "/generate scores a prompt at temperature 1"},
+    "return_sampling_mask": {**flags.SWITCH, "help": "on /inference/v1/generate"},
+    "enable_return_routed_experts": {**flags.SWITCH, "help": "on /inference/v1/generate"},
+    "vllm_version": {"help": "the trainer's release of vLLM, which decides how it packs weights"},
+}
+_ADAPTERS: flags.Flags = {
+    "max_adapters": {"type": int, "help": "the room for LoRA adapters; by default none"},
+    "max_adapter_rank": {"type": int, "help": "the highest rank of one"},
 }
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_model(parser)
     flags.add_flags(parser, "server", _SERVER)
+    flags.add_flags(parser, "adapters", _ADAPTERS)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -37,9 +47,10 @@ def run(arguments: argparse.Namespace) -> int:
         "api_key": os.environ.get("ROLLOUT_API_KEY") or None,
     }
     settings = Settings(**defaults | flags.given(arguments, [*_SERVER, "device"]))
-    # All ranks of a weight group must agree on this, and SGLang's trainers turn it off.
-    os.environ.setdefault("NCCL_CUMEM_ENABLE", "0")
-    options = flags.given(arguments, flags.ENGINE)
+    # All ranks of a weight group must agree on this. SGLang's trainers turn it off; vLLM does not.
+    if settings.vllm_version is None:
+        os.environ.setdefault("NCCL_CUMEM_ENABLE", "0")
+    options = flags.given(arguments, [*flags.ENGINE, *_ADAPTERS])
     with settings.listen() as listener, Engine(arguments.model, **options) as engine:
         most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # One for each client.

@@ -2,26 +2,37 @@
 
 import asyncio
 import socket
-from contextlib import closing
+from contextlib import ExitStack
+from typing import Protocol
 
 import uvicorn
 from fastapi import FastAPI
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
-from rollout import Engine, RolloutError
+from rollout import Engine, RolloutError, __version__
+from rollout.server.adapters import Adapters
+from rollout.server.control import Control
 from rollout.server.guard import Guard
+from rollout.server.info import Info
 from rollout.server.monitor import Monitor
 from rollout.server.openai.routes import OpenAI
 from rollout.server.samples import Samples
 from rollout.server.settings import BACKLOG, Settings
-from rollout.server.sglang.control import Control
-from rollout.server.sglang.generate import Generation
+from rollout.server.sglang.control import SglangControl
+from rollout.server.sglang.generate import SglangGeneration
+from rollout.server.tokenizer import Tokenizer
 from rollout.server.updates import Updates
+from rollout.server.vllm.control import VllmControl
+from rollout.server.vllm.generate import VllmGeneration
 from rollout.server.wire import refusal
 
 _KEEP_ALIVE = 600  # Seconds. Longer than clients keep theirs, so that none is closed under a call.
 _GRACE = 5
+
+
+class _Closable(Protocol):
+    def close(self) -> None: ...
 
 
 class Server(uvicorn.Server):
@@ -29,19 +40,29 @@ class Server(uvicorn.Server):
 
     def __init__(self, engine: Engine, settings: Settings) -> None:
         self._engine = engine
-        self._updates = updates = Updates(engine, settings.transfer_timeout)
-        samples = Samples(engine, updates)
-        self._monitor = Monitor(engine, updates, settings.health_timeout)
-        self._generation = Generation(engine, samples)
-        self._control = Control(engine, updates, settings)
-        openai = OpenAI(engine, samples, settings.served_model_name)
+        updates = Updates(engine, settings.transfer_timeout)
+        samples, control = Samples(engine, updates, settings), Control(engine, updates)
+        adapters = Adapters(engine, control, updates, settings.served_model_name)
+        monitor = Monitor(engine, updates, settings.health_timeout)
+        sglang = SglangControl(engine, control, updates, settings)
+        vllm = VllmControl(engine, control, updates, samples, settings)
+        self._to_close: list[_Closable] = [monitor, samples, updates, sglang, vllm, control]
         errors = (RolloutError, HTTPException, Exception)
-        app = FastAPI(openapi_url=None, exception_handlers=dict.fromkeys(errors, refusal))
-        for part in (self._generation, openai, self._control, self._monitor):
+        app = FastAPI(
+            title="rollout-engine",
+            version=__version__,
+            docs_url=None,
+            redoc_url=None,
+            exception_handlers=dict.fromkeys(errors, refusal),
+        )
+        for dialect in (SglangGeneration, VllmGeneration, OpenAI):
+            app.include_router(dialect(engine, samples, updates, adapters, settings).routes)
+        info, tokenizer = Info(engine, updates, adapters, settings), Tokenizer(engine, adapters)
+        for part in (sglang, vllm, adapters, tokenizer, info, monitor):
             app.include_router(part.routes)
         app.router.default = _no_route
         config = uvicorn.Config(
-            self._monitor.timed(Guard(app, settings)),
+            monitor.timed(Guard(app, settings)),
             lifespan="off",
             ws="none",
             log_config=None,
@@ -54,12 +75,9 @@ class Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Each waiting client gets its output so far."""
-        with (
-            closing(self._monitor),
-            closing(self._generation),
-            closing(self._updates),
-            closing(self._control),
-        ):
+        with ExitStack() as stack:
+            for part in self._to_close:  # The last is closed first.
+                stack.callback(part.close)
             aborted = asyncio.to_thread(self._engine.abort)
             await asyncio.gather(super().shutdown(sockets), aborted, return_exceptions=True)
 

@@ -1,4 +1,4 @@
-"""The routes that watch the server: health and Prometheus metrics."""
+"""The routes that watch the server: health, load and Prometheus metrics."""
 
 import asyncio
 import time
@@ -37,6 +37,7 @@ class Monitor:
         self.routes.get("/health")(self._health)
         self.routes.get("/health_generate")(self._health_generate)
         self.routes.get("/metrics")(self._metrics)
+        self.routes.get("/v1/loads")(self._loads)
 
     def timed(self, app: ASGIApp) -> ASGIApp:
         async def call(scope: Scope, receive: Receive, send: Send) -> None:
@@ -81,6 +82,17 @@ class Monitor:
     async def _metrics(self) -> Response:
         self._stats = await self._ask()
         return Response(generate_latest(self._registry), media_type=CONTENT_TYPE_LATEST)
+
+    async def _loads(self) -> Response:
+        stats = await self._ask()
+        load = {
+            "dp_rank": 0,
+            "num_running_reqs": stats["running"],
+            "num_waiting_reqs": stats["waiting"],
+            "num_used_tokens": stats["kv_tokens_used"],
+            "max_total_num_tokens": stats["kv_tokens"],
+        }
+        return answer({"loads": [load]})
 
     async def _ask(self) -> dict[str, int]:
         """The loop itself answers this, between two steps."""

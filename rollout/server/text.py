@@ -1,4 +1,4 @@
-"""Text, as both dialects want it. Unlike the ids, it ends before what stopped the sample."""
+"""Text, as the dialects want it. Unlike the ids, it ends before what stopped the sample."""
 
 from collections.abc import Sequence
 
@@ -20,15 +20,27 @@ class Text:
         ids: list[int] = self._vocabulary.prompt_ids(prompt, name, chat).tolist()
         return ids
 
+    def plain_ids(self, given: str | list[int], name: str) -> list[int]:
+        """Without the special tokens that begin a prompt."""
+        ids: list[int] = self._vocabulary.completion_ids(given, name).tolist()
+        return ids
+
+    def decoded(self, given: list[int], name: str, *, special_tokens: bool) -> str:
+        """As the tokenizer decodes a whole text."""
+        self._vocabulary.require_tokenizer(f"the text of {name}")
+        decode, ids = self._vocabulary.tokenizer.decode, self.plain_ids(given, name)
+        skips = not special_tokens
+        return str(decode(ids, skip_special_tokens=skips, clean_up_tokenization_spaces=False))
+
     def after(self, prompt: list[int], *, special_tokens: bool) -> Detokenizer:
         """Without a tokenizer, all text is empty."""
         if self._vocabulary.tokenizer is None:
             return Detokenizer(lambda token: b"", ())
         return self._vocabulary.detokenizer(prompt, special_tokens=special_tokens)
 
-    def tokens_after(self, prompt: list[int]) -> Detokenizer:
+    def tokens_after(self, prompt: list[int], *, as_ids: bool = False) -> Detokenizer:
         """For the tokens beside logprobs. Without a tokenizer, each is named by its id."""
-        if self._vocabulary.tokenizer is None:
+        if as_ids or self._vocabulary.tokenizer is None:
             return Detokenizer(lambda token: b"token_id:%d" % token, ())
         return self.after(prompt, special_tokens=True)
 

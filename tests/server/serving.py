@@ -62,6 +62,13 @@ def traced(reply):
     return reply["output_ids"], [entry[0] for entry in entries]
 
 
+def choice_traced(choice):
+    """The same for a choice in vLLM's dialect."""
+    content = choice["logprobs"]["content"]
+    assert [each["token_id"] for each in content] == choice["token_ids"]
+    return choice["token_ids"], [each["logprob"] for each in content]
+
+
 def until(is_so):
     deadline = time.monotonic() + 120
     while not is_so():

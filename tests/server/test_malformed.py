@@ -8,13 +8,17 @@ from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 
 from rollout import RequestError, SamplingParams
+from rollout.server import adapters, tokenizer
 from rollout.server.openai.bodies import Chat, Completion
 from rollout.server.sglang import bodies
+from rollout.server.vllm import bodies as vllm
 from tests.server.serving import sampling, traced
 from tests.tiny import VOCAB
 
 PROBE = sampling([1, 2, 3], sampling_seed=0, max_new_tokens=3)
 ENDING = {"logit_bias": {"257": 1000}}  # Ends a sample whose limit has been taken away.
+VLLM = "/inference/v1/generate"
+GROUP = {"master_address": "127.0.0.1", "master_port": 0, "rank_offset": 0, "world_size": 0}
 # No one change makes a call that could join a group, or pause the engine for good.
 CALLS = {
     "/generate": (bodies.Generate, PROBE),
@@ -23,20 +27,33 @@ CALLS = {
         Chat,
         {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2, **ENDING},
     ),
+    VLLM: (vllm.Generate, {"token_ids": [1], "sampling_params": {"max_tokens": 2, **ENDING}}),
     "/abort_request": (bodies.Abort, {}),
     "/pause_generation": (bodies.Pause, {"mode": "never", "other": 1}),
     "/resume_memory_occupation": (bodies.Memory, {}),
-    "/init_weights_update_group": (
-        bodies.Join,
-        {"master_address": "127.0.0.1", "master_port": 0, "rank_offset": 0, "world_size": 0},
-    ),
+    "/init_weights_update_group": (bodies.Join, GROUP),
     "/destroy_weights_update_group": (bodies.Named, {}),
     "/update_weights_from_distributed": (
         bodies.Bucket,
         {"names": ["a"], "dtypes": ["float32"], "shapes": [[1]]},
     ),
     "/update_weights_from_disk": (bodies.Checkpoint, {"model_path": "nowhere"}),
+    "/weights_checker": (bodies.Check, {}),
+    "/tokenize": (tokenizer.Tokenize, {"prompt": "Hi"}),
+    "/detokenize": (tokenizer.Detokenize, {"tokens": [1]}),
+    "/load_lora_adapter": (adapters.Load, {"lora_name": "a", "lora_path": "nowhere"}),
+    "/v1/unload_lora_adapter": (adapters.Unload, {"lora_name": "a"}),
+    "/pause": (vllm.Pause, {"mode": "never", "other": 1}),
+    "/sleep": (vllm.Sleep, {"level": 3, "other": 1}),
+    "/wake_up": (vllm.Wake, {}),
+    "/abort_requests": (vllm.Abort, {}),
+    "/init_weight_transfer_engine": (vllm.Join, {"init_info": GROUP}),
+    "/update_weights": (vllm.Update, {"weight_dir": "nowhere"}),
+    "/finish_weight_update": (vllm.Finish, {}),
+    "/collective_rpc": (vllm.Rpc, {"method": "update_weights_nccl"}),
 }
+SAMPLING = list(CALLS)[:4]
+NESTED = {"/generate": bodies.Sampling, VLLM: vllm.Sampling}  # In sampling_params.
 SCHEMAS = {path: kind.model_json_schema() for path, (kind, _) in CALLS.items()}
 EDGES = [-1, 0, 1, 2, 272, 2**31 - 1, 2**31, 2**64, -(2**70), 10**400, 1e-300, "\ud800", "\0", "~x"]
 VALUES = st.recursive(
@@ -61,10 +78,10 @@ def fields(kind):
 
 @st.composite
 def changed_calls(draw):
-    path = draw(st.sampled_from([*CALLS, *list(CALLS)[:3] * 3]))
+    path = draw(st.sampled_from([*CALLS, *SAMPLING * 5]))
     kind, call = CALLS[path]
-    if path == "/generate":
-        own = {draw(fields(bodies.Sampling)): draw(VALUES)} if draw(st.booleans()) else {}
+    if path in NESTED:
+        own = {draw(fields(NESTED[path])): draw(VALUES)} if draw(st.booleans()) else {}
         call = call | {"sampling_params": call["sampling_params"] | ENDING | own}
         if own:
             return path, call
@@ -87,6 +104,8 @@ def without_nulls(value):
 
 def is_wrong(path, body):
     """Judged apart from the server: by the route's JSON Schema, and by the library's own rules."""
+    if path == "/generate" and bodies.is_batch(body):
+        return False  # The schema is that of one prompt.
     if not Draft202012Validator(SCHEMAS[path]).is_valid(body := without_nulls(body)):
         return True
     given = body.get("sampling_params", body)
@@ -107,8 +126,10 @@ def checked_status(http, path, body):
     elif body.get("stream"):
         assert '"error"' not in response.text
         assert response.text.endswith("data: [DONE]\n\n")
+    elif isinstance(response.json(), list):
+        assert all("output_ids" in each for each in response.json())
     else:
-        assert response.json().keys() & {"output_ids", "choices", "success"}
+        assert response.json().keys() & {"output_ids", "choices", "success", "tokens", "text"}
         assert "error" not in response.json()
     return response.status_code
 
@@ -116,7 +137,7 @@ def checked_status(http, path, body):
 def test_one_changed_field_is_refused_if_it_is_wrong(http):
     statuses = set()
 
-    @settings(SEEDED, max_examples=400)
+    @settings(SEEDED, max_examples=700)
     @given(changed_calls())
     def check(changed):
         statuses.add(checked_status(http, *changed))
@@ -125,13 +146,13 @@ def test_one_changed_field_is_refused_if_it_is_wrong(http):
     assert statuses >= {200, 400}
 
 
-@pytest.mark.parametrize("path", list(CALLS)[:3])
+@pytest.mark.parametrize("path", SAMPLING)
 def test_each_setting_is_refused_where_the_library_refuses_it(http, path):
     call = CALLS[path][1]
     for name in SETTINGS:
         statuses = set()
         for value in (-2, 1, 2.5, "1", [1], [VOCAB]):
-            if path == "/generate":
+            if path in NESTED:
                 body = call | {"sampling_params": call["sampling_params"] | {name: value}}
             else:
                 body = call | {name: value}
@@ -155,17 +176,48 @@ def test_bodies_that_are_no_json_object(http):
 @pytest.mark.parametrize(
     ("path", "body", "named"),
     [
-        ("/generate", PROBE | {"lora_path": "a"}, "lora_path is not supported"),
+        ("/generate", PROBE | {"lora_path": "a"}, "no adapter 'a'"),
         ("/generate", PROBE | {"image_data": ["a"]}, "image_data"),
         ("/generate", sampling([1], ebnf="a"), "sampling_params.ebnf is not supported"),
-        ("/generate", sampling([1], n=2), "sampling_params.n"),
+        ("/generate", sampling([1], n=0), "sampling_params.n"),
+        ("/generate", sampling([[1], [2]], n=2049), "4098 samples"),
+        ("/generate", sampling([[1]] * 4097), "4097 samples"),
+        ("/generate", sampling([1], n=4096, stop_token_ids=[1] * 4097), "entries, over"),
+        ("/generate", sampling([[1], [2]]) | {"rid": ["a"]}, "rid has 1 entries for 2 prompts"),
+        ("/generate", sampling([[1], ["a"]]), "prompt 1: input_ids.0"),
+        ("/generate", {"text": []}, "text is an empty list"),
+        ("/generate", PROBE | {"return_entropy": True}, "return_entropy is supported only as"),
+        ("/generate", PROBE | {"custom_logit_processor": "gAROLg=="}, "custom_logit_processor"),
+        ("/generate", sampling([1], custom_params={"a": 1}), "custom_params.a is not supported"),
+        ("/generate", PROBE | {"return_sampling_mask": True}, "needs top_k, top_p"),
         ("/generate", sampling([999]), "999"),
         ("/generate", sampling([1] * 2048), "max_model_len"),
         ("/generate", sampling([1], logit_bias={"9" * 5000: 1}), "logit_bias"),
         ("/generate", {}, "input_ids or text"),
-        ("/v1/completions", {"prompt": "a", "echo": True}, "echo"),
+        ("/v1/completions", {"prompt": "a", "echo": True, "stream": True}, "echo"),
+        ("/v1/completions", {"prompt": "a", "max_tokens": 0}, "max_tokens"),
+        ("/v1/completions", {"prompt": "a", "no_stop_trim": True}, "no_stop_trim"),
+        ("/v1/completions", {"prompt": "a", "structured_outputs": {}}, "needs one of"),
+        ("/v1/completions", {"prompt": "a", "structured_outputs": {"grammar": "a"}}, "grammar"),
+        (VLLM, {"token_ids": [1], "sampling_params": {"n": 4097}}, "4097 samples"),
+        (VLLM, {"token_ids": [1], "sampling_params": {"bad_words": ["a"]}}, "only if empty"),
+        (VLLM, {"token_ids": [1], "features": {}}, "features is not supported"),
+        (VLLM, {"token_ids": [1], "stream": True}, "stream"),
+        ("/tokenize", {"prompt": ["a"] * 4097}, "4096"),
+        ("/tokenize", {"prompt": "a" * 200_000}, "max_model_len"),
+        ("/tokenize", {}, "prompt or messages"),
+        ("/detokenize", {"tokens": [999]}, "999"),
+        ("/load_lora_adapter", {"lora_name": "a", "lora_path": "."}, "--max-adapters"),
+        ("/pause?mode=never", {}, "mode is supported only as"),
+        ("/sleep?level=0", {}, "level is supported only as 1 or 2"),
+        ("/wake_up?tag=weights", {}, "tag is not supported"),
+        ("/update_weights", {}, "update_info or weight_dir"),
+        ("/update_weights", {"update_info": {}}, "/init_weight_transfer_engine"),
+        ("/update_weights", {"update_info": {"ipc_handles_pickled": "gAROLg=="}}, "ipc_handles"),
+        ("/collective_rpc", {"method": "update_weights_ipc"}, "method is supported only as"),
+        ("/weights_checker", {"action": "compare"}, "snapshot"),
         ("/v1/completions", {"prompt": [[1], [1] * 2048]}, "max_model_len"),
-        ("/update_weight_version", {"new_version": "v1"}, "new_version"),
+        ("/update_weight_version", {"new_version": "v" * 257}, "new_version"),
         ("/release_memory_occupation", {"tags": ["disk"]}, "tags.0"),
     ],
 )

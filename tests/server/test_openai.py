@@ -110,3 +110,40 @@ def test_a_response_format_binds_the_output(client):
 def test_a_refusal_names_the_field(client, fields, named):
     with pytest.raises(openai.BadRequestError, match=named):
         client.chat.completions.create(**{"model": "tiny", "messages": CHAT} | fields)
+
+
+@pytest.mark.parametrize("max_tokens", [0, 2])
+def test_echo_puts_the_scored_prompt_first(client, served, max_tokens):
+    call = {"model": "tiny", "prompt": ["Hi", "there"], "seed": 0, "temperature": 0.5, "n": 2}
+    reply = client.completions.create(**call, max_tokens=max_tokens, echo=True, logprobs=1)
+    drawn = served.generate(
+        call["prompt"], SamplingParams(seed=0, temperature=0.5, n=2, max_tokens=2)
+    )
+    for choice, rollout in zip(reply.choices, drawn, strict=True):
+        ids, prompt = rollout.prompt_ids, call["prompt"][rollout.prompt_index]
+        (score,) = served.logprob([ids[:1]], [ids[1:]], top_logprobs=1)
+        logprobs = choice.logprobs
+        assert logprobs.token_logprobs == [None, *score.logprobs, *rollout.logprobs[:max_tokens]]
+        assert logprobs.tokens[: len(ids)] == ["<s>", *prompt]
+        first, *tops = logprobs.top_logprobs[: len(ids)]
+        assert (first, [[*each.values()] for each in tops]) == (None, score.top_logprobs.tolist())
+        assert choice.text == prompt + (rollout.text if max_tokens else "")
+
+
+def test_fields_that_ask_for_nothing_change_nothing(client):
+    call = {"model": "tiny", "seed": 1, "max_tokens": 5}
+    history = [*CHAT, {"role": "assistant", "content": "a"}, *CHAT]
+    plain = client.chat.completions.create(**call, messages=history)
+    history[1] |= {"annotations": [], "refusal": None}
+    router = {"no_stop_trim": False, "skip_special_tokens": True, "separate_reasoning": True}
+    laden = client.chat.completions.create(
+        **call,
+        messages=history,
+        store=False,
+        metadata={"run": "a"},
+        parallel_tool_calls=True,
+        tools=[],
+        tool_choice="auto",
+        extra_body=router | {"continue_final_message": False, "cache_salt": "v1", "priority": 3},
+    )
+    assert laden.choices == plain.choices

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import socket
 import subprocess
 import sys
@@ -24,20 +25,40 @@ def metrics(http):
     return {(s.name, *s.labels.values()): s.value for each in families for s in each.samples}
 
 
-def test_the_key_guards_every_route_but_health(served):
+@pytest.fixture(scope="module")
+def routes(http):
+    paths = http.get("/openapi.json").json()["paths"]
+    assert {"/generate", "/inference/v1/generate", "/update_weights"} <= paths.keys()
+    return [("get", "/openapi.json"), *((verb, path) for path in paths for verb in paths[path])]
+
+
+def test_the_key_guards_every_route_but_health(served, routes):
     with serving(served, api_key=KEY) as http:
         for path in ("/generate", "/metrics", "/v1/models", "/pause_generation", "/health/x"):
             for given in ("", KEY, f"Bearer {KEY}x", f"Basic {KEY}", "Bearer é".encode()):
                 assert http.post(path, headers={"Authorization": given}).status_code == 401
-        assert [http.get(path).status_code for path in ("/health", "/health_generate")] == [200] * 2
         assert "API key" in http.refused(401, "/generate", **SHORT)
+        statuses = {path: http.request(method, path).status_code for method, path in routes}
+        assert {path: status for path, status in statuses.items() if status != 401} == {
+            "/health": 200,
+            "/health_generate": 200,
+        }
         http.headers["Authorization"] = f"Bearer {KEY}"
         assert len(http.ok("/generate", **SHORT)["output_ids"]) == 2
 
 
-def test_without_a_key_web_pages_are_refused(http, served):
-    assert http.post("/pause_generation", headers={"Origin": "null"}).status_code == 403
+def test_without_a_key_web_pages_are_refused(http, served, routes):
+    for path in (path for method, path in routes if method == "post"):
+        assert http.post(path, headers={"Origin": "null"}).status_code == 403
     assert not served.stats()["paused"]
+
+
+def test_every_post_has_the_body_limit_and_refuses_a_pickle(served, routes):
+    with serving(served, max_body_bytes=1000) as http:
+        for path in (path for method, path in routes if method == "post"):
+            assert http.post(path, content=iter([b"{}", b" " * 999])).status_code == 413
+            response = http.post(path, content=pickle.dumps({}))
+            assert (response.status_code, "not JSON" in response.text) == (400, True)
 
 
 def test_the_body_limit_holds_with_or_without_a_length(served):
@@ -114,6 +135,8 @@ def test_metrics_count_tokens_and_calls(http, served):
         (["--api-key", ""], "16 or more"),
         (["--port", "70000"], "--port"),
         (["--transfer-timeout", "0"], "--transfer-timeout"),
+        (["--vllm-version", "new"], "--vllm-version"),
+        (["--return-sampling-mask"], "--logprobs-mode processed_logprobs"),
     ],
 )
 def test_bad_flags_are_refused_before_the_model_is_read(flags, named, capsys, monkeypatch):

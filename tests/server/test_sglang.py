@@ -4,11 +4,13 @@ import asyncio
 import base64
 import json
 import resource
+from itertools import pairwise
 
 import numpy as np
 import pytest
+import torch
 
-from rollout import SamplingParams
+from rollout import SamplingParams, checksums
 from tests.server.serving import ABC, sampling, serving, traced, until
 from tests.tiny import EOS, advance, open_engine, random_ids, tiny_model, trace
 from tests.variants import MOE
@@ -204,3 +206,133 @@ def test_memory_is_released_and_taken_back_by_tag(http, served):
     assert (served.stats()["asleep"], served.checksums()) == (True, digests)
     http.ok("/resume_memory_occupation", tags=None)
     assert traced(http.ok("/generate", **call)) == before
+
+
+def test_a_batch_is_answered_prompt_by_prompt(http, served):
+    prompts = [PROMPT, [1, 2], [3, 4]]
+    own = [{"sampling_seed": 1, "max_new_tokens": 4, "n": 2}, {"max_new_tokens": 0}]
+    own.append({"sampling_seed": 2, "max_new_tokens": 3})
+    call = {"input_ids": prompts, "sampling_params": own, "return_logprob": True}
+    call |= {"logprob_start_len": [-1, 0, -1], "rid": ["a", "b", "c"]}
+    params = [SamplingParams(seed=1, max_tokens=4, n=2), SamplingParams(seed=2, max_tokens=3)]
+    wanted = trace(served.generate(prompts[::2], params))
+    wanted.insert(2, ([], []))
+    replies = http.ok("/generate", **call)
+    assert list(map(traced, replies)) == wanted
+    assert [each["meta_info"]["id"] for each in replies] == ["a", "a", "b", "c"]
+    (score,) = served.logprob([[1]], [[2]])
+    assert replies[2]["meta_info"]["input_token_logprobs"][1] == [*score.logprobs, 2, None]
+    last = {each["index"]: traced(each) for each in http.events("/generate", **call)}
+    assert last == dict(enumerate(wanted))
+
+
+def test_equal_prompts_without_a_seed_get_seeds_of_their_own(http):
+    replies = http.ok("/generate", text=["Hi", "Hi"], sampling_params={"max_new_tokens": 1})
+    assert len({each["meta_info"]["sampling_seed"] for each in replies}) == 2
+    choices = http.ok("/v1/completions", prompt=["Hi", "Hi"], max_tokens=1)["choices"]
+    assert len({each["seed"] for each in choices}) == 2
+
+
+def test_masks_come_with_logprobs_over_the_kept_ids(http, served):
+    params = SamplingParams(
+        seed=1, max_tokens=5, top_p=0.9, logprob_mode="filtered", return_mask=True
+    )
+    (wanted,) = served.generate(PROMPT, params)
+    kept = [each.tolist() for each in wanted.mask]
+    call = sampling(PROMPT, sampling_seed=1, max_new_tokens=5, top_p=0.9)
+    meta = http.ok("/generate", **call, return_sampling_mask=True)["meta_info"]
+    assert meta["output_token_sampling_mask"] == kept
+    assert meta["output_token_sampling_logprobs"] == wanted.logprobs
+
+    call["sampling_params"]["custom_params"] = {"return_top_p_token_ids": True}
+    reply = http.ok("/generate", **call)
+    ids, offsets = (
+        np.frombuffer(base64.b64decode(reply["meta_info"][f"top_p_token_{name}"]), "<i4")
+        for name in ("ids", "offsets")
+    )
+    assert [ids[start:end].tolist() for start, end in pairwise(offsets)] == kept
+    assert [traced(reply)] == trace([wanted])
+
+
+def test_a_flag_leaves_the_temperature_out_of_input_logprobs(served):
+    call = sampling(PROMPT, temperature=0.5, max_new_tokens=2, sampling_seed=0)
+    with serving(served, raw_input_logprobs=True) as http:
+        reply = http.ok("/generate", **call, logprob_start_len=0)
+    (score,) = served.logprob([PROMPT[:1]], [PROMPT[1:]])
+    assert reply["meta_info"]["input_token_logprobs"][1:] == entries(score.logprobs, PROMPT[1:])
+    params = SamplingParams(temperature=0.5, max_tokens=2, seed=0)
+    assert [traced(reply)] == trace(served.generate(PROMPT, params))
+
+
+def test_loads_count_the_unfinished_samples(http, served, background):
+    def load():
+        (own,) = http.get("/v1/loads?include=core").json()["loads"]
+        return own["num_running_reqs"], own["num_waiting_reqs"]
+
+    served.pause()
+    waiting = background(http.ok, "/generate", **sampling(PROMPT, n=3))
+    until(lambda: load() == (0, 3))
+    advance(served, 1)
+    assert load() == (3, 0)
+    http.ok("/abort_request", abort_all=True)
+    served.resume()
+    assert (len(waiting.result()), load()) == (3, (0, 0))
+
+
+def test_the_server_describes_itself(http):
+    info, model = http.get("/server_info").json(), http.get("/model_info").json()
+    assert (info["dtype"], info["context_length"]) == ("float32", 2048)
+    assert (model["model_path"], model["is_generation"]) == ("tiny", True)
+
+
+def test_tokenize_and_detokenize(http, served):
+    encode, chat = served.tokenizer.encode, [{"role": "user", "content": "Hi"}]
+    assert http.ok("/tokenize", prompt="Hi") == {
+        "tokens": encode("Hi"),
+        "count": 3,
+        "max_model_len": 2048,
+    }
+    plain = http.ok("/tokenize", prompt=["Hi", ""], add_special_tokens=False)
+    assert (plain["tokens"], plain["count"]) == ([encode("Hi")[1:], []], [2, 0])
+    (rollout,) = served.generate(chat, SamplingParams(max_tokens=1))
+    assert http.ok("/tokenize", messages=chat)["tokens"] == rollout.prompt_ids
+    assert http.ok("/detokenize", tokens=encode("Hi")) == {"text": "Hi", "prompt": "<s>Hi"}
+    batch = http.ok("/detokenize", tokens=[encode("Hi"), []], skip_special_tokens=False)
+    assert batch["text"] == ["<s>Hi", ""]
+
+
+def test_a_version_may_be_any_label(w0, w1, tmp_path):
+    def versions():
+        meta = http.ok("/generate", **sampling(PROMPT, max_new_tokens=1))["meta_info"]
+        assert http.get("/get_weight_version").json()["weight_version"] == meta["weight_version"]
+        return meta["weight_version"], *meta["output_token_versions"]
+
+    w1.save_pretrained(tmp_path)
+    update = {"model_path": str(tmp_path)}
+    with open_engine(w0) as engine, serving(engine) as http:
+        http.ok("/update_weights_from_disk", **update, weight_version="step-9")
+        assert versions() == ("step-9", 1)
+        http.refused(400, "/update_weights_from_disk", model_path="/", weight_version=1)
+        assert versions() == ("step-9", 1)
+        http.ok("/update_weight_version", new_version="best")
+        assert versions() == ("best", 2)
+        http.ok("/update_weight_version", new_version="2")
+        assert versions() == ("2", 2)
+        http.ok("/update_weights_from_disk", **update, weight_version="1")
+        assert versions() == ("1", 1)
+
+
+def test_the_weights_checker_as_slime_uses_it(w0, w1, tmp_path):
+    with open_engine(w0) as engine, serving(engine) as http:
+        (rank,) = http.ok("/weights_checker")["ranks"]
+        assert rank["checksums"] == checksums(w0, torch.float32)
+        http.ok("/weights_checker", action="snapshot")
+        http.ok("/weights_checker", action="reset_tensors")
+        assert "incomplete" in http.refused(503, "/weights_checker", action="compare")
+        for name, model in (("w1", w1), ("w0", w0)):
+            model.save_pretrained(tmp_path / name)
+        http.ok("/update_weights_from_disk", model_path=str(tmp_path / "w1"))
+        assert "differ from the snapshot" in http.refused(400, "/weights_checker", action="compare")
+        http.ok("/update_weights_from_disk", model_path=str(tmp_path / "w0"))
+        http.ok("/weights_checker", action="compare")
+        assert http.get("/health_generate").status_code == 200

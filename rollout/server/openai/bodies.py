@@ -7,14 +7,14 @@ from pydantic import Field
 
 from rollout import RequestError, SamplingParams
 from rollout.chat.template import ChatOptions
-from rollout.server.sampling import SharedSampling
-from rollout.server.wire import Body, Count, Ids, Json, Texts
-
-_Objects = Annotated[list[Json], Field(fail_fast=True)]
+from rollout.server.sampling import VllmSampling
+from rollout.server.wire import Body, Count, Empty, Ids, Json, Objects, Off, Texts
 
 
 class _StreamOptions(Body):
     include_usage: bool = False
+    include_obfuscation: bool = False  # Events are never padded.
+    continuous_usage_stats: Off = False
 
 
 class _Schema(Body):
@@ -36,22 +36,37 @@ class _Format(Body):
         return {"type": "object"} if self.type == "json_object" else None
 
 
-class _Sampling(SharedSampling):
-    """The fields that `SamplingParams` has too."""
+class _Harmless(VllmSampling):
+    """Fields that change no result here. Clients and routers add many to every call."""
 
-    n: Count = 1
-    seed: int | None = None
-    max_tokens: Count | None = None
-    min_tokens: Count = 0
-
-
-class Call(_Sampling):
-    model: str | None = None
     user: str = ""
+    safety_identifier: str = ""
+    metadata: Json | None = None
+    store: bool = False
+    service_tier: str = "auto"
+    priority: int = 0
+    session_id: str = ""
+    prompt_cache_key: str = ""
+    cache_salt: str = ""  # A cached prefix has the bits of a computed one.
+    skip_special_tokens: Literal[True] = True
+    no_stop_trim: Off = False
+    include_stop_str_in_output: Off = False
+    return_hidden_states: Off = False
+    return_routed_experts: Off = False
+    use_beam_search: Off = False
+    length_penalty: float = 1  # Only beam search reads it.
+
+
+class Call(_Harmless):
+    model: str | None = None
+    lora_path: str | None = None
+    request_id: str | None = None
     response_format: _Format | None = None
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    return_weight_versions: bool = False
 
     @abstractmethod
     def prompts(self) -> list[Any]: ...
@@ -63,20 +78,36 @@ class Call(_Sampling):
     def chat_options(self) -> ChatOptions:
         return ChatOptions()
 
-    def params(self) -> SamplingParams:
-        return SamplingParams(
-            top_logprobs=self.alternatives() or 0,
-            json_schema=self.response_format.definition() if self.response_format else None,
-            **self.model_dump(include=set(_Sampling.model_fields)),
-        )
+    def params(self, **others: Any) -> SamplingParams:
+        if self.stream and self.scores_prompt():
+            raise RequestError("echo and prompt_logprobs are not supported with stream")
+        settings = self.settings()
+        if self.response_format and (schema := self.response_format.definition()) is not None:
+            if self.structured_outputs:
+                raise RequestError("give either response_format or structured_outputs")
+            settings["json_schema"] = schema
+        return SamplingParams(top_logprobs=self.alternatives() or 0, **settings | others)
+
+    def prompt_alternatives(self) -> int | None:
+        """How many likeliest tokens go with each of the prompt's. None asks for no scoring."""
+        return self.prompt_logprobs
 
 
 class Completion(Call):
     prompt: str | Ids | Texts | Annotated[list[Ids], Field(fail_fast=True)]
     max_tokens: Count | None = 16
     logprobs: Count | None = None
-    echo: Literal[False] = False
+    echo: bool = False
     best_of: Literal[1] = 1
+    suffix: Literal[""] = ""
+    add_special_tokens: Literal[True] = True
+
+    def scores_prompt(self) -> bool:
+        return self.echo or super().scores_prompt()
+
+    def prompt_alternatives(self) -> int | None:
+        asked = self.prompt_logprobs, self.logprobs if self.echo else None
+        return max((each for each in asked if each is not None), default=None)
 
     def prompts(self) -> list[Any]:
         prompt = self.prompt
@@ -91,22 +122,33 @@ class Completion(Call):
 
 class _Message(Body):
     role: str
-    content: str | _Objects | None = None
+    content: str | Objects | None = None
     name: str | None = None
     reasoning_content: str | None = None
     tool_call_id: str | None = None
-    tool_calls: _Objects | None = None
+    tool_calls: Objects | None = None
+    annotations: Empty = Field([], exclude=True)
 
 
 class Chat(Call):
     messages: list[_Message] = Field([], fail_fast=True)
     input_ids: Ids | None = None
-    tools: _Objects | None = None
-    tool_choice: Literal["none"] | None = None
+    tools: Objects | None = None
+    tool_choice: Literal["none", "auto"] = "auto"
     chat_template_kwargs: Json | None = None
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: Count = 0
+    # No reply is parsed, so these have nothing to act on.
+    parallel_tool_calls: bool = True
+    separate_reasoning: bool = True
+    stream_reasoning: bool = True
+    include_reasoning: Literal[True] = True
+    modalities: list[Literal["text"]] = Field([], fail_fast=True)
+    add_generation_prompt: Literal[True] = True
+    add_special_tokens: Off = False
+    continue_final_message: Off = False
+    echo: Off = False
 
     def model_post_init(self, context: object) -> None:
         if self.max_completion_tokens is not None:
@@ -115,10 +157,10 @@ class Chat(Call):
     def prompts(self) -> list[Any]:
         if bool(self.messages) == (self.input_ids is not None):
             raise RequestError("give either messages or input_ids")
-        return [[dict(each) for each in self.messages] or self.input_ids]
+        return [[each.model_dump() for each in self.messages] or self.input_ids]
 
     def chat_options(self) -> ChatOptions:
-        if self.tools and self.tool_choice is None:
+        if self.tools and self.tool_choice != "none":
             raise RequestError(
                 'tools need tool_choice "none": they reach the chat template, but a reply comes as '
                 "text and is not parsed into tool_calls"

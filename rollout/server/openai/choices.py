@@ -1,13 +1,12 @@
 """A sample, or its newest tokens, as a choice in an answer."""
 
+import math
 from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
-
-from rollout import Delta, Rollout
+from rollout import Delta, Rollout, Score
 from rollout.sampling.detokenizer import Detokenizer
 from rollout.server.openai.bodies import Call, Chat
+from rollout.server.reports import Alternatives, likeliest
 from rollout.server.text import token_texts
 from rollout.server.wire import Json
 
@@ -29,27 +28,35 @@ class Choices:
         else:
             choice["message"] = {"role": "assistant", "content": text}
         if self.call.alternatives() is not None:
-            choice["logprobs"] = (_chat_logprobs if is_chat else _logprobs)(self._entries(tokens))
+            ids, is_last = tokens.token_ids, bool(tokens.finish_reason)
+            tops = likeliest(tokens) if isinstance(tokens, Rollout) else [[] for _ in ids]
+            entries = self._entries(ids, tokens.logprobs, tops, final=is_last)
+            choice["logprobs"] = (_chat_logprobs if is_chat else _logprobs)(entries)
         if self.call.return_token_ids:
             choice |= {"token_ids": tokens.token_ids, "token_versions": tokens.versions}
         if ended is not None:
             choice |= {"stop_reason": ended.stop_reason, "seed": ended.seed}
         return choice
 
-    def _entries(self, tokens: Rollout | Delta) -> list[list[Json]]:
-        """For each position: the token that was drawn, and then the likeliest."""
-        ids, nothing = tokens.token_ids, list[list[Any]]([] for _ in tokens.token_ids)
-        top_ids, top_logprobs = nothing, nothing
-        if isinstance(tokens, Rollout) and tokens.top_ids is not None:
-            top_ids, top_logprobs = (
-                tokens.top_ids.tolist(),
-                np.asarray(tokens.top_logprobs).tolist(),
-            )
-        texts = token_texts(self.detokenizer, ids, top_ids, final=bool(tokens.finish_reason))
+    def echoed(self, prompt: list[int], score: Score) -> Json:
+        """The logprobs that come before a completion's own. The first token has none."""
+        (first,) = self._entries([prompt[0]], [math.nan], [[]], final=False)
+        most = self.call.alternatives()
+        tops = [each[:most] for each in likeliest(score)]
+        logprobs = _logprobs([first, *self._entries(prompt[1:], score.logprobs, tops, final=False)])
+        logprobs["top_logprobs"][0] = None
+        return logprobs
+
+    def _entries(
+        self, ids: list[int], logprobs: list[float], tops: list[Alternatives], *, final: bool
+    ) -> list[list[Json]]:
+        """For each position: its own token, and then the likeliest."""
+        top_ids = [[token for token, _ in top] for top in tops]
+        texts = token_texts(self.detokenizer, ids, top_ids, final=final)
         return [
             [
-                self._entry(ids[at], own, tokens.logprobs[at]),
-                *map(self._entry, top_ids[at], others, top_logprobs[at]),
+                self._entry(ids[at], own, logprobs[at]),
+                *map(self._entry, top_ids[at], others, [logprob for _, logprob in tops[at]]),
             ]
             for at, (own, others) in enumerate(texts)
         ]

@@ -1,41 +1,44 @@
-"""`/v1/completions`, `/v1/chat/completions` and `/v1/models`."""
+"""`/v1/completions` and `/v1/chat/completions`."""
 
 import asyncio
 import time
 import uuid
-from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass, replace
 
-from fastapi import APIRouter, HTTPException, Response
+from fastapi import APIRouter, Response
 
-from rollout import Engine, Request, RequestError, Rollout
+from rollout import Delta, Engine, Request, Rollout, Score
+from rollout.server import reports
+from rollout.server.adapters import Adapters
 from rollout.server.openai.bodies import Call, Chat, Completion
 from rollout.server.openai.choices import Choices
-from rollout.server.samples import Samples, news, result
+from rollout.server.samples import Prompt, Samples, check_size, news, result
+from rollout.server.settings import Settings
 from rollout.server.text import Holdback, Text
+from rollout.server.updates import Updates
 from rollout.server.wire import Http, Json, answer, event_stream
 
-_MOST_SAMPLES = 4096
+_NO_TOKENS = Delta(
+    sample_index=0, token_ids=[], logprobs=[], versions=[], text="", finish_reason="length"
+)
 
 
 class OpenAI:
-    def __init__(self, engine: Engine, samples: Samples, model: str) -> None:
-        self._engine, self._samples, self._model, self._text = engine, samples, model, Text(engine)
-        self._fingerprint, self._started = engine.fingerprint, int(time.time())
+    def __init__(
+        self,
+        engine: Engine,
+        samples: Samples,
+        updates: Updates,
+        adapters: Adapters,
+        settings: Settings,
+    ) -> None:
+        self._samples, self._adapters, self._label = samples, adapters, updates.label
+        self._model, self._fingerprint = settings.served_model_name, engine.fingerprint
+        self._text = Text(engine)
         self.routes = APIRouter(prefix="/v1")
-        self.routes.get("/models")(self._models)
         self.routes.post("/completions")(self._completions)
         self.routes.post("/chat/completions")(self._chat)
-
-    async def _models(self) -> Response:
-        model = {
-            "id": self._model,
-            "object": "model",
-            "created": self._started,
-            "owned_by": "rollout-engine",
-            "max_model_len": self._engine.max_model_len,
-        }
-        return answer({"object": "list", "data": [model]})
 
     async def _completions(self, http: Http) -> Response:
         return await self._answer(http, await Completion.read(http), "cmpl", "text_completion")
@@ -47,23 +50,31 @@ class OpenAI:
         )
 
     async def _answer(self, http: Http, call: Call, prefix: str, kind: str) -> Response:
-        if call.model not in (None, self._model):
-            raise HTTPException(404, f"the model here is {self._model!r}, not {call.model!r}")
-        params, name = await asyncio.to_thread(call.params), f"{prefix}-{uuid.uuid4().hex}"
-        if (count := len(given := call.prompts()) * call.n) > _MOST_SAMPLES:
-            raise RequestError(f"n and the prompts make {count} samples, over {_MOST_SAMPLES}")
+        named = self._adapters.of_model(call.model)
+        adapter, name = call.lora_path or named, f"{prefix}-{uuid.uuid4().hex}"
+        count = len(given := call.prompts()) * call.n
+        check_size(count, count * call.listed())
+        params = await asyncio.to_thread(
+            call.params, adapter=adapter, logprob_mode=self._samples.logprob_mode
+        )
         prompts = await asyncio.to_thread(
             lambda: [self._text.ids(each, "the prompt", call.chat_options()) for each in given]
         )
-        requests = await self._samples.start(http, name, prompts, params)
+        scores, requests = [], []
+        if (most := call.prompt_alternatives()) is not None:
+            scoring = replace(params, top_logprobs=most)
+            scores = await self._samples.score(prompts, 0, scoring, tempered=False)
+        if call.max_tokens != 0:
+            drawing = [Prompt(ids, params, call.request_id or name) for ids in prompts]
+            requests = await self._samples.start(http, drawing)
         head = {
             "id": name,
             "object": kind,
             "created": int(time.time()),
-            "model": self._model,
+            "model": adapter or self._model,
             "system_fingerprint": self._fingerprint,
         }
-        reply = _Reply(call, self._text, head, prompts)
+        reply = _Reply(call, self._text, self._label, head, prompts, scores)
         if call.stream:
             return event_stream(reply.events(requests, [Holdback(params.stop) for _ in requests]))
         return answer(await asyncio.to_thread(reply.whole, [await result(r) for r in requests]))
@@ -73,15 +84,24 @@ class OpenAI:
 class _Reply:
     call: Call
     text: Text
+    label: Callable[[int], str]
     head: Json
     prompts: list[list[int]]
+    scores: list[Score]  # Of each prompt, if the call asks for them.
 
     def whole(self, rollouts: list[Rollout]) -> Json:
-        choices = [
-            self._choices(index).of(index, each, self.text.before_stop(each), each)
-            for index, each in enumerate(rollouts)
-        ]
-        return self._with_prompts(choices) | {"usage": self._usage(rollouts)}
+        """There are no rollouts if the call only scores."""
+        choices = []
+        for index in range(len(self.prompts) * self.call.n):
+            ended = rollouts[index] if rollouts else None
+            text = self.text.before_stop(ended) if ended else ""
+            choices.append(
+                self._choice(self._choices(index), index, ended or _NO_TOKENS, text, ended)
+            )
+            if isinstance(self.call, Completion) and self.call.echo:
+                self._echo(choices[-1], index // self.call.n)
+        usage = reports.usage(self.prompts, rollouts, self.call.n)
+        return self._with_prompts(choices) | {"usage": usage}
 
     async def events(self, requests: list[Request], texts: list[Holdback]) -> AsyncIterator[Json]:
         choices, begun = [self._choices(index) for index in range(len(requests))], set[int]()
@@ -92,7 +112,7 @@ class _Reply:
                 else:
                     ended = await result(requests[index])
                     piece = self.text.before_stop(ended)[texts[index].released :]
-                choice = choices[index].of(index, delta, piece, ended)
+                choice = self._choice(choices[index], index, delta, piece, ended)
                 if index in begun:
                     yield self.head | {"choices": [choice]}
                     continue
@@ -101,27 +121,48 @@ class _Reply:
                     choice["delta"]["role"] = "assistant"
                 yield self._with_prompts([choice])
         if self.call.stream_options.include_usage:
-            usage = self._usage([await result(each) for each in requests])
+            usage = reports.usage(self.prompts, [await result(r) for r in requests], self.call.n)
             yield self.head | {"choices": [], "usage": usage}
 
     def _choices(self, index: int) -> Choices:
-        return Choices(self.call, self.text.tokens_after(self.prompts[index // self.call.n]))
+        return self._choices_after(self.prompts[index // self.call.n])
+
+    def _choices_after(self, ids: list[int]) -> Choices:
+        as_ids = self.call.return_tokens_as_token_ids
+        return Choices(self.call, self.text.tokens_after(ids, as_ids=as_ids))
+
+    def _choice(
+        self,
+        choices: Choices,
+        index: int,
+        tokens: Rollout | Delta,
+        text: str,
+        ended: Rollout | None,
+    ) -> Json:
+        choice = choices.of(index, tokens, text, ended)
+        if ended is not None and self.call.return_weight_versions:
+            choice["weight_versions"] = reports.version_spans(ended.versions, self.label)
+        return choice
+
+    def _echo(self, choice: Json, nth: int) -> None:
+        """Puts the prompt before the completion."""
+        given, ids = self.call.prompts()[nth], self.prompts[nth]
+        if not isinstance(given, str):
+            given = self.text.after([], special_tokens=False).add(ids)
+        choice["text"] = given + choice["text"]
+        if (own := choice["logprobs"]) is not None:
+            before = self._choices_after([]).echoed(ids, self.scores[nth])
+            choice["logprobs"] = {name: before[name] + own[name] for name in own}
 
     def _with_prompts(self, choices: list[Json]) -> Json:
-        """A chat has one prompt, whose ids stand beside the choices rather than in each."""
+        """A chat has one prompt, whose fields stand beside the choices rather than in each."""
         whole = self.head | {"choices": choices}
-        if self.call.return_token_ids:
-            for choice in choices:
-                holder = whole if isinstance(self.call, Chat) else choice
-                holder["prompt_token_ids"] = self.prompts[choice["index"] // self.call.n]
+        for choice in choices:
+            holder = whole if isinstance(self.call, Chat) else choice
+            nth = choice["index"] // self.call.n
+            if self.call.return_token_ids:
+                holder["prompt_token_ids"] = self.prompts[nth]
+            if (most := self.call.prompt_logprobs) is not None:
+                found = reports.prompt_logprobs(self.prompts[nth], self.scores[nth], most)
+                holder["prompt_logprobs"] = found
         return whole
-
-    def _usage(self, rollouts: list[Rollout]) -> Json:
-        read, drawn = sum(map(len, self.prompts)), sum(len(each.token_ids) for each in rollouts)
-        cached = sum(each.cached_tokens for each in rollouts[:: self.call.n])
-        return {
-            "prompt_tokens": read,
-            "completion_tokens": drawn,
-            "total_tokens": read + drawn,
-            "prompt_tokens_details": {"cached_tokens": cached},
-        }

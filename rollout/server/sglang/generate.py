@@ -3,73 +3,92 @@
 import asyncio
 import base64
 import uuid
-from collections.abc import AsyncIterator, Iterable
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from collections.abc import AsyncIterator, Callable, Iterable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 from fastapi import APIRouter, Response
+from numpy.typing import ArrayLike, NDArray
 
-from rollout import Engine, Request, RequestError, Rollout, SamplingParams, Score
-from rollout.server.samples import Samples, news, result
-from rollout.server.sglang.bodies import Abort, Generate
+from rollout import Delta, Engine, Request, RequestError, Rollout, Score
+from rollout.server.adapters import Adapters
+from rollout.server.samples import Prompt, Samples, news, result
+from rollout.server.settings import Settings
+from rollout.server.sglang.bodies import Abort, Generate, is_batch
 from rollout.server.text import Text, token_texts
-from rollout.server.wire import Http, Json, answer, event_stream
+from rollout.server.updates import Updates
+from rollout.server.wire import Http, Json, answer, event_stream, read_json
 
-_MOST_SCORING = 64  # Each holds a thread while it runs.
+_ONLY_SCORED = {"type": "length", "length": 0}
 
 
-class Generation:
-    def __init__(self, engine: Engine, samples: Samples) -> None:
+class SglangGeneration:
+    def __init__(
+        self,
+        engine: Engine,
+        samples: Samples,
+        updates: Updates,
+        adapters: Adapters,
+        settings: Settings,
+    ) -> None:
         self._engine, self._samples, self._text = engine, samples, Text(engine)
-        self._scorers = ThreadPoolExecutor(_MOST_SCORING, "rollout-scorer")
+        self._label, self._adapters = updates.label, adapters
+        self._tempers_input = not settings.raw_input_logprobs
         self.routes = APIRouter()
         self.routes.post("/generate")(self._generate)
         self.routes.post("/abort_request")(self._abort)
 
-    def close(self) -> None:
-        self._scorers.shutdown(wait=False, cancel_futures=True)
-
     async def _generate(self, http: Http) -> Response:
-        body = await Generate.read(http)
+        given = await read_json(http)
+        bodies = await asyncio.to_thread(Generate.batch, given)
+        prompts = await asyncio.to_thread(lambda: [self._prompt(each) for each in bodies])
+        scored = await asyncio.gather(*map(self._scored, bodies, prompts))
+        replies = [each.copy() for each in scored for _ in range(each.body.sampling_params.n)]
+        is_list = is_batch(given) or len(replies) > 1
+        drawing = [each for each, first in zip(prompts, scored, strict=True) if first.draws]
+        requests = await self._samples.start(http, drawing) if drawing else []
+        if bodies[0].stream:
+            return event_stream(_events(replies, requests, is_list))
+        rollouts = iter([await result(each) for each in requests])
+        wholes = await asyncio.to_thread(
+            lambda: [
+                r.whole(next(rollouts)) if r.draws else r.so_far(_ONLY_SCORED) for r in replies
+            ]
+        )
+        return answer(wholes if is_list else wholes[0])
+
+    def _prompt(self, body: Generate) -> Prompt:
         if (body.input_ids is None) == (body.text is None):
             raise RequestError("give either input_ids or text")
-        params, name = (
-            await asyncio.to_thread(body.params),
-            "input_ids" if body.text is None else "text",
-        )
-        prompt = await asyncio.to_thread(self._text.ids, getattr(body, name), name)
-        reply = _Reply(body, self._text, prompt, body.rid or uuid.uuid4().hex, self._engine.version)
-        if body.return_logprob and body.logprob_start_len >= 0:
-            scoring = self._scorers.submit(self._score, prompt, body.logprob_start_len, params)
-            reply.add_score(await asyncio.wrap_future(scoring))
-        if body.sampling_params.max_new_tokens == 0:
-            whole = reply.so_far({"type": "length", "length": 0})
-            return event_stream(_only(whole)) if body.stream else answer(whole)
-        (request,) = await self._samples.start(http, reply.rid, [prompt], params)
-        if body.stream:
-            return event_stream(reply.events(request))
-        return answer(await asyncio.to_thread(reply.whole, await result(request)))
+        adapter = body.lora_path or self._adapters.of_model(body.model)
+        params = body.params(adapter=adapter, logprob_mode=self._samples.logprob_mode)
+        if body.wants_mask and self._samples.is_filtered(params):
+            params = replace(params, logprob_mode="filtered", return_mask=True)
+        elif body.return_sampling_mask:
+            raise RequestError("return_sampling_mask needs top_k, top_p, min_p or a grammar")
+        name = "input_ids" if body.text is None else "text"
+        ids = self._text.ids(getattr(body, name), name)
+        if body.return_logprob and (start := body.logprob_start_len) >= len(ids):
+            raise RequestError(f"logprob_start_len={start} is past the prompt's {len(ids)} tokens")
+        return Prompt(ids, params, body.rid or uuid.uuid4().hex)
 
-    def _score(self, prompt: list[int], start: int, params: SamplingParams) -> Score:
-        if start >= len(prompt):
-            raise RequestError(
-                f"logprob_start_len={start} is past the prompt's {len(prompt)} tokens"
+    async def _scored(self, body: Generate, prompt: Prompt) -> "_Reply":
+        """The answer before any token is drawn."""
+        reply = _Reply(body, self._text, self._label, prompt.ids, prompt.name, self._engine.version)
+        if body.return_logprob and body.logprob_start_len >= 0:
+            (score,) = await self._samples.score(
+                [prompt.ids], body.logprob_start_len, prompt.params, tempered=self._tempers_input
             )
-        return self._engine.logprob(
-            [prompt[: start + 1]],
-            [prompt[start + 1 :]],
-            temperature=params.temperature,
-            top_logprobs=params.top_logprobs,
-            logprob_token_ids=params.logprob_token_ids,
-        )[0]
+            await asyncio.to_thread(reply.add_score, score)
+        return reply
 
     async def _abort(self, http: Http) -> Response:
         body = await Abort.read(http)
         if body.abort_all:
             await asyncio.to_thread(self._engine.abort)
         elif body.rid:
-            self._samples.abort(body.rid)
+            self._samples.abort({body.rid})
         else:
             raise RequestError("give a rid, or set abort_all")
         return answer({"success": True, "message": "aborted"})
@@ -77,10 +96,11 @@ class Generation:
 
 @dataclass
 class _Reply:
-    """One call's answer, which grows. Each event of a stream repeats all that came before."""
+    """One sample's answer, which grows. Each event of a stream repeats all that came before."""
 
     body: Generate
     text: Text
+    label: Callable[[int], str]
     prompt: list[int]
     rid: str
     idle_version: int  # Stands in where there is no token.
@@ -88,6 +108,13 @@ class _Reply:
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
     extras: Json = field(default_factory=dict)
+
+    @property
+    def draws(self) -> bool:
+        return self.body.sampling_params.max_new_tokens != 0
+
+    def copy(self) -> "_Reply":
+        return replace(self, ids=[], logprobs=[], versions=[], extras=dict(self.extras))
 
     def add_score(self, score: Score) -> None:
         """The first token of the range has an entry but no logprob."""
@@ -97,15 +124,10 @@ class _Reply:
         tables = self._tables(self.prompt[: start + 1], ids[1:], score)
         self.extras |= {f"input_{name}": [None, *rows] for name, rows in tables}
 
-    async def events(self, request: Request) -> AsyncIterator[Json]:
-        async for deltas in news([request]):
-            for _, delta in deltas:
-                self.ids += delta.token_ids
-                self.logprobs += delta.logprobs
-                self.versions += delta.versions
-            if deltas[-1][1].finish_reason is None:
-                yield self.so_far(None)
-        yield self.whole(await result(request))
+    def add(self, delta: Delta) -> None:
+        self.ids += delta.token_ids
+        self.logprobs += delta.logprobs
+        self.versions += delta.versions
 
     def whole(self, rollout: Rollout) -> Json:
         self.ids, self.logprobs, self.versions = (
@@ -117,9 +139,10 @@ class _Reply:
         tables = self._tables(self.prompt, self.ids, rollout)
         self.extras |= {f"output_{name}": rows for name, rows in tables}
         if rollout.experts is not None and self.ids:
-            self.extras["routed_experts"] = base64.b64encode(
-                rollout.experts.astype("<i4").tobytes()
-            )
+            experts = rollout.experts[self.body.routed_experts_start_len :]
+            self.extras["routed_experts"] = _int32_base64(experts)
+        if rollout.mask is not None:
+            self.extras |= self._masks(list(rollout.mask))
         details: dict[str, Json] = {
             "stop": {"matched": rollout.stop_reason},
             "length": {"length": len(self.ids)},
@@ -137,7 +160,7 @@ class _Reply:
             "prompt_tokens": len(self.prompt),
             "completion_tokens": len(self.ids),
             "cached_tokens": 0,
-            "weight_version": str(self.versions[-1] if self.versions else self.idle_version),
+            "weight_version": self.label(self.versions[-1] if self.versions else self.idle_version),
             "output_token_versions": self.versions,
         }
         if self.body.return_logprob:
@@ -152,6 +175,17 @@ class _Reply:
     @property
     def _special_tokens(self) -> bool:
         return not self.body.sampling_params.skip_special_tokens
+
+    def _masks(self, kept: list[NDArray[np.int32]]) -> Json:
+        fields: Json = {}
+        if self.body.return_sampling_mask:
+            fields["output_token_sampling_mask"] = [each.tolist() for each in kept]
+            fields["output_token_sampling_mask_length"] = len(kept)
+            fields["output_token_sampling_logprobs"] = self.logprobs
+        if self.body.sampling_params.custom_params.return_top_p_token_ids and kept:
+            fields["top_p_token_ids"] = _int32_base64(np.concatenate(kept))
+            fields["top_p_token_offsets"] = _int32_base64(np.cumsum([0, *map(len, kept)]))
+        return fields
 
     def _tables(
         self, before: list[int], ids: list[int], scored: Rollout | Score
@@ -182,5 +216,27 @@ class _Reply:
         return list(zip(logprobs, ids, texts, strict=True))
 
 
-async def _only(event: Json) -> AsyncIterator[Json]:
-    yield event
+async def _events(
+    replies: list[_Reply], requests: list[Request], is_list: bool
+) -> AsyncIterator[Json]:
+    """`requests` belong to the replies that draw. In a list, each event says whose it is."""
+
+    def placed(index: int, event: Json) -> Json:
+        return event | {"index": index} if is_list else event
+
+    drawing = [index for index, each in enumerate(replies) if each.draws]
+    for index, reply in enumerate(replies):
+        if not reply.draws:
+            yield placed(index, reply.so_far(_ONLY_SCORED))
+    async for deltas in news(requests):
+        for nth, delta in deltas:
+            replies[drawing[nth]].add(delta)
+        for nth, last in dict(deltas).items():
+            reply = replies[drawing[nth]]
+            is_over = last.finish_reason is not None
+            event = reply.whole(await result(requests[nth])) if is_over else reply.so_far(None)
+            yield placed(drawing[nth], event)
+
+
+def _int32_base64(values: ArrayLike) -> bytes:
+    return base64.b64encode(np.asarray(values, "<i4").tobytes())

@@ -1,0 +1,1 @@
+"""The dialect of vLLM, which prime-rl, verifiers, SkyRL and TRL speak."""
