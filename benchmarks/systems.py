@@ -14,7 +14,6 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from rollout import Engine, SamplingParams
 from rollout.benchmarks.workloads import Episodes, Generation, Scoring
-from rollout.engine.models import registry
 
 MODELS = Path(__file__).parent / "models"
 _MAX_LENGTH = 32_768
@@ -178,7 +177,7 @@ def model_path(name: str) -> str:
 
 
 def text_config(model: str) -> Any:
-    return registry.text_config(AutoConfig.from_pretrained(model))
+    return AutoConfig.from_pretrained(model).get_text_config()
 
 
 def _total(counts: list[Awaitable[int]]) -> int:

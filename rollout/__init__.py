@@ -1,6 +1,6 @@
 """A rollout engine for reinforcement learning, in which every bit of every result is fixed.
 
-The names listed here are the public API, with `rollout.integrations.trl`. The rest is private.
+The names listed here are the public API, with `rollout.integrations`. The rest is private.
 """
 
 from rollout import spmd, train  # noqa: F401  `spmd` defines the `Engine` for a process group.

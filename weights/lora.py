@@ -4,6 +4,7 @@ import math
 import os
 import re
 from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 
 from rollout.errors import WeightError
 from rollout.weights.checkpoint import stored_entries
-from rollout.weights.entry import Reader, name_list, whole
+from rollout.weights.entry import Entry, Reader, name_list, whole
 from rollout.weights.files import ADAPTER_CONFIG, adapter_tensors_file, read_json
 from rollout.weights.modules import adapted_name, lora_adapters
 from rollout.weights.names import is_used, plain_name
@@ -44,7 +45,9 @@ def read_lora(source: object) -> Lora:
         check_live_settings(source, "adapter")
         lora = module_lora(source)
     elif isinstance(source, str | os.PathLike):
-        lora = _folder_lora(Path(source).expanduser())
+        folder = Path(source).expanduser()
+        check_settings(config := read_json(folder / ADAPTER_CONFIG), "adapter")
+        lora = stored_lora(config, stored_entries(adapter_tensors_file(folder)), folder)
     else:
         kind = type(source).__name__
         raise WeightError(f"an adapter comes from a PEFT model or its folder, not from a {kind}")
@@ -70,18 +73,17 @@ def module_lora(module: nn.Module, read: Reader = whole) -> Lora:
     return lora
 
 
-def _folder_lora(folder: Path) -> Lora:
-    config = read_json(folder / ADAPTER_CONFIG)
-    check_settings(config, "adapter")
+def stored_lora(config: dict[str, Any], entries: Mapping[str, Entry], where: object) -> Lora:
+    """From settings that `check_settings` allows, and tensors under the names that PEFT saves."""
     pairs: defaultdict[str, dict[str, Tensor]] = defaultdict(dict)
-    for stored, entry in stored_entries(adapter_tensors_file(folder)).items():
+    for stored, entry in entries.items():
         if is_used(entry.name):
             name = stored.removeprefix("base_model.model.")  # As `alpha_pattern` has it.
             found = _FACTOR.fullmatch(name) if len(entry.shape) == 2 else None
             name, factor = found.groups() if found and all(entry.shape) else (entry.name, "")
             pairs[name][factor] = entry.load()
     if odd := [name for name, pair in pairs.items() if pair.keys() != {"A", "B"}]:
-        raise WeightError(f"in {folder} these are not a pair of LoRA factors: {name_list(odd)}")
+        raise WeightError(f"in {where} these are not a pair of LoRA factors: {name_list(odd)}")
     lora = Lora()
     for name, pair in pairs.items():
         scale = _scale(config, name, len(pair["A"]))
