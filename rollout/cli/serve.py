@@ -20,8 +20,8 @@ _SERVER: flags.Flags = {
     "health_timeout": {"type": float, "help": "seconds after which the engine counts as stuck"},
     "logprobs_mode": {"choices": list(LOGPROBS_MODES), "help": "that of the tokens drawn"},
     "raw_input_logprobs": {**flags.SWITCH, "help": "/generate scores a prompt at temperature 1"},
-    "return_sampling_mask": {**flags.SWITCH, "help": "on /inference/v1/generate"},
-    "enable_return_routed_experts": {**flags.SWITCH, "help": "on /inference/v1/generate"},
+    "return_sampling_mask": {**flags.SWITCH, "help": "with every filtered sample"},
+    "enable_return_routed_experts": {**flags.SWITCH, "help": "with every sample"},
     "vllm_version": {"help": "the trainer's release of vLLM, which decides how it packs weights"},
 }
 _ADAPTERS: flags.Flags = {

@@ -23,6 +23,7 @@ class Info:
             "/v1/models": self._models,
             "/server_info": self._server_info,
             "/model_info": self._model_info,
+            "/get_model_info": self._model_info,
             "/get_weight_version": self._weight_version,
             "/weight_info": self._weight_version,
             "/get_world_size": self._world_size,

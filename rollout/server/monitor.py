@@ -38,6 +38,7 @@ class Monitor:
         self.routes.get("/health_generate")(self._health_generate)
         self.routes.get("/metrics")(self._metrics)
         self.routes.get("/v1/loads")(self._loads)
+        self.routes.get("/get_load")(self._router_load)
 
     def timed(self, app: ASGIApp) -> ASGIApp:
         async def call(scope: Scope, receive: Receive, send: Send) -> None:
@@ -93,6 +94,17 @@ class Monitor:
             "max_total_num_tokens": stats["kv_tokens"],
         }
         return answer({"loads": [load]})
+
+    async def _router_load(self) -> Response:
+        """The older form, which sglang-router reads."""
+        stats = await self._ask()
+        count, waiting = stats["running"] + stats["waiting"], stats["waiting"]
+        load = {
+            "num_reqs": count,
+            "num_waiting_reqs": waiting,
+            "num_tokens": stats["kv_tokens_used"],
+        }
+        return answer([load])
 
     async def _ask(self) -> dict[str, int]:
         """The loop itself answers this, between two steps."""

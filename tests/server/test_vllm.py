@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from rollout import SamplingParams, checksums
-from tests.server.serving import choice_traced, serving, until
+from tests.server.serving import choice_traced, sampling, serving, until
 from tests.tiny import open_engine, random_ids, tiny_model, trace
 from tests.variants import MOE
 
@@ -70,6 +70,9 @@ def test_the_flags_for_processed_logprobs_and_masks(served):
         (choice,) = http.ok("/v1/completions", prompt=PROMPT, **settings, logprobs=0)["choices"]
         assert choice["logprobs"]["token_logprobs"] == wanted.logprobs
         assert generate(http, max_tokens=1)["choices"][0]["sampling_mask"] is None
+        reply = http.ok("/generate", **sampling(PROMPT, sampling_seed=1, max_new_tokens=4, top_k=2))
+        ids = np.frombuffer(base64.b64decode(reply["meta_info"]["top_p_token_ids"]), "<i4")
+        assert ids.reshape(4, 2).tolist() == choice["sampling_mask"]
 
 
 def test_structured_outputs(http):
@@ -84,6 +87,10 @@ def test_routed_experts():
         serving(engine, enable_return_routed_experts=True) as http,
     ):
         (choice,) = generate(http, seed=0, max_tokens=3, routed_experts_prompt_start=2)["choices"]
+        assert (
+            "routed_experts"
+            in http.ok("/generate", **sampling(PROMPT, max_new_tokens=1))["meta_info"]
+        )
         (wanted,) = engine.generate(
             PROMPT, SamplingParams(seed=0, max_tokens=3, return_experts=True)
         )

@@ -129,7 +129,6 @@ class Generate(_Harmless):
             max_tokens=settings.pop("max_new_tokens") or None,
             top_logprobs=self.top_logprobs_num if self.return_logprob else 0,
             logprob_token_ids=self.token_ids_logprob if self.return_logprob else (),
-            return_experts=self.return_routed_experts,
             **settings | others,
         )
 

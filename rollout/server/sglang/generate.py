@@ -33,8 +33,7 @@ class SglangGeneration:
         settings: Settings,
     ) -> None:
         self._engine, self._samples, self._text = engine, samples, Text(engine)
-        self._label, self._adapters = updates.label, adapters
-        self._tempers_input = not settings.raw_input_logprobs
+        self._label, self._adapters, self._settings = updates.label, adapters, settings
         self.routes = APIRouter()
         self.routes.post("/generate")(self._generate)
         self.routes.post("/abort_request")(self._abort)
@@ -62,8 +61,16 @@ class SglangGeneration:
         if (body.input_ids is None) == (body.text is None):
             raise RequestError("give either input_ids or text")
         adapter = body.lora_path or self._adapters.of_model(body.model)
-        params = body.params(adapter=adapter, logprob_mode=self._samples.logprob_mode)
-        if body.wants_mask and self._samples.is_filtered(params):
+        # The published router drops the fields that ask for masks and experts, so flags do too.
+        params = body.params(
+            adapter=adapter,
+            logprob_mode=self._samples.logprob_mode,
+            return_experts=body.return_routed_experts
+            or self._settings.enable_return_routed_experts,
+        )
+        if (body.wants_mask or self._settings.return_sampling_mask) and self._samples.is_filtered(
+            params
+        ):
             params = replace(params, logprob_mode="filtered", return_mask=True)
         elif body.return_sampling_mask:
             raise RequestError("return_sampling_mask needs top_k, top_p, min_p or a grammar")
@@ -77,8 +84,9 @@ class SglangGeneration:
         """The answer before any token is drawn."""
         reply = _Reply(body, self._text, self._label, prompt.ids, prompt.name, self._engine.version)
         if body.return_logprob and body.logprob_start_len >= 0:
+            start, tempered = body.logprob_start_len, not self._settings.raw_input_logprobs
             (score,) = await self._samples.score(
-                [prompt.ids], body.logprob_start_len, prompt.params, tempered=self._tempers_input
+                [prompt.ids], start, prompt.params, tempered=tempered
             )
             await asyncio.to_thread(reply.add_score, score)
         return reply
@@ -182,7 +190,7 @@ class _Reply:
             fields["output_token_sampling_mask"] = [each.tolist() for each in kept]
             fields["output_token_sampling_mask_length"] = len(kept)
             fields["output_token_sampling_logprobs"] = self.logprobs
-        if self.body.sampling_params.custom_params.return_top_p_token_ids and kept:
+        elif kept:  # slime's form, which it cannot read if it is empty.
             fields["top_p_token_ids"] = _int32_base64(np.concatenate(kept))
             fields["top_p_token_offsets"] = _int32_base64(np.cumsum([0, *map(len, kept)]))
         return fields
