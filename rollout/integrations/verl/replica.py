@@ -41,7 +41,8 @@ class Replica(RolloutReplica):  # type: ignore[misc]
             scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
             runtime_env={"env_vars": environment},
         )
-        server = actor.remote(self.config, self.model_config, self.rollout_mode, self.replica_rank)
+        arguments = self.config, self.model_config, self.rollout_mode, self.replica_rank
+        server: Any = actor.remote(*arguments)
         self.servers, self._server_handle = [server], server
         # verl tells servers apart by address, and a loopback one is unique only on its node.
         self._server_address = f"{node}/{await server.address.remote()}"
