@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from rollout.engine.drafting.speculator import Speculator
@@ -12,6 +12,7 @@ from rollout.engine.execution.worker import Worker
 from rollout.engine.options import Options
 from rollout.engine.pacing import StreamPacer, TurnPacer
 from rollout.engine.parallel.group import TPGroup
+from rollout.engine.recorder import Recorder
 from rollout.engine.scheduling.plan import Plan
 from rollout.engine.scheduling.scheduler import Scheduler
 from rollout.engine.sequence import Ending, Sequence
@@ -34,12 +35,14 @@ class Core:
         self.scheduler = Scheduler(self.worker.limits)
         self._runner, self._speculator = self.worker.policy, Speculator.of(self.worker)
         self._pacer, self._streams = TurnPacer(), StreamPacer()
+        self.recorder = Recorder(has_device=options.device.type == "cuda")
         self._in_flight: deque[_Turn] = deque()
         self._ended: deque[Sequence] = deque()  # Their listeners do not know yet.
         self._device_error: RuntimeError | None = None
 
     def step(self, version: int, *, may_launch: bool) -> None:
         """The host schedules and launches one turn while the device ends the one before."""
+        began = time.monotonic()
         try:
             if not may_launch or (plan := self._schedule()) is None:
                 self._commit(leave=0)
@@ -55,9 +58,10 @@ class Core:
                 if self._speculator is not None:
                     self._speculator.follow(plan, hidden)
                 self._commit(leave=0 if plan.has_drafts else 1)
-                output.wait_until_nearly_done()  # So that a command waits for little more than it.
+                self._wait(output.wait_until_nearly_done)  # So no command waits for much longer.
         except Exception as error:
             self._fail_step(error)
+        self.recorder.stepped(time.monotonic() - began, self.scheduler.counters)
         # An engine outlives a step that fails, but neither its device nor one of its ranks.
         self.worker.tp_group.check()
         if self._device_error is not None:
@@ -81,9 +85,11 @@ class Core:
         """Commits turns, oldest first, until at most so many unfinished ones are in flight."""
         scheduler, in_flight = self.scheduler, self._in_flight
         while in_flight and (len(in_flight) > leave or in_flight[0].output.is_ready()):
-            in_flight[0].output.wait()
+            self._wait(in_flight[0].output.wait)
             output, version, launched_at = in_flight.popleft()
-            self._pacer.finished(plan := output.plan, launched_at)
+            span = self._pacer.finished(plan := output.plan, launched_at)
+            if self.recorder.trace is not None:
+                self.recorder.trace.turn(plan, *span)
             self.worker.tp_group.check()  # A step that lost a rank ends with made-up values.
             if output.drawn is not None:
                 tokens, logprobs = output.drawn.tokens_and_logprobs()
@@ -96,6 +102,7 @@ class Core:
             for run, logprobs, extras in output.scored():
                 self._ended += scheduler.commit_scores(plan, run, logprobs, extras, version)
             while self._ended:
+                self.recorder.ended(self._ended[0])
                 self._ended[0].listener.ended(self._ended[0])
                 self._ended.popleft()
             streamed = self._streamed()
@@ -103,6 +110,11 @@ class Core:
                 self._flush(sequence for sequence in streamed if not sequence.output)
             running = in_flight[0].output.plan if in_flight else plan
             self._flush(self._streams.due(streamed, self._pacer.seconds(running)))
+
+    def _wait(self, wait: Callable[[], None]) -> None:
+        began = time.monotonic()
+        wait()
+        self.recorder.waited(time.monotonic() - began)
 
     def _streamed(self) -> list[Sequence]:
         return [sequence for sequence in self.scheduler.running if sequence.is_streamed]
@@ -145,6 +157,7 @@ class Core:
         for sequence in sequences:
             if sequence.ending is None:
                 self.scheduler.end(sequence, Ending("abort"))
+                self.recorder.ended(sequence)
                 sequence.listener.ended(sequence)
 
     def fail(self, sequences: Iterable[Sequence], error: BaseException) -> None:
@@ -167,7 +180,7 @@ class Core:
         self.fail(sequences, error)
 
     def stats(self) -> dict[str, int]:
-        return self.scheduler.stats()
+        return self.scheduler.stats() | self.recorder.stats()
 
     def close(self) -> None:
         self.collect()

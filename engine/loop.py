@@ -6,6 +6,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 
+from rollout.engine.recorder import Recorder
 from rollout.engine.sequence import Sequence
 from rollout.engine.state import State
 from rollout.errors import EngineStateError, RequestError
@@ -15,6 +16,8 @@ from rollout.threads import CommandThread, SafeFuture, require_process
 
 class Batcher(Protocol):
     """What runs the sequences: an engine's `Core`, or a pool's `Dispatcher`."""
+
+    recorder: Recorder
 
     @property
     def is_empty(self) -> bool: ...
@@ -102,7 +105,9 @@ class Loop(Generic[B]):
     def stats(self) -> dict[str, int]:
         """Call it from a command."""
         counts, state = self.batcher.stats(), self.state
+        hits, prompts = counts.get("cached_tokens", 0), counts.get("prompt_tokens", 0)
         return counts | {
+            "cache_hit_percent": 100 * hits // max(prompts, 1),
             "failed_transfers": state.failed_transfers,
             "waiting": max(0, len(self.unfinished()) - counts["running"]),
             "version": state.version,

@@ -32,11 +32,13 @@ class TurnPacer:
         is_plain = plan.resumes or (plan.only_decodes and not plan.has_drafts)
         self._undisturbed = self._undisturbed + plan.steps if is_plain else 0
 
-    def finished(self, plan: Plan, launched_at: float) -> None:
-        """The estimate falls slowly, as a turn seems short if the one before was noticed late."""
+    def finished(self, plan: Plan, launched_at: float) -> tuple[float, float]:
+        """Returns when it began and ended. The estimate falls slowly, as a turn seems short if the
+        one before was noticed late."""
         began, self._last_finish = max(launched_at, self._last_finish), time.monotonic()
         seconds = (self._last_finish - began) / plan.steps
         self._step_seconds = min(max(seconds, 0.8 * self._step_seconds), _QUEUED_SECONDS)
+        return began, self._last_finish
 
 
 class StreamPacer:

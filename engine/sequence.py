@@ -1,7 +1,8 @@
 """One sample being drawn or one completion being scored, from its submission to its result."""
 
+import time
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -85,6 +86,34 @@ class Listener(Protocol):
     def failed(self, sequence: "Sequence", error: BaseException) -> None: ...
 
 
+@dataclass(slots=True)
+class Clock:
+    """The moments of a sequence's life, by `time.monotonic`."""
+
+    submitted: float = field(default_factory=time.monotonic)
+    started: float | None = None
+    first_token: float | None = None
+    ended: float = 0.0
+    preemptions: int = 0
+
+    def moments(self) -> tuple[float, float, float, float]:
+        """One that it never reached counts as its end."""
+        return (
+            self.submitted,
+            self.started or self.ended,
+            self.first_token or self.ended,
+            self.ended,
+        )
+
+
+class Rank(NamedTuple):
+    """The least runs first, and is preempted last."""
+
+    priority: int = 0
+    episode: int = 0  # The arrival of its episode's first turn.
+    arrival: int = 0
+
+
 @dataclass(eq=False, slots=True)
 class Sequence:
     prompt: NDArray[np.int32]
@@ -107,6 +136,9 @@ class Sequence:
     # Its progress. While it has a row, its newest tokens are there and not yet in `output`.
     output: Output = field(init=False, default_factory=Output)
     is_streamed: bool = False
+    rank: Rank = field(default_factory=Rank)
+    clock: Clock = field(init=False, default_factory=Clock)
+    had_cached: int = 0  # Tokens whose KV was there, and is unless others have taken its pages.
     row: int | None = None
     cached_tokens: int | None = None
     ending: Ending | None = None

@@ -5,6 +5,8 @@ The names listed here are the public API, with `rollout.integrations`. The rest 
 
 from rollout import spmd, train  # noqa: F401  `spmd` defines the `Engine` for a process group.
 from rollout.api import Engine
+from rollout.chat.replies import ToolCall
+from rollout.conversation import Conversation, Reply
 from rollout.errors import (
     EngineStateError,
     ModelError,
@@ -15,7 +17,7 @@ from rollout.errors import (
 )
 from rollout.pool.api import EnginePool
 from rollout.request import Request
-from rollout.results import Batch, Delta, Rollout, Score, to_batch
+from rollout.results import Batch, Delta, Rollout, Score, Timing, to_batch
 from rollout.sampling.mask import Mask
 from rollout.sampling.params import SamplingParams
 from rollout.version import __version__
@@ -24,18 +26,22 @@ from rollout.weights.transfer.sender import WeightSender
 
 __all__ = [
     "Batch",
+    "Conversation",
     "Delta",
     "Engine",
     "EnginePool",
     "EngineStateError",
     "Mask",
     "ModelError",
+    "Reply",
     "Request",
     "RequestError",
     "Rollout",
     "RolloutError",
     "SamplingParams",
     "Score",
+    "Timing",
+    "ToolCall",
     "TransferError",
     "WeightError",
     "WeightSender",

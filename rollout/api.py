@@ -1,9 +1,12 @@
 """The `Engine`."""
 
+import functools
+import json
 import os
 import warnings
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Literal, Self
 
@@ -14,14 +17,17 @@ from torch.distributed import ProcessGroup
 from rollout import checks
 from rollout.blocking import BlockingCall
 from rollout.chat.template import ChatOptions
+from rollout.conversation import Conversation
 from rollout.engine.execution import worker_loop
 from rollout.engine.executor import Executor, LocalExecutor
 from rollout.engine.lifecycle import Lifecycle
+from rollout.engine.loop import Batcher
 from rollout.engine.options import Options, check_vocab_limit, resolve_devices, resolve_dtype
 from rollout.engine.parallel.group import TPGroup
-from rollout.engine.sequence import Output
+from rollout.engine.recorder import Trace
+from rollout.engine.sequence import Output, Rank
 from rollout.engine.sequence import Sequence as EngineSequence
-from rollout.errors import EngineStateError, ModelError, WeightError
+from rollout.errors import EngineStateError, ModelError, RequestError, WeightError
 from rollout.inputs import InputProcessor
 from rollout.loading import FoundModel, find_model, load_draft
 from rollout.outputs import to_rollout, to_score
@@ -204,13 +210,31 @@ class Engine:
         *,
         tools: Sequence[Any] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        priority: int = 0,
     ) -> Request:
-        """Queues one prompt and returns at once, even while the engine is paused or asleep."""
+        """Queues one prompt and returns at once, even while the engine is paused or asleep.
+
+        A lower `priority` runs first, and is preempted last.
+        """
         self._loop.commands.require_open()
+        rank = Rank(checks.integer("priority", priority))
         (checked,) = self._inputs.check(
             [prompt], params, ChatOptions.checked(tools, chat_template_kwargs)
         )
+        checked.rank = rank
         return Request(checked, self._inputs, self._loop, self)
+
+    def conversation(
+        self,
+        messages: Sequence[Any],
+        *,
+        tools: Sequence[Any] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Conversation:
+        """An episode that starts from these chat messages. Nothing runs until it takes a turn."""
+        chat = ChatOptions.checked(tools, chat_template_kwargs)
+        generate = functools.partial(Engine.generate, self)  # On a process group, as rank 0 alone.
+        return Conversation(messages, chat, self._inputs, generate, self.submit)
 
     def logprob(
         self,
@@ -321,6 +345,42 @@ class Engine:
     def stats(self) -> dict[str, int]:
         """Counters since the start, and gauges of the present state."""
         return self._lifecycle.stats()
+
+    @contextmanager
+    def trace(self, path: str | os.PathLike[str]) -> Iterator[None]:
+        """Writes the steps and the requests that end inside the block to a file for Perfetto."""
+        trace = Trace()
+
+        def begin(batcher: Batcher) -> None:
+            if batcher.recorder.trace is not None:
+                raise EngineStateError("the engine is being traced already")
+            batcher.recorder.trace = trace
+
+        self._loop.call(begin)
+        try:
+            with open(path, "w") as file:
+                try:
+                    yield
+                finally:
+                    json.dump({"traceEvents": trace.events[:]}, file)
+        finally:
+            self._loop.batcher.recorder.trace = None
+
+    def state_dict(self) -> dict[str, int]:
+        """The seed stream and the version, for a trainer's checkpoint. It has no weights."""
+        seed, taken = self._inputs.seed_stream
+        return {"seed": seed, "seeds_taken": taken, "version": self.version}
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        """Call it after the weights are loaded, as an update moves the version on."""
+        names = ["seed", "seeds_taken", "version"]
+        if not isinstance(state, Mapping) or set(state) != set(names):
+            raise RequestError(f"the state must have {names}, not {checks.shown(state)}")
+        seed = checks.integer("seed", state["seed"])
+        taken = checks.integer("seeds_taken", state["seeds_taken"], 0)
+        self._loop.require_other_thread()
+        self._update([], UpdateOptions(checks.integer("version", state["version"]), partial=True))
+        self._inputs.seed_stream = seed, taken
 
     def checksums(self) -> dict[str, str]:
         """The SHA-256 of each weight's bytes in the engine's dtype, by checkpoint name."""

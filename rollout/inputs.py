@@ -38,7 +38,7 @@ class InputProcessor:
         vocab_limit: int | None,
     ) -> None:
         self.vocabulary = vocabulary
-        self._end_ids = frozenset(each for each in end_ids if 0 <= each < vocabulary.size)
+        self.end_ids = frozenset(each for each in end_ids if 0 <= each < vocabulary.size)
         self._grammars = Grammars(
             vocabulary.tokenizer, vocabulary.text_bytes, vocabulary.size, vocab_limit
         )
@@ -140,7 +140,7 @@ class InputProcessor:
             raise RequestError("return_experts needs a model with a mixture of experts")
         if params.thinking_budget is not None:
             thinking = self._thinking(params.thinking_budget, *params.thinking_tokens)
-        stop_ids = frozenset[int]() if params.ignore_eos else self._end_ids
+        stop_ids = frozenset[int]() if params.ignore_eos else self.end_ids
         stop_ids = stop_ids.union(params.stop_token_ids) if params.stop_token_ids else stop_ids
         if (grammar := self._grammars.of(params)) and not stop_ids:
             raise RequestError(
@@ -161,7 +161,7 @@ class InputProcessor:
         last = self.vocabulary.single_id(closing, "thinking_tokens")
         header = self.vocabulary.template.generation_prompt
         header = list(takewhile(lambda token: token not in (first, last), header))
-        runs = [header] if header else [[each] for each in self._end_ids if each != first]
+        runs = [header] if header else [[each] for each in self.end_ids if each != first]
         return Thinking(budget, first, last, tuple(map(tuple, runs)))
 
     def _check_reports(self, params: SamplingParams) -> None:
@@ -169,6 +169,17 @@ class InputProcessor:
             raise RequestError(f"top_logprobs={count} exceeds the vocabulary of {size}")
         if params.logprob_token_ids:
             self.vocabulary.checked_ids(params.logprob_token_ids, "logprob_token_ids")
+
+    @property
+    def seed_stream(self) -> tuple[int, int]:
+        """The engine's seed, and how many seeds have been taken from its stream."""
+        with self._seed_lock:
+            return self._seed, self._seeds_taken
+
+    @seed_stream.setter
+    def seed_stream(self, state: tuple[int, int]) -> None:
+        with self._seed_lock:
+            self._seed, self._seeds_taken = state
 
     def _next_seed(self) -> int:
         with self._seed_lock:

@@ -6,7 +6,7 @@ import numpy as np
 
 from rollout.engine.sequence import NO_TOKEN_LEFT, Sequence
 from rollout.prompts import Vocabulary
-from rollout.results import Rollout, Score
+from rollout.results import Rollout, Score, Timing
 from rollout.sampling.grammar_state import grammar_failure
 from rollout.sampling.mask import Mask
 from rollout.sampling.params import ScoringParams
@@ -29,6 +29,11 @@ def to_rollout(sequence: Sequence, prompt_index: int, vocabulary: Vocabulary) ->
     text = None
     if vocabulary.tokenizer is not None:
         text = vocabulary.detokenizer(sequence.prompt).add(tokens, final=True)
+    submitted, *later = sequence.clock.moments()
+    queued, first_token, total = (moment - submitted for moment in later)
+    fields["timing"] = Timing(
+        queued=queued, first_token=first_token, total=total, preemptions=sequence.clock.preemptions
+    )
     return Rollout(
         prompt_ids=sequence.prompt.tolist(),
         token_ids=tokens,

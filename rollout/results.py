@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -25,6 +25,16 @@ def _same_fields(first: Any, second: object) -> bool:
     )
 
 
+@dataclass(frozen=True, kw_only=True)
+class Timing:
+    """Seconds from a sample's submission until it first ran, had its first token, and ended."""
+
+    queued: float = 0.0
+    first_token: float = 0.0
+    total: float = 0.0
+    preemptions: int = 0
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Rollout:
     """One sample of one prompt.
@@ -36,6 +46,7 @@ class Rollout:
         stop_reason: The id or string that stopped the rollout, if one did.
         error: The cause, if `finish_reason` is "error".
         cached_tokens: How many prompt tokens came from the prefix cache. `==` ignores it.
+        timing: How long it took. `==` ignores that too.
         top_ids, top_logprobs: [tokens, k], likeliest first. These and the rest are None unless the
             settings ask for them.
         chosen_logprobs: [tokens, ids], of the `logprob_token_ids` in their order.
@@ -64,6 +75,7 @@ class Rollout:
     forced: list[bool] | None = None
     experts: NDArray[np.integer[Any]] | None = None
     adapter_versions: list[int] | None = None
+    timing: Timing = field(default_factory=Timing, compare=False, repr=False)
 
     __eq__ = _same_fields
 
@@ -98,6 +110,7 @@ class Delta:
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Batch:
     """Tensors of shape [rollouts, longest]: each row is a prompt, its completion, then padding.
+    A conversation's completion is all its sampled tokens.
 
     All are aligned with `input_ids`, so `logprobs[:, t]` belongs with a model's `logits[:, t - 1]`.
     Outside `completion_mask`, `logprobs` is 0 and `versions` is -1. `forced_mask` marks the tokens
@@ -115,20 +128,36 @@ class Batch:
         return Batch(**{name: tensor.to(device) for name, tensor in vars(self).items()})
 
 
-def to_batch(rollouts: Iterable[Rollout], pad_id: int) -> Batch:
-    """Pads rollouts on the right, into CPU tensors."""
-    pad_id, rollouts = checks.integer("pad_id", pad_id), list(rollouts)
-    longest = max((len(each.prompt_ids) + len(each.token_ids) for each in rollouts), default=0)
-    shape = (len(rollouts), longest)
+class Episode(Protocol):
+    """A `Conversation`."""
+
+    token_ids: list[int]
+    loss_mask: list[bool]
+    logprobs: list[float]
+    versions: list[int]
+
+
+def to_batch(rollouts: Iterable[Rollout | Episode], pad_id: int) -> Batch:
+    """Pads rollouts or conversations on the right, into CPU tensors."""
+    pad_id = checks.integer("pad_id", pad_id)
+    rows: list[Any] = list(rollouts)
+    prompts: list[list[int]] = [
+        [] if hasattr(each, "loss_mask") else each.prompt_ids for each in rows
+    ]
+    lengths = [len(a) + len(b.token_ids) for a, b in zip(prompts, rows, strict=True)]
+    shape = (len(rows), max(lengths, default=0))
     ids, versions = np.full(shape, pad_id, np.int64), np.full(shape, -1, np.int64)
     attended, completed = np.zeros(shape, np.int64), np.zeros(shape, bool)
     logprobs, forced = np.zeros(shape, np.float32), np.zeros(shape, bool)
-    for row, each in enumerate(rollouts):
-        completion = slice(len(each.prompt_ids), len(each.prompt_ids) + len(each.token_ids))
-        ids[row, : completion.stop] = each.prompt_ids + each.token_ids
-        attended[row, : completion.stop] = 1
-        completed[row, completion], forced[row, completion] = True, each.forced or False
-        logprobs[row, completion], versions[row, completion] = each.logprobs, each.versions
+    for row, (prompt, each) in enumerate(zip(prompts, rows, strict=True)):
+        own = slice(len(prompt), lengths[row])
+        ids[row, : own.stop], attended[row, : own.stop] = prompt + each.token_ids, 1
+        logprobs[row, own], versions[row, own] = each.logprobs, each.versions
+        if hasattr(each, "loss_mask"):  # What was sampled is either in the loss or forced.
+            completed[row, own] = np.array(each.loss_mask) | (np.array(each.versions) != -1)
+            forced[row, own] = completed[row, own] & ~np.array(each.loss_mask)
+        else:
+            completed[row, own], forced[row, own] = True, each.forced or False
     return Batch(
         input_ids=torch.from_numpy(ids),
         attention_mask=torch.from_numpy(attended),

@@ -84,8 +84,10 @@ class GroupEngine(Engine):
     sleep, wake = _shared(Engine.sleep), _shared(Engine.wake)
     stats, checksums = _shared(Engine.stats), _shared(Engine.checksums)
     unload_adapter = _shared(Engine.unload_adapter)
+    state_dict, load_state_dict = _shared(Engine.state_dict), _shared(Engine.load_state_dict)
     submit, abort = _first_ranks(Engine.submit), _first_ranks(Engine.abort)
-    listen = _first_ranks(Engine.listen)
+    conversation = _first_ranks(Engine.conversation)
+    listen, trace = _first_ranks(Engine.listen), _first_ranks(Engine.trace)
 
     @property
     def tokenizer(self) -> Any:

@@ -17,6 +17,13 @@ class Admission(NamedTuple):
     copies: list[tuple[int, int]]  # Pages to copy before the step: (from, to).
 
 
+class Remains(NamedTuple):
+    """Of a row that has been given up."""
+
+    pages: list[list[int]]  # By group. They are held until `release`.
+    keys: list[bytes]  # Of its full tiles, if they are in the cache.
+
+
 class CacheManager:
     """In each group a row holds the pages of one run of tiles. The rest of its table is stale, and
     no kernel reads it.
@@ -175,9 +182,12 @@ class CacheManager:
                     row, self._publish_tail(row, tokens[:-1], keys, salt), end - 1
                 )
 
-    def free(self, row: int, tokens: NDArray[np.int32], salt: bytes, *, has_state: bool) -> None:
+    def vacate(
+        self, row: int, tokens: NDArray[np.int32], salt: bytes, *, has_state: bool
+    ) -> Remains:
         """These tokens' full pages stay in the cache, for a continuation or a next turn. So does
         the recurrent state, unless it has moved on from them for good."""
+        keys = []
         if may_publish := self._keys.pop(row, None) is not None:
             keys = self.prefixes.keys(tokens[: len(tokens) // self._size * self._size], salt)
             self._publish(row, keys, 0)
@@ -185,8 +195,12 @@ class CacheManager:
             self.states.keep(row, self._publish_tail(row, tokens, keys, salt), len(tokens))
         elif self.states:
             self.states.free(row)
-        for table, first, end in zip(self._tables, self._first, self._end, strict=True):
-            self.pool.release(table[row, first[row] : end[row]].tolist())
+        runs = zip(self._tables[:, row], self._first[:, row], self._end[:, row], strict=True)
+        return Remains([table[first:end].tolist() for table, first, end in runs], keys)
+
+    def release(self, pages: list[list[int]]) -> None:
+        for run in pages:
+            self.pool.release(run)
 
     def forget(self) -> None:
         """Empties the prefix cache. Running rows keep their pages, but publish none from now on."""

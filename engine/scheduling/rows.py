@@ -1,5 +1,6 @@
 """The running sequences, one per row of a few arrays, so that a step costs array work."""
 
+import time
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ class Rows:
         self.computed = np.zeros(count, np.int64)  # Tokens whose KV is written or planned.
         self.length = np.zeros(count, np.int64)  # Tokens that exist, perhaps only on the device.
         self.known = np.zeros(count, np.int64)  # Tokens whose id and logprob the host has.
+        self.prompt_length = np.zeros(count, np.int64)
         self.limit = np.zeros(count, np.int64)
         self.lora_slot = np.zeros(count, np.int64)
         self.experts_due = np.zeros(count, np.int64)  # As `Plan.expert_counts`, for the next draw.
@@ -50,7 +52,8 @@ class Rows:
         self.sequences[row] = sequence
         self._admissions += 1
         first, draws = len(sequence.prompt), sequence.completion is None
-        self.epoch[row] = self._admissions
+        self.epoch[row], self.prompt_length[row] = self._admissions, first
+        sequence.clock.started = sequence.clock.started or time.monotonic()
         self.length[row], self.known[row] = len(tokens), first + len(sequence.output)
         self.limit[row] = first + sequence.max_tokens if draws else len(tokens)
         self.draws[row], self.decoding[row] = draws, False

@@ -1,6 +1,7 @@
 """Continuous batching: plans go out, results come back, and several plans may be out at once."""
 
-from collections import OrderedDict
+import itertools
+import time
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -8,18 +9,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollout.engine.cache.manager import CacheManager
+from rollout.engine.cache.prefix import Match
 from rollout.engine.cache.spec import CacheGroups
 from rollout.engine.cache.states import STEPS_WITH_A_LAG
 from rollout.engine.scheduling import drafts
 from rollout.engine.scheduling.endings import AT_LENGTH, find_endings
+from rollout.engine.scheduling.episodes import Episodes
 from rollout.engine.scheduling.plan import Arrival, Copies, Plan, ScoredRun
+from rollout.engine.scheduling.queue import Queue
 from rollout.engine.scheduling.rows import Rows
-from rollout.engine.sequence import NO_TOKEN_LEFT, Ending, Output, Sequence
+from rollout.engine.sequence import NO_TOKEN_LEFT, Ending, Output, Rank, Sequence
 from rollout.kernels.batch import LAST_DRAWN
 
+_GROWTH_SHARE = 0.05  # Of the pool.
 _COUNTERS = (
     "steps", "prompt_tokens", "cached_tokens", "generated_tokens", "scored_tokens", "preemptions",
-    "drafted_tokens", "accepted_tokens",
+    "drafted_tokens", "accepted_tokens", "recomputed_tokens",
 )  # fmt: skip
 
 
@@ -66,7 +71,8 @@ class _Forming:
 
 
 class Scheduler:
-    """First come, first served. When pages run out, the youngest sequence is preempted.
+    """Sequences run by priority, and then in order of their episodes' arrival. When pages run out,
+    the last in that order is preempted.
 
     The device runs plans in order, so a row or page may be reused while an earlier plan that
     names it is still out. A result for a sequence that has since left its row is dropped: if the
@@ -84,7 +90,8 @@ class Scheduler:
             limits.state_slots,
         )
         self._rows = Rows(limits.table_rows, limits.length)
-        self._waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self._waiting, self._arrivals = Queue(), itertools.count(1)
+        self._episodes = Episodes(self._cache, limits.page_size, limits.rows)
         self._is_steady = False  # Whether the last plan's rows all decode, and nothing else is due.
         self._resumable: Plan | None = None  # The batch on the device, while it may go on as it is.
         self._steps_left = 0  # Of its horizon.
@@ -119,29 +126,35 @@ class Scheduler:
         return self._rows.known[rows]
 
     def add(self, sequence: Sequence) -> None:
-        self._waiting[sequence], self._resumable = None, None
+        arrival = next(self._arrivals)
+        episode = self._episodes.episode_of(sequence, self.counters["steps"]) or arrival
+        sequence.rank = Rank(sequence.rank.priority, episode, arrival)
+        self._waiting.add(sequence)
+        self._resumable = None
 
     def end(self, sequence: Sequence, ending: Ending) -> None:
         """Removes a sequence, keeping its output so far."""
         sequence.ending = ending
         if sequence.row is None:
-            self._waiting.pop(sequence, None)
+            self._waiting.discard(sequence)
+            self._episodes.leave_queue(sequence)
             self._resumable = None  # A shorter one behind it may fit.
         else:
             self._retire(sequence.row)
+        if self.is_empty:
+            self._episodes.release_all()
 
     def flush(self, sequence: Sequence) -> bool:
         """Brings its `output` up to date. Returns whether that has grown."""
         return sequence.row is not None and self._rows.flush(sequence.row) > 0
 
     def preempt(self, sequence: Sequence) -> None:
-        """Takes a running sequence's row and pages, and puts it first in the queue."""
+        """Takes a running sequence's row and pages, and puts it back in the queue."""
         assert sequence.row is not None
         self._retire(sequence.row)
         if sequence.completion is not None:
             sequence.output = Output()
-        self._waiting[sequence] = None
-        self._waiting.move_to_end(sequence, last=False)
+        self._waiting.add(sequence)
         self._resumable = None
 
     def invalidate_kv(self, *, keep_drawing: bool = False) -> None:
@@ -149,7 +162,10 @@ class Scheduler:
 
         With `keep_drawing`, samples go on from their KV, but share none of it from now on.
         """
+        self._episodes.forget_kv()
         self._cache.forget()
+        for sequence in self._waiting:
+            sequence.had_cached = 0
         for sequence in reversed(self.running):
             if not (keep_drawing and sequence.completion is None):
                 self.preempt(sequence)
@@ -162,6 +178,7 @@ class Scheduler:
             return plan
         self._resumable = None
         self._cache.begin_step()
+        self._episodes.expire(self.counters["steps"])
         preemptions = self.counters["preemptions"]
         self._grow()
         rows = self._rows
@@ -240,6 +257,8 @@ class Scheduler:
         rows.logprobs[at, position] = logprobs[kept]
         rows.versions[at, position] = version
         rows.known[at] = position + 1  # Of a row's several, the last is the one that stays.
+        for row in at[position == rows.prompt_length[at]].tolist():
+            rows.sequences[row].clock.first_token = time.monotonic()
 
         endings = find_endings(rows, at, tokens, position + 1)
         for row in broken:
@@ -301,36 +320,53 @@ class Scheduler:
         )
         for row in active[computed == cache.capacity(active)].tolist():
             while rows.epoch[row] and cache.grow(row, rows.computed[row] + 1) == rows.computed[row]:
-                self.preempt(rows.sequences[int(rows.epoch.argmax())])
-                self.counters["preemptions"] += 1
+                last = max(self.running, key=lambda sequence: sequence.rank)
+                if not self._episodes.give_way(last.rank if len(rows.sequences) > 1 else None):
+                    last.had_cached = int(min(rows.computed[last.row], rows.known[last.row] - 1))
+                    last.clock.preemptions += 1
+                    self.preempt(last)
+                    self.counters["preemptions"] += 1
 
     def _admit(self, forming: _Forming) -> None:
         rows, cache, prefixes = self._rows, self._cache, self._cache.prefixes
-        deferred = 0  # These start next step, and keep a row free meanwhile.
-        for sequence in self._waiting:
-            if forming.budget == 0 or rows.free_count == deferred:
-                break
+        deferred: list[Sequence] = []  # These start next step, and keep a row free meanwhile.
+        while self._waiting and forming.budget and rows.free_count > len(deferred):
+            sequence = self._waiting.pop()
             tokens, prompt_length = sequence.token_ids(), len(sequence.prompt)
             keys = prefixes.keys(tokens, sequence.cache_salt) if self.limits.prefix_cache else []
             most = (len(tokens) if sequence.completion is None else prompt_length) - 1
             if (match := cache.match(keys, tokens, sequence.cache_salt, most)) is None:
-                deferred += 1
+                deferred.append(sequence)
                 continue
-            headroom = len(rows.sequences) // 4  # So that it is not preempted at once.
-            if not cache.has_room(match, len(tokens), headroom):
+            if not self._make_room(sequence, match, len(tokens)):
+                deferred.append(sequence)
                 break
             row = rows.place(sequence, tokens)
             cached, copies = cache.admit(row, match, keys, len(tokens), prompt_length, most)
+            self._episodes.leave_queue(sequence)
             if sequence.cached_tokens is None:
                 sequence.cached_tokens = cached
                 self.counters["prompt_tokens"] += prompt_length
                 self.counters["cached_tokens"] += cached
-            rows.computed[row] = cached
+            self.counters["recomputed_tokens"] += max(sequence.had_cached - cached, 0)
+            rows.computed[row], sequence.had_cached = cached, 0
             forming.copies += copies
             forming.admitted.append((row, sequence, tokens))
             self._prefill(row, forming)
-        for _, sequence, _ in forming.admitted:
-            del self._waiting[sequence]
+        for sequence in deferred:
+            self._waiting.add(sequence)
+
+    def _make_room(self, sequence: Sequence, match: Match, length: int) -> bool:
+        """It must leave some pages spare, so that it is not preempted at once. An episode that is
+        not resident leaves more, as those that are will grow."""
+        episodes, running = self._episodes, len(self._rows.sequences)
+        spare = running // 4
+        if running and episodes.are_running and not episodes.holds_pages_for(sequence):
+            spare += int(_GROWTH_SHARE * self.limits.pages / len(self.limits.groups))
+        while not self._cache.has_room(match, length, spare):
+            if not episodes.give_way(sequence.rank if running else None):
+                return False
+        return True
 
     def _prefill(self, row: int, forming: _Forming) -> None:
         """Chunked prefill: plans as many known tokens as fit, and publishes the pages they fill."""
@@ -402,5 +438,10 @@ class Scheduler:
         # If the last token is a stop id, the device has written its slot for another token.
         written = rows.token_ids[row, : min(rows.computed[row], rows.known[row] - 1)]
         has_state = bool(rows.draws[row]) and rows.can_go_on_from(row, len(written))
-        self._cache.free(row, written, rows.sequences[row].cache_salt, has_state=has_state)
+        sequence = rows.sequences[row]
+        remains = self._cache.vacate(row, written, sequence.cache_salt, has_state=has_state)
+        if sequence.ending is not None and sequence.completion is None:
+            self._episodes.end(sequence, remains, self.counters["steps"])
+        else:
+            self._cache.release(remains.pages)
         rows.vacate(row)

@@ -1,11 +1,13 @@
 """Hands sequences to replicas, takes their output, and moves those of a replica that dies."""
 
+import bisect
 import itertools
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
 
 import numpy as np
 
+from rollout.engine.recorder import Recorder
 from rollout.engine.sequence import Ending, Sequence
 from rollout.errors import EngineStateError
 from rollout.kernels.layout import PAGE
@@ -32,6 +34,7 @@ class Dispatcher:
         self._counts: Counter[ReplicaHandle] = Counter()
         self._suspects: set[RoutedRequest] = set()
         self._keys = itertools.count()
+        self.recorder = Recorder()  # For a trace of the requests. The totals are the replicas'.
         self._counters = Counter(lost_replicas=0)  # With those of the replicas that are lost.
 
     @property
@@ -77,7 +80,11 @@ class Dispatcher:
             sequence: RoutedRequest(sequence, key=next(self._keys)) for sequence in sequences
         }
         self.requests |= requests
-        self._queue.extend(self._groups(requests.values()))
+        for group in self._groups(requests.values()):
+            if self._queue and _priority(group) < _priority(self._queue[-1]):
+                bisect.insort(self._queue, group, key=_priority)
+            else:
+                self._queue.append(group)
 
     def step(self, version: int, *, may_launch: bool) -> None:
         sent: defaultdict[ReplicaHandle, list[RoutedRequest]] = defaultdict(list)
@@ -191,6 +198,7 @@ class Dispatcher:
 
     def _end(self, sequence: Sequence, ending: Ending) -> None:
         self._retire(sequence, ending)
+        self.recorder.ended(sequence)
         sequence.listener.ended(sequence)
 
     def _retire(self, sequence: Sequence, ending: Ending) -> None:
@@ -198,3 +206,7 @@ class Dispatcher:
         if request := self.requests.pop(sequence, None):
             self._recall(request)
             self._suspects.discard(request)
+
+
+def _priority(group: list[RoutedRequest]) -> int:
+    return group[0].sequence.rank.priority

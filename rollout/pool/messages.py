@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rollout.engine.sequence import Ending, Output
+from rollout.engine.sequence import Clock, Ending, Output, Rank
 from rollout.sampling.params import SamplingParams
 
 
@@ -44,6 +44,7 @@ class Work(NamedTuple):
     max_tokens: int
     output: Output  # It goes on from here, as a sample that was preempted does.
     is_streamed: bool
+    rank: Rank
 
 
 class Piece(NamedTuple):
@@ -53,6 +54,7 @@ class Piece(NamedTuple):
     output: Output
     cached_tokens: int | None
     ending: Ending | None
+    clock: Clock | None = None  # With an ending. Only its differences mean anything elsewhere.
 
 
 class Reply(NamedTuple):

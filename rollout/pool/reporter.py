@@ -47,7 +47,8 @@ class Reporter:
 
     def progressed(self, sequence: Sequence) -> None:
         if len(news := sequence.output.take_news()) or sequence.ending:
-            self._post(Piece(self._keys[sequence], news, sequence.cached_tokens, sequence.ending))
+            key, clock = self._keys[sequence], sequence.clock if sequence.ending else None
+            self._post(Piece(key, news, sequence.cached_tokens, sequence.ending, clock))
 
     def ended(self, sequence: Sequence) -> None:
         self.progressed(sequence)
@@ -67,7 +68,7 @@ class Reporter:
             (checked[group],) = inputs.check([work.prompt], work.params, chat)
         sequence = inputs.sample(checked[group], work.seed, work.sample_index, self, awaited=False)
         sequence.max_tokens, sequence.is_streamed = work.max_tokens, work.is_streamed
-        sequence.output = work.output
+        sequence.output, sequence.rank = work.output, work.rank
         sequence.output.take_news()  # The pool has these.
         if sequence.stop_strings:
             for token in sequence.output["token_ids"].tolist():

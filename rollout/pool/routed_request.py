@@ -1,5 +1,6 @@
 """The pool's record of one sequence, from which any replica can go on with it."""
 
+import time
 from dataclasses import dataclass
 
 from rollout.engine.sequence import Sequence
@@ -30,3 +31,7 @@ class RoutedRequest:
         self.sequence.output.extend(piece.output)
         if self.sequence.cached_tokens is None:
             self.sequence.cached_tokens = piece.cached_tokens
+        if (theirs := piece.clock) is not None:
+            own, shift = self.sequence.clock, time.monotonic() - theirs.ended
+            own.started, own.first_token = (each + shift for each in theirs.moments()[1:3])
+            own.preemptions = theirs.preemptions

@@ -17,7 +17,7 @@ from rollout.server.wire import answer
 
 T = TypeVar("T")
 _BUSY = ("running", "waiting", "paused", "asleep", "missing_weights")
-_GAUGES = (*_BUSY, "kv_tokens", "kv_tokens_used", "version")
+_GAUGES = (*_BUSY, "kv_tokens", "kv_tokens_used", "cache_hit_percent", "version")
 _SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)
 _PROBE = SamplingParams(max_tokens=1, seed=0)
 

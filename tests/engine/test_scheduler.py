@@ -15,8 +15,9 @@ import pytest
 
 from rollout import SamplingParams
 from rollout.engine.cache.spec import CacheGroups
+from rollout.engine.scheduling import episodes
 from rollout.engine.scheduling.scheduler import Limits, Scheduler
-from rollout.engine.sequence import Ending, Sequence
+from rollout.engine.sequence import Ending, Rank, Sequence
 from rollout.kernels.batch import LAST_DRAWN, LISTED_STOP_IDS
 
 STOP, PARAMS = 2, SamplingParams()
@@ -173,13 +174,15 @@ def check_output(sequence):
 
 
 @pytest.mark.parametrize("first_seed", range(0, 600, 100))
-def test_random_histories(first_seed):
+def test_random_histories(first_seed, monkeypatch):
+    monkeypatch.setattr(episodes, "_REWRITTEN", 1)
     totals = [run_random_history(random.Random(first_seed + each)) for each in range(100)]
     assert sum(each["preemptions"] for each in totals) > 100
     assert sum(each["cached_tokens"] for each in totals) > 1000
     assert sum(each["accepted_tokens"] for each in totals) > 30
     assert sum(each["cached_tokens"] for each in totals if each["has_states"]) > 500
     assert sum(each["resumed"] for each in totals) > 30
+    assert sum(each["held"] for each in totals) > 30
 
 
 def with_random_drafts(scheduler, plan, rng):
@@ -203,7 +206,7 @@ def run_random_history(rng):
     )
     scheduler, device, flights = Scheduler(limits), Device(limits), deque()
     depth, version, added, ended = rng.randint(1, 3), 0, [], []
-    drafting = rng.choice([0, 0, 0.5])
+    drafting, held = rng.choice([0, 0, 0.5]), 0
 
     def collect(leave):
         while len(flights) > leave:
@@ -213,6 +216,7 @@ def run_random_history(rng):
         if step < 60:
             for _ in range(rng.choice([0, 0, 0, 1, 3])):
                 added.append(random_sequence(rng, length, ended[-3:]))
+                added[-1].rank = Rank(rng.choice([0, 0, 0, -1, 1]))
                 scheduler.add(added[-1])
             if rng.random() < 0.05 and (live := scheduler.running + scheduler.waiting):
                 ended.append(rng.choice(live))
@@ -233,6 +237,7 @@ def run_random_history(rng):
             if not plan.has_drafts and (plan.resumes or rng.random() < 0.8):
                 plan = scheduler.lengthen(plan, rng.choice([1, 2, 3, 9]))
             flights.append((plan, device.run(plan, version)))
+        held += bool(scheduler._episodes._queued)
         collect(depth - 1 if plan and not plan.has_drafts else 0)
 
     assert sorted(map(id, ended)) == sorted(map(id, added))
@@ -242,7 +247,7 @@ def run_random_history(rng):
     assert all(type(count) is int for count in scheduler.stats().values())
     for sequence in added:
         check_output(sequence)
-    return scheduler.counters | {"resumed": device.resumed, "has_states": slots > 0}
+    return scheduler.counters | {"resumed": device.resumed, "has_states": slots > 0, "held": held}
 
 
 @pytest.mark.parametrize("state_slots", [0, 10])
