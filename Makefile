@@ -1,13 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test gate lint bench sanitize
+.PHONY: demo test test-trainers gate lint bench sanitize
 
 demo: .venv/installed
 	$(BIN)/python -m recipes.grpo
 
 test: .venv/installed
 	$(BIN)/python -m pytest -n auto --dist loadfile --no-loadscope-reorder $(ARGS)
+
+# Other projects' code runs in a network namespace that has only loopback.
+OFFLINE := unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh
+test-trainers: .venv-verl/installed .venv-clients/installed
+	$(OFFLINE) .venv-verl/bin/python -m pytest tests/trainers/verl $(ARGS)
+	$(OFFLINE) .venv-clients/bin/python -m pytest tests/trainers/clients
 
 # A PYTHON given on the command line runs the gate as it is, with nothing installed. Only files that
 # have the marker are collected, so the extras may be missing.
@@ -42,4 +48,9 @@ sanitize: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[test,lint]'
+	touch $@
+
+.venv-%/installed: tests/trainers/%/requirements.txt pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --requirement $<
 	touch $@

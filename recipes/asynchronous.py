@@ -40,7 +40,7 @@ def share_one_machine(role: str) -> None:
 
 
 def main() -> None:
-    arguments = grpo.parse_arguments(__doc__)
+    arguments = grpo.argument_parser(__doc__).parse_args()
     context = multiprocessing.get_context("spawn")
     sampler, theirs = context.Pipe()
     process = context.Process(target=run_sampler, args=(arguments.model, theirs), daemon=True)

@@ -9,7 +9,7 @@ from rollout import Engine
 
 
 def main() -> None:
-    arguments = grpo.parse_arguments(__doc__)
+    arguments = grpo.argument_parser(__doc__).parse_args()
     accelerator = Accelerator()
     model, optimizer = accelerator.prepare(*grpo.load_policy(arguments.model, accelerator.device))
     # Leaves room for the optimiser's state, which appears at the first step and then stays.

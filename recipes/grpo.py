@@ -44,23 +44,38 @@ def held_out_reward(engine: Engine) -> float:
     return sample(engine, HELD_OUT, n=4, seed=0)[1].mean().item()
 
 
+def advantages(rewards: Tensor) -> Tensor:
+    """From [groups, samples] to one for each sample."""
+    return ((rewards - rewards.mean(1, True)) / (rewards.std(1, keepdim=True) + 1e-6)).flatten()
+
+
+def optimise(
+    model: Any,
+    optimizer: torch.optim.Optimizer,
+    loss: Tensor,
+    backward: Callable[[Tensor], object] = Tensor.backward,
+) -> None:
+    backward(loss)
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    optimizer.step()
+    optimizer.zero_grad()
+
+
 def train_step(
     model: Any,
     optimizer: torch.optim.Optimizer,
     rollouts: list[Rollout],
     rewards: Tensor,
     backward: Callable[[Tensor], object] = Tensor.backward,
-    masks: list[list[bool]] | None = None,
     version: int | None = None,
 ) -> float:
     """One clipped policy-gradient step. Returns the largest sampler-trainer logprob gap.
 
-    Only the tokens that `masks` marks are trained on. If a `version` is given, only the tokens
-    that it drew count for the gap.
+    If a `version` is given, only the tokens that it drew count for the gap.
     """
-    advantages = (rewards - rewards.mean(1, True)) / (rewards.std(1, keepdim=True) + 1e-6)
+    weights = advantages(rewards)
     # A group whose rewards are all equal teaches nothing, so it is left out if others remain.
-    kept = advantages.flatten().nonzero().flatten().tolist() or [0]
+    kept = weights.nonzero().flatten().tolist() or [0]
     batch = [rollouts[index] for index in kept]
     logprobs = torch.cat(
         train.logprob(model, [r.prompt_ids for r in batch], [r.token_ids for r in batch])
@@ -69,17 +84,11 @@ def train_step(
     def per_token(rows: Iterable[Sequence[float]]) -> Tensor:
         return torch.tensor([value for row in rows for value in row], device=logprobs.device)
 
-    masks = masks or [[True] * len(each.token_ids) for each in rollouts]
-    mask = per_token(masks[index] for index in kept)
-    advantage = per_token(
-        [float(advantages.flatten()[index])] * len(masks[index]) for index in kept
-    )
-    log_ratio = (logprobs - per_token(each.logprobs for each in batch)) * mask
+    advantage = per_token([float(weights[at])] * len(rollouts[at].token_ids) for at in kept)
+    log_ratio = logprobs - per_token(each.logprobs for each in batch)
     ratio = log_ratio.exp()
-    backward(-torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)[mask].mean())
-    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-    optimizer.step()
-    optimizer.zero_grad()
+    loss = -torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage).mean()
+    optimise(model, optimizer, loss, backward)
     counted = per_token([version in (None, drew) for drew in each.versions] for each in batch)
     return float((log_ratio.detach() * counted).abs().max())
 
@@ -117,15 +126,19 @@ def log_step(
     )
 
 
-def parse_arguments(description: str | None) -> argparse.Namespace:
+def digest(engine: Engine) -> str:
+    return hashlib.sha256(repr(engine.checksums()).encode()).hexdigest()[:16]
+
+
+def argument_parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--steps", type=int, default=12)
-    return parser.parse_args()
+    return parser
 
 
 def main() -> None:
-    arguments = parse_arguments(__doc__)
+    arguments = argument_parser(__doc__).parse_args()
     model, optimizer = load_policy(arguments.model, "cuda" if torch.cuda.is_available() else "cpu")
     with Engine(arguments.model, kv_tokens=16_384) as engine:
         before = held_out_reward(engine)
@@ -138,7 +151,7 @@ def main() -> None:
             engine.update_weights(model)
             log_step(step, rollouts, rewards, seconds, gap, note)
         print(f"held-out reward {before:.2f} -> {held_out_reward(engine):.2f}")
-        print("weights", hashlib.sha256(repr(engine.checksums()).encode()).hexdigest()[:16])
+        print("weights", digest(engine))
 
 
 if __name__ == "__main__":

@@ -66,7 +66,7 @@ def finish_enough(engine: Engine, groups: list[Group]) -> list[Group]:
 
 
 def main() -> None:
-    arguments = grpo.parse_arguments(__doc__)
+    arguments = grpo.argument_parser(__doc__).parse_args()
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model, optimizer = grpo.load_policy(arguments.model, device)
     fresh = (Group(random.Random(seed).choice(grpo.TRAINING), seed) for seed in itertools.count(1))

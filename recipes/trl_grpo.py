@@ -32,7 +32,7 @@ class Progress(PrinterCallback):  # type: ignore[misc]
 
 
 def main() -> None:
-    arguments, on_gpu = grpo.parse_arguments(__doc__), torch.cuda.is_available()
+    arguments, on_gpu = grpo.argument_parser(__doc__).parse_args(), torch.cuda.is_available()
     rows = [{"prompt": grpo.PROMPT.format(*terms), "total": sum(terms)} for terms in grpo.TRAINING]
     with tempfile.TemporaryDirectory() as folder:
         config = GRPOConfig(

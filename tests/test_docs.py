@@ -43,7 +43,7 @@ UNRUN_NAMES = {"addresses", "group", "local_rank", "mesh", "rank"}
 # The text names a method without its object, as in `wake()`.
 METHODS = {
     name: method
-    for owner in (rollout.Request, WeightSender, Engine)
+    for owner in (rollout.Conversation, rollout.Request, WeightSender, Engine)
     for name, method in inspect.getmembers(owner, inspect.isfunction)
 }
 # The reader's own names, those of vLLM, TRL and PEFT, and the internals that architecture.md cites.
@@ -156,6 +156,15 @@ class Given:
         ids = [r.prompt_ids for r in rollouts], [r.token_ids for r in rollouts]
         self.optimise(train.logprob(model, *ids), rollouts)
 
+    @staticmethod
+    def multiply(a: int, b: int):
+        """Multiplies.
+
+        Args:
+            a: One.
+            b: Another.
+        """
+
     def serve(self):
         from tests.server.serving import serving
 
@@ -248,7 +257,10 @@ def check_results(names, given, source):
     if "rollouts" in names:
         assert names["rollouts"]
         assert {r.finish_reason for r in names["rollouts"]} <= {"stop", "length"}
-    if "logprobs" in names:
+    if "loss_mask" in names:
+        sampled = names["reply"].rollout.logprobs
+        assert names["logprobs"][names["loss_mask"]].tolist() == sampled != []
+    elif "logprobs" in names:
         assert [t.tolist() for t in names["logprobs"]] == [r.logprobs for r in names["rollouts"]]
     if "update_weights" in source or ".send(" in source:
         assert names["engine"].version == max(given.steps_taken, 1)
@@ -261,7 +273,7 @@ def check_results(names, given, source):
         assert len(drawn.token_ids) == 4
     if "GRPOTrainer" in names:
         assert "engine_options" in parameters(names["GRPOTrainer"].__init__)
-    if "reply" in names:
+    if "openai." in source:
         assert {len(c.token_ids) - len(c.logprobs.content) for c in names["reply"].choices} == {0}
 
 
@@ -380,7 +392,8 @@ def test_targets_modules_and_extras_exist(page):
     text = "\n".join(commands(PAGES[page]))
     targets = re.findall(r"^(\w+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
     assert set(re.findall(r"^make (\w+)", text, re.MULTILINE)) <= set(targets)
-    assert [name for name in re.findall(r"python -m ([\w.]+)", text) if not find_spec(name)] == []
+    ours = re.findall(r"python -m (?!verl)([\w.]+)", text)
+    assert [name for name in ours if not find_spec(name)] == []
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = re.findall(r"pip install \S*\[(.*?)\]", text)
     extras += re.findall(r"extra\s`(\w+)`", PAGES[page])

@@ -21,12 +21,12 @@ MAY_IMPORT = {
     "sampling": ["kernels", "sampling"],
     "weights": ["kernels", "weights"],
     "engine": ["kernels", "sampling", "weights", "engine"],
-    "engine/scheduling": ["engine.scheduling", "engine.cache", "engine.sequence"],
+    "engine/scheduling": ["engine.scheduling", "engine.cache", "engine.sequence", "kernels.batch"],
 }
 
 
-def imports(folder, but=None):
-    for path in set((ROOT / folder).rglob("*.py")) - {ROOT / folder / str(but)}:
+def imports(folder, but=()):
+    for path in set((ROOT / folder).rglob("*.py")) - {ROOT / folder / name for name in but}:
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import):
                 yield from (alias.name for alias in node.names)
@@ -74,7 +74,7 @@ def test_the_api_loads_no_rpc_library():
 def test_programs_use_the_public_api_only(folder):
     import rollout
 
-    names = imports(folder, but="kernels.py")  # The kernel benchmark has to reach inside.
+    names = imports(folder, but=("kernels.py", "host.py"))  # These time what is inside.
     ours = {name.removeprefix("rollout.") for name in names if name.startswith("rollout.")}
     ours = {name for name in ours if not name.startswith(f"{folder}.")}
     assert ours <= {*rollout.__all__, "integrations.trl.GRPOTrainer"}

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import re
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from recipes.tool_use import TRAINING
 from tests.api.test_multimodal import multimodal
 from tests.tiny import VOCAB, advance, open_engine, scripted_model, tiny_config, tiny_tokenizer
 
@@ -78,18 +80,37 @@ def test_grpo_trains_a_qwen3_5(tmp_path, device):
     assert max(map(float, rewards[:2])) > 0  # So the weights moved.
 
 
-def test_the_tool_recipe_masks_what_the_tool_wrote_and_reuses_kv(tmp_path, device):
+def test_the_tool_recipe_is_killed_and_resumed_to_the_same_weights(tmp_path):
+    """The model asks for one sum, and takes a guess at any other."""
     tokenizer = tiny_tokenizer()
-    script = [*tokenizer.encode("\n1+2=", add_special_tokens=False)]
-    three, end = tokenizer.convert_tokens_to_ids("3"), tokenizer.eos_token_id
-    scripted_model({**dict(pairwise(script)), three: end}).save_pretrained(tmp_path)
-    tokenizer.save_pretrained(tmp_path)
-    output = run(device, "recipes.tool_use", "--model", tmp_path, "--steps", 1)
-    found = re.search(
-        r"logprob gap 0, (\d+) tool calls, (\d+)% of their KV reused  '1\+2= 3'", output
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ m.content }}<e>{% endfor %}"
+        "{{ '!' if messages[-1].role == 'tool' else '?' }}"
     )
-    assert int(found[1]) == 24
-    assert int(found[2]) > 50
+    right = [f" {a + b}" for a, b in random.Random(1).sample(TRAINING, 4)]
+    tokenizer.add_tokens(right)
+    *script, reply = tokenizer.encode("?1+2=!", add_special_tokens=False)
+    guesses = tokenizer.convert_tokens_to_ids(right)
+    model = scripted_model(dict(pairwise(script)) | dict.fromkeys(guesses, tokenizer.eos_token_id))
+    model.lm_head.weight.data[guesses, reply] = 2
+    model.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+
+    command = ["recipes.tool_use", "--model", tmp_path, "--steps", 4]
+    whole = run("cpu", *command)
+    assert re.match(
+        r"step  1  reward 0\.[1-9]\d  logprob gap 0  \['1\+2=', 'The answer is 3", whole
+    )
+    command += ["--checkpoint", tmp_path / "checkpoint"]
+    with subprocess.Popen(
+        [sys.executable, "-m", *map(str, command)], cwd=ROOT, stdout=subprocess.PIPE,
+        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
+    ) as killed:  # fmt: skip
+        killed.stdout.readline()
+        killed.kill()
+    resumed = run("cpu", *command)
+    assert "step  1" not in resumed
+    assert whole.endswith(resumed)
 
 
 def test_a_straggler_goes_on_as_if_it_had_not_been_cut(w0):
