@@ -1,6 +1,7 @@
 """Runs an engine for long, and fails if it holds ever more or ends unlike a new one."""
 
 import argparse
+import asyncio
 import gc
 import os
 from collections import Counter
@@ -86,6 +87,24 @@ def requests(engine: Engine, count: int, endings: Counter[str]) -> Iterator[int]
         yield last
 
 
+def episodes(engine: Engine, count: int) -> Iterator[int]:
+    """Of four turns each, and together larger than the pool."""
+    rng, params = np.random.default_rng(0), SamplingParams(max_tokens=8, ignore_eos=True)
+
+    async def play() -> None:
+        context: list[int] = []
+        for _ in range(4):
+            context += rng.integers(engine.vocab_size, size=rng.integers(50, 150)).tolist()
+            context += (await engine.submit(context, params))[0].token_ids
+
+    async def play_many(many: int) -> None:
+        await asyncio.gather(*(play() for _ in range(many)))
+
+    for first in range(0, count, _AT_ONCE):
+        asyncio.run(play_many(min(_AT_ONCE, count - first)))
+        yield min(first + _AT_ONCE, count)
+
+
 def watch(name: str, progress: Iterator[int], count: int, device: str, engine: Engine) -> list[str]:
     """Prints a table, and returns what has grown since its first row."""
     print(f"| {name} | Driver, MiB | Host, MiB | Threads | Descriptors |\n" + "|---" * 5 + "|")
@@ -104,6 +123,7 @@ def main() -> None:
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--cycles", type=int, default=200)
     parser.add_argument("--requests", type=int, default=100_000)
+    parser.add_argument("--episodes", type=int, default=5000)
     parser.add_argument("--kv-tokens", type=int, default=32_768)
     arguments = parser.parse_args()
     device, faults, endings = arguments.device, [], Counter[str]()
@@ -114,6 +134,8 @@ def main() -> None:
         if count := arguments.requests:
             faults += watch("Requests", requests(engine, count, endings), count, device, engine)
             print("Endings:", dict(endings))
+        if count := arguments.episodes:
+            faults += watch("Episodes", episodes(engine, count), count, device, engine)
         last = probe(engine, 0)
     with Engine(trainer, device=device, kv_tokens=arguments.kv_tokens) as engine:
         faults += ["the last rollouts differ from a new engine's"] * (probe(engine, 0) != last)

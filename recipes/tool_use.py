@@ -7,6 +7,7 @@ import asyncio
 import random
 import re
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -44,6 +45,19 @@ async def play_all(
     return [chat for chat, _ in played], torch.tensor([r for _, r in played]).view(-1, n)
 
 
+def train_step(model: Any, optimizer: Any, chats: list[Conversation], weights: Tensor) -> float:
+    """On the episodes that have an advantage. Returns the largest sampler-trainer logprob gap."""
+    kept = weights.nonzero().flatten().tolist() or [0]
+    chats, device = [chats[at] for at in kept], weights.device
+    ids = [each.prompt_ids for each in chats], [each.completion_ids for each in chats]
+    mask = torch.tensor([x for each in chats for x in each.loss_mask[len(each.prompt_ids) :]])
+    logprobs = torch.cat(train.logprob(model, *ids))[mask.to(device)]
+    batch = to_batch(chats, pad_id=0).to(device)
+    advantages = weights[kept].repeat_interleave(batch.completion_mask.sum(1))
+    grpo.optimise(model, optimizer, -(logprobs * advantages).mean())
+    return float((logprobs.detach() - batch.logprobs[batch.completion_mask]).abs().max())
+
+
 def main() -> None:
     parser = grpo.argument_parser(__doc__)
     parser.add_argument("--checkpoint", type=Path)
@@ -60,14 +74,7 @@ def main() -> None:
         for step in range(engine.version + 1, arguments.steps + 1):
             sums = random.Random(step).sample(TRAINING, PROMPTS_PER_STEP)
             chats, rewards = asyncio.run(play_all(engine, sums, GROUP, seed=step))
-            batch = to_batch(chats, pad_id=0).to(device)
-            ids = [each.prompt_ids for each in chats], [each.completion_ids for each in chats]
-            mask = torch.tensor([x for c in chats for x in c.loss_mask[len(c.prompt_ids) :]])
-            logprobs = torch.cat(train.logprob(model, *ids))[mask.to(device)]
-            gap = (logprobs - batch.logprobs[batch.completion_mask]).abs().max()
-            lengths = batch.completion_mask.sum(1)
-            advantages = grpo.advantages(rewards).to(device).repeat_interleave(lengths)
-            grpo.optimise(model, optimizer, -(logprobs * advantages).mean())
+            gap = train_step(model, optimizer, chats, grpo.advantages(rewards).to(device))
             engine.update_weights(model)
             if path:
                 state = [each.state_dict() for each in (model, optimizer, engine)]

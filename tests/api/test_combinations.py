@@ -57,10 +57,14 @@ def play(engine, rng, policies, adapters, has_experts):
     """Returns each request's prompt, settings, stream and handle."""
     requests = []
     engine.pause()
-    for _ in range(30):
+    for nth in range(30):
         if not requests or rng.random() < 0.6:  # Or one comes again, which gives drafts that hold.
             prompt, params = rng.choice(PROMPTS), settings(rng, has_experts)
-        request = engine.submit(prompt, params)
+        if nth % 3 == 2 and (ended := [each for *_, each in requests if each.done()]):
+            last = ended[-1].result()[0]
+            turn = [*last.prompt_ids, *last.token_ids, 5, 6][:300]  # The next of an episode.
+            requests.append((turn, params, None, engine.submit(turn, params)))
+        request = engine.submit(prompt, params, priority=nth % 4 // 3 - nth % 7 // 6)
         requests.append((prompt, params, request.stream() if rng.random() < 0.4 else None, request))
         advance(engine, *rng.choice([(1, 1), (5, 1), (3, 4), (40, 1), (20, 7)]))
         match rng.randrange(12):

@@ -150,6 +150,7 @@ def test_the_benchmark_writes_its_report(tmp_path):
 
 
 def test_a_short_soak():
-    output = run("cpu", "rollout.benchmarks.soak", "tiny", "--cycles", 10, "--requests", 2000)
+    sizes = "--cycles", 10, "--requests", 2000, "--episodes", 20
+    output = run("cpu", "rollout.benchmarks.soak", "tiny", *sizes)
     assert "Nothing grew" in output
     assert all(each in output for each in ("refused", "cancelled", "abort", "error", "length"))
