@@ -11,18 +11,15 @@ from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 from rollout import Engine, RolloutError, __version__
-from rollout.server.adapters import Adapters
-from rollout.server.control import Control
+from rollout.server.core import ServerCore
 from rollout.server.guard import Guard
 from rollout.server.info import Info
 from rollout.server.monitor import Monitor
 from rollout.server.openai.routes import OpenAI
-from rollout.server.samples import Samples
 from rollout.server.settings import BACKLOG, Settings
 from rollout.server.sglang.control import SglangControl
 from rollout.server.sglang.generate import SglangGeneration
 from rollout.server.tokenizer import Tokenizer
-from rollout.server.updates import Updates
 from rollout.server.vllm.control import VllmControl
 from rollout.server.vllm.generate import VllmGeneration
 from rollout.server.wire import refusal
@@ -40,13 +37,17 @@ class Server(uvicorn.Server):
 
     def __init__(self, engine: Engine, settings: Settings) -> None:
         self._engine = engine
-        updates = Updates(engine, settings.transfer_timeout)
-        samples, control = Samples(engine, updates, settings), Control(engine, updates)
-        adapters = Adapters(engine, control, updates, settings.served_model_name)
-        monitor = Monitor(engine, updates, settings.health_timeout)
-        sglang = SglangControl(engine, control, updates, settings)
-        vllm = VllmControl(engine, control, updates, samples, settings)
-        self._to_close: list[_Closable] = [monitor, samples, updates, sglang, vllm, control]
+        core = ServerCore(engine, settings)
+        monitor = Monitor(engine, core.updates, settings.health_timeout)
+        sglang, vllm = SglangControl(core), VllmControl(core)
+        self._to_close: list[_Closable] = [
+            monitor,
+            core.samples,
+            core.updates,
+            sglang,
+            vllm,
+            core.control,
+        ]
         errors = (RolloutError, HTTPException, Exception)
         app = FastAPI(
             title="rollout-engine",
@@ -55,10 +56,9 @@ class Server(uvicorn.Server):
             redoc_url=None,
             exception_handlers=dict.fromkeys(errors, refusal),
         )
-        for dialect in (SglangGeneration, VllmGeneration, OpenAI):
-            app.include_router(dialect(engine, samples, updates, adapters, settings).routes)
-        info, tokenizer = Info(engine, updates, adapters, settings), Tokenizer(engine, adapters)
-        for part in (sglang, vllm, adapters, tokenizer, info, monitor):
+        for kind in (SglangGeneration, VllmGeneration, OpenAI, Tokenizer, Info):
+            app.include_router(kind(core).routes)
+        for part in (sglang, vllm, core.adapters, monitor):
             app.include_router(part.routes)
         app.router.default = _no_route
         config = uvicorn.Config(

@@ -4,20 +4,16 @@ import time
 
 from fastapi import APIRouter, Response
 
-from rollout import Engine, __version__
-from rollout.server.adapters import Adapters
-from rollout.server.settings import Settings
-from rollout.server.updates import Updates
+from rollout import __version__
+from rollout.server.core import ServerCore
 from rollout.server.wire import Json, answer
 
 
 class Info:
-    def __init__(
-        self, engine: Engine, updates: Updates, adapters: Adapters, settings: Settings
-    ) -> None:
-        self._engine, self._updates, self._adapters = engine, updates, adapters
-        self._settings, self._started = settings, int(time.time())
-        self._dtype = engine._lifecycle.store.dtype
+    def __init__(self, core: ServerCore) -> None:
+        self._engine, self._updates, self._adapters = core.engine, core.updates, core.adapters
+        self._settings, self._started = core.settings, int(time.time())
+        self._dtype = core.engine._lifecycle.store.dtype
         self.routes = APIRouter()
         for path, route in {
             "/v1/models": self._models,

@@ -6,10 +6,9 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Response
 from pydantic import Field
 
-from rollout import Engine, RequestError
+from rollout import RequestError
 from rollout.chat.template import ChatOptions
-from rollout.server.adapters import Adapters
-from rollout.server.text import Text
+from rollout.server.core import ServerCore
 from rollout.server.wire import Body, Http, Ids, Json, Objects, Off, answer
 
 _MOST_TEXTS = 4096
@@ -34,8 +33,9 @@ class Detokenize(Body):
 
 
 class Tokenizer:
-    def __init__(self, engine: Engine, adapters: Adapters) -> None:
-        self._text, self._adapters, self._length = Text(engine), adapters, engine.max_model_len
+    def __init__(self, core: ServerCore) -> None:
+        self._text, self._adapters = core.text, core.adapters
+        self._length = core.engine.max_model_len
         self.routes = APIRouter()
         self.routes.post("/tokenize")(self._tokenize)
         self.routes.post("/detokenize")(self._detokenize)

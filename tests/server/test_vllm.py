@@ -72,7 +72,7 @@ def test_the_flags_for_processed_logprobs_and_masks(served):
         assert generate(http, max_tokens=1)["choices"][0]["sampling_mask"] is None
         reply = http.ok("/generate", **sampling(PROMPT, sampling_seed=1, max_new_tokens=4, top_k=2))
         ids = np.frombuffer(base64.b64decode(reply["meta_info"]["top_p_token_ids"]), "<i4")
-        assert ids.reshape(4, 2).tolist() == choice["sampling_mask"]
+        assert np.array_equal(ids.reshape(4, 2), list(wanted.mask))
 
 
 def test_structured_outputs(http):

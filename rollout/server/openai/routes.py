@@ -8,15 +8,13 @@ from dataclasses import dataclass, replace
 
 from fastapi import APIRouter, Response
 
-from rollout import Delta, Engine, Request, Rollout, Score
+from rollout import Delta, Request, Rollout, Score
 from rollout.server import reports
-from rollout.server.adapters import Adapters
+from rollout.server.core import ServerCore
 from rollout.server.openai.bodies import Call, Chat, Completion
 from rollout.server.openai.choices import Choices
-from rollout.server.samples import Prompt, Samples, check_size, news, result
-from rollout.server.settings import Settings
+from rollout.server.samples import Prompt, check_size, news, result
 from rollout.server.text import Holdback, Text
-from rollout.server.updates import Updates
 from rollout.server.wire import Http, Json, answer, event_stream
 
 _NO_TOKENS = Delta(
@@ -25,17 +23,10 @@ _NO_TOKENS = Delta(
 
 
 class OpenAI:
-    def __init__(
-        self,
-        engine: Engine,
-        samples: Samples,
-        updates: Updates,
-        adapters: Adapters,
-        settings: Settings,
-    ) -> None:
-        self._samples, self._adapters, self._label = samples, adapters, updates.label
-        self._model, self._fingerprint = settings.served_model_name, engine.fingerprint
-        self._text = Text(engine)
+    def __init__(self, core: ServerCore) -> None:
+        self._samples, self._adapters, self._label = core.samples, core.adapters, core.updates.label
+        self._model, self._fingerprint = core.settings.served_model_name, core.engine.fingerprint
+        self._text = core.text
         self.routes = APIRouter(prefix="/v1")
         self.routes.post("/completions")(self._completions)
         self.routes.post("/chat/completions")(self._chat)

@@ -6,23 +6,21 @@ from functools import partial
 
 from fastapi import APIRouter, Response
 
-from rollout import Engine, RequestError, WeightError
-from rollout.server.control import Control, require_folder
-from rollout.server.settings import Settings
+from rollout import RequestError, WeightError
+from rollout.server.control import require_folder
+from rollout.server.core import ServerCore
 from rollout.server.sglang import bodies
 from rollout.server.sglang.group import TorchGroup
-from rollout.server.updates import Updates
 from rollout.server.wire import Body, Http, Json, answer
 
 _log = logging.getLogger("rollout")
 
 
 class SglangControl:
-    def __init__(
-        self, engine: Engine, control: Control, updates: Updates, settings: Settings
-    ) -> None:
-        self._engine, self._control, self._updates = engine, control, updates
-        self._settings, self._groups = settings, dict[str, TorchGroup]()
+    def __init__(self, core: ServerCore) -> None:
+        self._engine, self._updates = core.engine, core.updates
+        self._control = control = core.control
+        self._settings, self._groups = core.settings, dict[str, TorchGroup]()
         self.routes, route = APIRouter(), control.route
         for path, each in {
             "/pause_generation": route(bodies.Pause, self._pause),

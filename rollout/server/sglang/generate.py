@@ -11,29 +11,24 @@ import numpy as np
 from fastapi import APIRouter, Response
 from numpy.typing import ArrayLike, NDArray
 
-from rollout import Delta, Engine, Request, RequestError, Rollout, Score
-from rollout.server.adapters import Adapters
-from rollout.server.samples import Prompt, Samples, news, result
-from rollout.server.settings import Settings
+from rollout import Delta, Request, RequestError, Rollout, Score
+from rollout.server.core import ServerCore
+from rollout.server.samples import Prompt, news, result
 from rollout.server.sglang.bodies import Abort, Generate, is_batch
 from rollout.server.text import Text, token_texts
-from rollout.server.updates import Updates
 from rollout.server.wire import Http, Json, answer, event_stream, read_json
 
 _ONLY_SCORED = {"type": "length", "length": 0}
 
 
 class SglangGeneration:
-    def __init__(
-        self,
-        engine: Engine,
-        samples: Samples,
-        updates: Updates,
-        adapters: Adapters,
-        settings: Settings,
-    ) -> None:
-        self._engine, self._samples, self._text = engine, samples, Text(engine)
-        self._label, self._adapters, self._settings = updates.label, adapters, settings
+    def __init__(self, core: ServerCore) -> None:
+        self._engine, self._samples, self._text = core.engine, core.samples, core.text
+        self._label, self._adapters, self._settings = (
+            core.updates.label,
+            core.adapters,
+            core.settings,
+        )
         self.routes = APIRouter()
         self.routes.post("/generate")(self._generate)
         self.routes.post("/abort_request")(self._abort)

@@ -6,12 +6,10 @@ from collections.abc import Callable
 
 from fastapi import APIRouter, Response
 
-from rollout import Engine, RequestError, RolloutError
-from rollout.server.control import B, Control, Route, require_safetensors
+from rollout import RequestError, RolloutError
+from rollout.server.control import B, Route, require_safetensors
+from rollout.server.core import ServerCore
 from rollout.server.group import TensorSpec
-from rollout.server.samples import Samples
-from rollout.server.settings import Settings
-from rollout.server.updates import Updates
 from rollout.server.vllm import bodies
 from rollout.server.vllm.group import NcclGroup
 from rollout.server.wire import Body, Http, Json, answer, read_json
@@ -20,16 +18,10 @@ _log = logging.getLogger("rollout")
 
 
 class VllmControl:
-    def __init__(
-        self,
-        engine: Engine,
-        control: Control,
-        updates: Updates,
-        samples: Samples,
-        settings: Settings,
-    ) -> None:
-        self._engine, self._control, self._updates = engine, control, updates
-        self._samples, self._settings = samples, settings
+    def __init__(self, core: ServerCore) -> None:
+        self._engine, self._updates = core.engine, core.updates
+        self._control = control = core.control
+        self._samples, self._settings = core.samples, core.settings
         self._group: NcclGroup | None = None
         self.routes, route = APIRouter(), control.route
         for path, each in {

@@ -10,28 +10,18 @@ from dataclasses import replace
 import numpy as np
 from fastapi import APIRouter, Response
 
-from rollout import Engine, Rollout, SamplingParams
+from rollout import Rollout, SamplingParams
 from rollout.server import reports
-from rollout.server.adapters import Adapters
-from rollout.server.samples import Prompt, Samples, check_size, result
-from rollout.server.settings import Settings
-from rollout.server.text import Text
-from rollout.server.updates import Updates
+from rollout.server.core import ServerCore
+from rollout.server.samples import Prompt, check_size, result
 from rollout.server.vllm.bodies import Generate, Sampling
 from rollout.server.wire import Http, Json, answer
 
 
 class VllmGeneration:
-    def __init__(
-        self,
-        engine: Engine,
-        samples: Samples,
-        updates: Updates,
-        adapters: Adapters,
-        settings: Settings,
-    ) -> None:
-        self._samples, self._adapters, self._settings = samples, adapters, settings
-        self._text, self._label = Text(engine), updates.label
+    def __init__(self, core: ServerCore) -> None:
+        self._samples, self._adapters, self._settings = core.samples, core.adapters, core.settings
+        self._text, self._label = core.text, core.updates.label
         self.routes = APIRouter()
         self.routes.post("/inference/v1/generate")(self._generate)
 

@@ -1,12 +1,18 @@
 """TRL's clients of a vLLM server, all but the weight group, which needs vLLM and a GPU."""
 
+import asyncio
+from types import SimpleNamespace
+
+import aiohttp
 import peft
 import pytest
+from trl import AsyncGRPOConfig
 from trl.generation import vllm_client
 from trl.generation.async_vllm_client import AsyncVLLMClient
+from trl.trainer.async_grpo_trainer import AsyncRolloutLoop
 
 from rollout import SamplingParams
-from tests.tiny import random_ids, tiny_model
+from tests.tiny import EOS, random_ids, tiny_model
 
 PROMPTS = [random_ids(5), random_ids(9)]
 SETTINGS = {"n": 2, "temperature": 0.7, "max_tokens": 6}
@@ -74,3 +80,38 @@ def test_the_async_clients_control_and_adapters(connect, url, served, tmp_path):
     assert_same(client.generate(PROMPTS, **SETTINGS, **SEED), wanted)
     control.unload_lora_adapter("v1")
     assert served.adapters == {}
+
+
+@pytest.mark.parametrize("top_k", [0, 5])
+def test_the_async_rollout_loop_accepts_the_server(
+    masking_url, served, tmp_path, monkeypatch, top_k
+):
+    monkeypatch.setattr("random.getrandbits", lambda _: 3)  # The loop's seed.
+    settings = {"temperature": 0.7, "top_k": top_k}
+    config = AsyncGRPOConfig(
+        str(tmp_path),
+        use_cpu=True,
+        vllm_server_base_url=masking_url,
+        max_completion_length=6,
+        **settings,
+    )
+    unused = ("rollout_buffer", "token_allowance", "heartbeat_value", "failed_event")
+    loop = AsyncRolloutLoop(
+        config, "tiny", [{}], [len], served.tokenizer, [EOS],
+        model_version_value=SimpleNamespace(value=0),
+        **dict.fromkeys((*unused, "exception_info_queue", "metrics_queue")),
+    )  # fmt: skip
+
+    async def one_turn():
+        async with aiohttp.ClientSession() as loop.session:
+            await loop._check_sampling_replay()
+            return await loop.generate_one_turn(PROMPTS[0])
+
+    turn = asyncio.run(one_turn())
+    params = SamplingParams(
+        **settings, seed=3, max_tokens=6, logprob_mode="filtered", return_mask=True
+    )
+    (wanted,) = served.generate(PROMPTS[0], params)
+    assert (turn.output_ids, turn.output_log_probs) == (wanted.token_ids, wanted.logprobs)
+    if top_k:
+        assert turn.output_sampling_mask == [each.tolist() for each in wanted.mask]
