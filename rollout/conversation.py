@@ -142,7 +142,8 @@ class Conversation:
         is_own_template = bool(getattr(vocabulary.tokenizer, "response_template", None))
         if ids and ids[-1] in self._inputs.end_ids and not is_own_template:
             ids = ids[:-1]
-        opening = vocabulary.detokenizer([], special_tokens=True).add(before[-64:])
+        last = before[-ReplyParser.PROMPT_TOKENS :]
+        opening = vocabulary.detokenizer([], special_tokens=True).add(last)
         text = vocabulary.detokenizer(before, special_tokens=True).add(ids, final=True)
         parts = ReplyParser(self._template, opening, self._chat.tools).add(text, final=True)
         return Reply(**vars(parts), rollout=rollout)
@@ -167,7 +168,9 @@ class Conversation:
         end_ids = self._inputs.end_ids
         end = next((at for at, token in enumerate(shared) if token in end_ids), None)
         if end is None or len(shared) == len(first):
-            raise RequestError("the chat template must write an assistant's turn, and then an end id")
+            raise RequestError(
+                "the chat template must write an assistant's turn, and then an end id"
+            )
         is_closed = len(self.token_ids) > self._turn_start and self.token_ids[-1] in end_ids
         return shared[end + is_closed :]
 

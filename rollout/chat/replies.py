@@ -89,6 +89,8 @@ def response_template(tokenizer: Any, tools: Sequence[Any] | None) -> dict[str, 
 class ReplyParser:
     """Follows one turn. Its results join to the same parts, wherever the text was cut."""
 
+    PROMPT_TOKENS = 64  # The end of the prompt that it needs: enough for a generation prompt.
+
     def __init__(self, template: dict[str, Any], prompt: str, tools: Sequence[Any] | None) -> None:
         """`prompt` may have opened the reasoning. All text has its special tokens."""
         from transformers.utils.chat_parsing import ResponseParser

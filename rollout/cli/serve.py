@@ -20,6 +20,7 @@ _SERVER: flags.Flags = {
     "health_timeout": {"type": float, "help": "seconds after which the engine counts as stuck"},
     "logprobs_mode": {"choices": list(LOGPROBS_MODES), "help": "that of the tokens drawn"},
     "raw_input_logprobs": {**flags.SWITCH, "help": "/generate scores a prompt at temperature 1"},
+    "parse_reasoning": {**flags.SWITCH, "help": "in every chat, and not only in those with tools"},
     "return_sampling_mask": {**flags.SWITCH, "help": "with every filtered sample"},
     "enable_return_routed_experts": {**flags.SWITCH, "help": "with every sample"},
     "vllm_version": {"help": "the trainer's release of vLLM, which decides how it packs weights"},

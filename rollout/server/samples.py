@@ -32,6 +32,7 @@ class Prompt:
     ids: list[int]
     params: SamplingParams
     name: str  # To abort it by.
+    priority: int  # The lowest runs first.
 
 
 def check_size(samples: int, listed: int) -> None:
@@ -99,7 +100,8 @@ class Samples:
                 seed = secrets.randbits(53) if prompt.params.seed is None else prompt.params.seed
                 for index in range(prompt.params.n):
                     single = replace(prompt.params, n=1, seed=seed, first_sample=index)
-                    named.append((prompt.name, self._engine.submit(prompt.ids, single)))
+                    request = self._engine.submit(prompt.ids, single, priority=prompt.priority)
+                    named.append((prompt.name, request))
         except BaseException:
             _abort([request for _, request in named])
             raise

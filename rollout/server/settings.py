@@ -29,6 +29,7 @@ class Settings:
     health_timeout: float = 20
     logprobs_mode: str = "tempered_logprobs"
     raw_input_logprobs: bool = False
+    parse_reasoning: bool = False
     return_sampling_mask: bool = False
     enable_return_routed_experts: bool = False
     vllm_version: str | None = None

@@ -99,7 +99,6 @@ def test_a_response_format_binds_the_output(client):
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools need tool_choice"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"top_logprobs": 2, "logprobs": True, "stream": True}, "top_logprobs"),
         ({"temperature": -1, "stream": True}, "temperature"),

@@ -44,7 +44,6 @@ class _Harmless(VllmSampling):
     metadata: Json | None = None
     store: bool = False
     service_tier: str = "auto"
-    priority: int = 0
     session_id: str = ""
     prompt_cache_key: str = ""
     cache_salt: str = ""  # A cached prefix has the bits of a computed one.
@@ -61,6 +60,7 @@ class Call(_Harmless):
     model: str | None = None
     lora_path: str | None = None
     request_id: str | None = None
+    priority: int = 0
     response_format: _Format | None = None
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
@@ -125,22 +125,32 @@ class _Message(Body):
     content: str | Objects | None = None
     name: str | None = None
     reasoning_content: str | None = None
+    reasoning: str | None = None
     tool_call_id: str | None = None
     tool_calls: Objects | None = None
     annotations: Empty = Field([], exclude=True)
+
+
+class _Function(Body):
+    name: str
+
+
+class _NamedTool(Body):
+    type: Literal["function"]
+    function: _Function
 
 
 class Chat(Call):
     messages: list[_Message] = Field([], fail_fast=True)
     input_ids: Ids | None = None
     tools: Objects | None = None
-    tool_choice: Literal["none", "auto"] = "auto"
+    tool_choice: Literal["none", "auto", "required"] | _NamedTool = "auto"
+    parallel_tool_calls: bool = True
     chat_template_kwargs: Json | None = None
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: Count = 0
-    # No reply is parsed, so these have nothing to act on.
-    parallel_tool_calls: bool = True
+    # sglang-router adds these two to every call, so they cannot be what turns parsing on.
     separate_reasoning: bool = True
     stream_reasoning: bool = True
     include_reasoning: Literal[True] = True
@@ -160,12 +170,53 @@ class Chat(Call):
         return [[each.model_dump() for each in self.messages] or self.input_ids]
 
     def chat_options(self) -> ChatOptions:
-        if self.tools and self.tool_choice != "none":
-            raise RequestError(
-                'tools need tool_choice "none": they reach the chat template, but a reply comes as '
-                "text and is not parsed into tool_calls"
+        only_parsed = self.input_ids is not None and self.takes_calls
+        return ChatOptions.checked(None if only_parsed else self.tools, self.chat_template_kwargs)
+
+    @property
+    def takes_calls(self) -> bool:
+        return bool(self.tools) and self.tool_choice != "none"
+
+    @property
+    def forces_a_call(self) -> bool:
+        return self.tool_choice not in ("none", "auto")
+
+    def params(self, **others: Any) -> SamplingParams:
+        if self.forces_a_call:
+            if self.structured_outputs or (
+                self.response_format and self.response_format.definition()
+            ):
+                raise RequestError(
+                    "tool_choice forces a call, so the output can have no other format"
+                )
+            others["json_schema"] = self._call_schema()
+        return super().params(**others)
+
+    def _call_schema(self) -> Json:
+        """Of one call, as JSON. The tools' definitions move to the root, where a `$ref` looks."""
+        wanted = (
+            self.tool_choice.function.name if isinstance(self.tool_choice, _NamedTool) else None
+        )
+        choices, definitions = [], dict[str, Any]()
+        for tool in self.tools or ():
+            function = tool.get("function")
+            if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+                raise RequestError('each of tools must have a "function" with a "name"')
+            if wanted not in (None, function["name"]):
+                continue
+            if not isinstance(schema := function.get("parameters") or {}, dict) or not isinstance(
+                own := schema.get("$defs", {}), dict
+            ):
+                raise RequestError(f"the parameters of the tool {function['name']!r} are no schema")
+            if any(definitions.setdefault(name, each) != each for name, each in own.items()):
+                raise RequestError("two tools have different $defs under one name")
+            fields = {"name": {"const": function["name"]}, "arguments": {"type": "object"} | schema}
+            choices.append(
+                {"properties": fields, "required": [*fields], "additionalProperties": False}
             )
-        return ChatOptions.checked(self.tools, self.chat_template_kwargs)
+        if not choices:
+            raise RequestError(f"tool_choice asks for {wanted or 'a tool'!r}, which tools lacks")
+        return {"type": "object", "anyOf": choices, "$defs": definitions}
 
     def alternatives(self) -> int | None:
         if self.top_logprobs and (self.stream or not self.logprobs):

@@ -13,6 +13,7 @@ from rollout.server import reports
 from rollout.server.core import ServerCore
 from rollout.server.openai.bodies import Call, Chat, Completion
 from rollout.server.openai.choices import Choices
+from rollout.server.openai.messages import Message, Parsing
 from rollout.server.samples import Prompt, check_size, news, result
 from rollout.server.text import Holdback, Text
 from rollout.server.wire import Http, Json, answer, event_stream
@@ -26,7 +27,8 @@ class OpenAI:
     def __init__(self, core: ServerCore) -> None:
         self._samples, self._adapters, self._label = core.samples, core.adapters, core.updates.label
         self._model, self._fingerprint = core.settings.served_model_name, core.engine.fingerprint
-        self._text = core.text
+        self._text, self._tokenizer = core.text, core.engine.tokenizer
+        self._parses_reasoning = core.settings.parse_reasoning
         self.routes = APIRouter(prefix="/v1")
         self.routes.post("/completions")(self._completions)
         self.routes.post("/chat/completions")(self._chat)
@@ -51,12 +53,20 @@ class OpenAI:
         prompts = await asyncio.to_thread(
             lambda: [self._text.ids(each, "the prompt", call.chat_options()) for each in given]
         )
+        messages = []
+        if isinstance(call, Chat) and (call.takes_calls or self._parses_reasoning):
+            parsing = Parsing.of(call, self._text, self._tokenizer)
+            messages = await asyncio.to_thread(
+                lambda: [Message(parsing, prompts[0], params.stop) for _ in range(call.n)]
+            )
         scores, requests = [], []
         if (most := call.prompt_alternatives()) is not None:
             scoring = replace(params, top_logprobs=most)
             scores = await self._samples.score(prompts, 0, scoring, tempered=False)
         if call.max_tokens != 0:
-            drawing = [Prompt(ids, params, call.request_id or name) for ids in prompts]
+            drawing = [
+                Prompt(ids, params, call.request_id or name, call.priority) for ids in prompts
+            ]
             requests = await self._samples.start(http, drawing)
         head = {
             "id": name,
@@ -65,7 +75,7 @@ class OpenAI:
             "model": adapter or self._model,
             "system_fingerprint": self._fingerprint,
         }
-        reply = _Reply(call, self._text, self._label, head, prompts, scores)
+        reply = _Reply(call, self._text, self._label, head, prompts, scores, messages)
         if call.stream:
             return event_stream(reply.events(requests, [Holdback(params.stop) for _ in requests]))
         return answer(await asyncio.to_thread(reply.whole, [await result(r) for r in requests]))
@@ -79,6 +89,7 @@ class _Reply:
     head: Json
     prompts: list[list[int]]
     scores: list[Score]  # Of each prompt, if the call asks for them.
+    messages: list[Message]  # Of each sample, if replies are parsed.
 
     def whole(self, rollouts: list[Rollout]) -> Json:
         """There are no rollouts if the call only scores."""
@@ -131,6 +142,13 @@ class _Reply:
         ended: Rollout | None,
     ) -> Json:
         choice = choices.of(index, tokens, text, ended)
+        if self.messages:
+            message = self.messages[index]
+            choice["delta" if self.call.stream else "message"] |= message.add(
+                tokens.token_ids, ended
+            )
+            if message.calls and choice["finish_reason"] == "stop":
+                choice["finish_reason"] = "tool_calls"
         if ended is not None and self.call.return_weight_versions:
             choice["weight_versions"] = reports.version_spans(ended.versions, self.label)
         return choice

@@ -47,7 +47,7 @@ class _Harmless(Body):
     log_metrics: bool = True
     no_logs: bool = False
     custom_labels: Json | None = None
-    priority: int = 0
+    priority: int = 0  # Unlike ours and vLLM's, the highest runs first.
     routing_key: str = ""
     conversation_id: str = ""
     cache_salt: str = ""  # A cached prefix has the bits of a computed one.

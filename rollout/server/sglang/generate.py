@@ -73,7 +73,7 @@ class SglangGeneration:
         ids = self._text.ids(getattr(body, name), name)
         if body.return_logprob and (start := body.logprob_start_len) >= len(ids):
             raise RequestError(f"logprob_start_len={start} is past the prompt's {len(ids)} tokens")
-        return Prompt(ids, params, body.rid or uuid.uuid4().hex)
+        return Prompt(ids, params, body.rid or uuid.uuid4().hex, -body.priority)
 
     async def _scored(self, body: Generate, prompt: Prompt) -> "_Reply":
         """The answer before any token is drawn."""

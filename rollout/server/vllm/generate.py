@@ -61,7 +61,7 @@ class VllmGeneration:
         if settings.return_sampling_mask and self._samples.is_filtered(params):
             params = replace(params, return_mask=True)
         name = body.request_id or uuid.uuid4().hex
-        return Prompt(self._text.ids(body.token_ids, "token_ids"), params, name)
+        return Prompt(self._text.ids(body.token_ids, "token_ids"), params, name, body.priority)
 
     def _choice(self, sampling: Sampling, rollout: Rollout) -> Json:
         choice: Json = {

@@ -51,7 +51,13 @@ def test_equal_calls_draw_distinct_samples_which_another_run_repeats(policy):
 
 @pytest.mark.parametrize(
     ("length", "sampling", "drawn"),
-    [(4, {}, 9), (516, {}, 5), (600, {}, 1), (4, {"max_tokens": 20}, 20), (4, {"max_new_tokens": 2}, 2)],
+    [
+        (4, {}, 9),
+        (516, {}, 5),
+        (600, {}, 1),
+        (4, {"max_tokens": 20}, 20),
+        (4, {"max_new_tokens": 2}, 2),
+    ],
 )
 def test_a_sample_is_as_long_as_verl_has_room_for(policy, length, sampling, drawn):
     assert len(generate(start(policy), [1] * length, **sampling).token_ids) == drawn
