@@ -40,6 +40,7 @@ class Episodes:
         self._awaited: dict[_Turn, None] = {}  # They hold pages, and their next turn has not come.
         self._queued: dict[Sequence, _Turn] = {}  # They hold pages for these.
         self._delays: deque[int] = deque(maxlen=64)
+        self._last: tuple[object, bytes, list[bytes]] = None, b"", []  # Siblings share its keys.
         self._generation = 0
         self._patience = 0  # The steps for which pages are held.
         self._most_unanswered = self._unanswered = 2 * rows
@@ -121,8 +122,13 @@ class Episodes:
 
     def _last_turn(self, sequence: Sequence) -> tuple[_Turn, int] | None:
         """With the number of tiles that the two are known to share."""
-        prompt = sequence.prompt
-        keys = self._cache.prefixes.keys(prompt, sequence.cache_salt) if self._by_key else []
+        if not self._by_key:
+            return None
+        prompt, salt = sequence.prompt, sequence.cache_salt
+        last_prompt, last_salt, keys = self._last
+        if prompt is not last_prompt or salt != last_salt:
+            keys = self._cache.prefixes.keys(prompt, salt)
+            self._last = prompt, salt, keys
         for tiles in range(len(keys), 0, -1):
             for turn in self._by_key.get(keys[tiles - 1], ()):
                 where, ids = turn.tail
