@@ -52,5 +52,5 @@ sanitize: .venv/installed
 
 .venv-%/installed: tests/trainers/%/requirements.txt pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --no-compile --requirement $<
+	$(@D)/bin/python -m pip install --quiet --requirement $<
 	touch $@

@@ -55,6 +55,7 @@ def refusals(engine):
         "ray": said(lambda: EnginePool("w0", **OPTIONS)),
         "server": said(lambda: main(["serve", "w0"])),
         "trl": said(lambda: importlib.import_module("rollout.integrations.trl")),
+        "verl": said(lambda: importlib.import_module("rollout.integrations.verl")),
     }
 
 

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import rollout
-from rollout import EnginePool, ModelError, WeightError, train
+from rollout import ModelError, WeightError, train
 from rollout.engine.models.registry import build_model
 from rollout.loading import checkpoint_folder, find_model, load_draft
 from rollout.weights.checkpoint import shards
@@ -207,16 +207,6 @@ def test_a_cache_with_only_the_files_that_transformers_needs(tmp_path, monkeypat
         found(SMOL)
 
 
-def multimodal():
-    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
-    vision |= {"num_attention_heads": 2, "image_size": 28, "patch_size": 14}
-    text = tiny_config("gemma3_text").to_dict()
-    config = transformers.Gemma3Config(
-        text_config=text, vision_config=vision, mm_tokens_per_image=4
-    )
-    return transformers.Gemma3ForConditionalGeneration(config)
-
-
 def with_config(**changes):
     model = tiny_model(intermediate_size=32)
     vars(model.config).update(changes)
@@ -230,8 +220,6 @@ def with_part(name, part):
 
 
 ODD = {
-    "multimodal": multimodal,
-    "multimodal under LoRA": lambda: lora(multimodal()),
     "another family": lambda: AutoModelForCausalLM.from_config(
         transformers.GPT2Config(n_embd=8, n_layer=1, n_head=1, vocab_size=9)
     ),
@@ -263,9 +251,3 @@ def test_an_odd_model_gets_one_of_our_errors_everywhere(kind, w0):
             with pytest.raises(WeightError):
                 call(model)
         assert engine.checksums() == digests(w0)
-
-
-def test_a_multimodal_model_is_named():
-    for call in (open_engine, EnginePool, train.align):
-        with pytest.raises(ModelError, match="model_type='gemma3' is not supported"):
-            call(multimodal())

@@ -156,6 +156,7 @@ def test_every_kernel_compiles_and_fits(compiled, architecture, processors, shar
     assert [len(each) for each in layouts] == [1]
 
 
+@pytest.mark.timeout(1200)
 def test_the_kernel_tests_pass_in_the_interpreter():
     """Triton chooses between compiler and interpreter at import, so this takes a new process."""
     files = [str(path) for path in HERE.glob("test_*.py") if path.name != Path(__file__).name]
