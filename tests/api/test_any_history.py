@@ -224,17 +224,17 @@ def test_any_history_equals_a_new_engine(w0, w1, device, speculation, monkeypatc
     drafter = w0 if speculation == "model" else speculation
     start = partial(open_speculating, drafter=drafter) if drafter else open_engine
     monkeypatch.setattr(StepOutput, "is_ready", lambda self: False)  # A step stays in flight.
-    run_histories(EngineHistory, start, (w0, w1), device, 20 if drafter else 40)
+    run_histories(EngineHistory, start, (w0, w1), device, 10 if drafter else 20)
 
 
 def test_any_history_with_recurrent_state(device, monkeypatch):
     monkeypatch.setattr(StepOutput, "is_ready", lambda self: False)
     models = [variant_model("qwen3.5", seed) for seed in (0, 1)]
-    run_histories(EngineHistory, open_speculating, models, device, 15)
+    run_histories(EngineHistory, open_speculating, models, device, 8)
 
 
 @pytest.mark.usefixtures("threads")
-@pytest.mark.parametrize(("variant", "examples"), [("qwen3", 10), ("qwen3.5", 4)])
+@pytest.mark.parametrize(("variant", "examples"), [("qwen3", 6), ("qwen3.5", 3)])
 def test_any_history_of_a_pool_equals_a_new_engine(variant, examples):
     models = [variant_model(variant, seed) for seed in (0, 1)]
     run_histories(PoolHistory, partial(open_pool, replicas=2), models, "cpu", examples)

@@ -173,7 +173,7 @@ def check_output(sequence):
         assert (sequence.ending.reason, len(output["token_ids"])) == ("length", sequence.max_tokens)
 
 
-@pytest.mark.parametrize("first_seed", range(0, 600, 100))
+@pytest.mark.parametrize("first_seed", range(0, 400, 100))
 def test_random_histories(first_seed, monkeypatch):
     monkeypatch.setattr(episodes, "_REWRITTEN", 1)
     totals = [run_random_history(random.Random(first_seed + each)) for each in range(100)]

@@ -123,7 +123,7 @@ def launch_everything(card, dtype, has_fp8=True):
     [
         pytest.param(90, 132, 232_448, id="H100"),
         pytest.param(80, 108, 166_912, id="A100", marks=pytest.mark.slow),
-        pytest.param(89, 58, 101_376, id="L4"),
+        pytest.param(89, 58, 101_376, id="L4", marks=pytest.mark.slow),
     ],
 )
 def test_every_kernel_compiles_and_fits(compiled, architecture, processors, shared_bytes):

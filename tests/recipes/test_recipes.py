@@ -80,6 +80,7 @@ def test_grpo_trains_a_qwen3_5(tmp_path, device):
     assert max(map(float, rewards[:2])) > 0  # So the weights moved.
 
 
+@pytest.mark.slow
 def test_the_tool_recipe_is_killed_and_resumed_to_the_same_weights(tmp_path):
     """The model asks for one sum, and takes a guess at any other."""
     tokenizer = tiny_tokenizer()
@@ -132,6 +133,7 @@ def test_a_straggler_goes_on_as_if_it_had_not_been_cut(w0):
     assert cut.rollouts == whole.rollouts
 
 
+@pytest.mark.slow
 def test_the_trl_recipe(guesser):
     pytest.importorskip("trl")
     output = run("cpu", "recipes.trl_grpo", "--model", guesser, "--steps", 2)

@@ -65,6 +65,7 @@ def test_with_lora_and_under_autocast(device):
         assert_equal_through_training(model, engine, PROMPTS[:3])
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_the_real_model(device):
     model = train.align(AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32).to(device))

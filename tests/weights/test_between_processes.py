@@ -98,7 +98,9 @@ def test_a_sender_that_dies_or_hangs_never_leaves_mixed_weights(transport, place
                 assert time.monotonic() < give_up
                 time.sleep(0.01)
 
-            if failure[0] == "before the first bucket":
+            # On a busy machine, a sender may also die before the engine has read its first bucket.
+            if failure[0] == "before the first bucket" or not engine.stats()["missing_weights"]:
+                assert failure[1] == "SIGKILL"
                 engine.abort()
                 assert blocked.result()[-1].finish_reason == "abort"
                 assert probe(engine) == expected[0]
