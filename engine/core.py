@@ -73,12 +73,15 @@ class Core:
             return None
         if speculator and self._in_flight and speculator.is_worth_a_wait(scheduler):
             self._commit(leave=0)
-        if (plan := scheduler.plan()) is None:
-            return None
-        if speculator and not self._in_flight:
-            plan = speculator.extend(plan, scheduler)
-        if plan.resumes or (not plan.has_drafts and self._runner.sampler.can_repeat(plan.rows)):
-            return scheduler.lengthen(plan, self._pacer.steps())
+        if host_pool := self.worker.host_pool:
+            scheduler.host.note_running(host_pool.running())
+        if (plan := scheduler.plan()) is not None:
+            if speculator and not self._in_flight:
+                plan = speculator.extend(plan, scheduler)
+            if plan.resumes or (not plan.has_drafts and self._runner.sampler.can_repeat(plan.rows)):
+                plan = scheduler.lengthen(plan, self._pacer.steps())
+        if host_pool and (batch := scheduler.take_transfers()):
+            host_pool.transfer(batch)
         return plan
 
     def _commit(self, leave: int) -> None:

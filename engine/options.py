@@ -1,5 +1,6 @@
 """An engine's options, checked and with every "auto" resolved."""
 
+import os
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
@@ -27,6 +28,7 @@ class Options:
     max_adapters: int
     max_adapter_rank: int
     vocab_limit: int | None = None
+    host_kv: int = 0
 
     def __post_init__(self) -> None:
         memory = checks.plain(self.memory)
@@ -45,7 +47,12 @@ class Options:
                 checked[name] = checks.integer(name, getattr(self, name), 2, ModelError)
         for name in ("prefix_cache", "cuda_graphs"):
             checked[name] = checks.flag(name, getattr(self, name), ModelError)
+        checked["host_kv"] = checks.integer("host_kv", self.host_kv, 0, ModelError)
         self.__dict__.update(checked)
+        if self.host_kv and not self.prefix_cache:
+            raise ModelError("host_kv extends the prefix cache, so it needs prefix_cache=True")
+        if self.host_kv > (total := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+            raise ModelError(f"host_kv={self.host_kv} exceeds this machine's {total} bytes")
         if self.fp8 and self.attention == "flashinfer":
             raise ModelError('attention="flashinfer" does not take kv_dtype="fp8"')
         checks.choice("attention", self.attention, ("invariant", "flashinfer"), ModelError)

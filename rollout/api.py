@@ -55,6 +55,7 @@ class Engine:
         seed: Starts the stream that unseeded requests take their seeds from.
         memory: A share of the GPU memory that is free now (a float), or bytes (an int).
         kv_tokens: The size of the KV pool, overriding `memory`.
+        host_kv: Bytes of host memory for the KV and recurrent states that leave the pool.
         max_model_len: By default, the smaller of the model's limit and the KV pool.
         max_running, max_step_tokens, prefix_cache, cuda_graphs: These affect speed only.
         attention: "flashinfer" uses that library's attention, which gives up the fixed bits.
@@ -87,6 +88,7 @@ class Engine:
         seed: int = 0,
         memory: float | int = 0.85,
         kv_tokens: int | None = None,
+        host_kv: int = 0,
         max_model_len: int | None = None,
         max_running: int = 256,
         max_step_tokens: int = 8192,
@@ -108,6 +110,7 @@ class Engine:
             dtype=resolve_dtype(dtype, devices[0]),
             memory=memory,
             kv_tokens=kv_tokens,
+            host_kv=host_kv,
             max_model_len=max_model_len,
             max_running=max_running,
             max_step_tokens=max_step_tokens,

@@ -1,15 +1,17 @@
 """What each running row holds: its pages in each cache group, and any recurrent state."""
 
 from dataclasses import replace
+from itertools import islice, takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rollout.engine.cache.host import ON_HOST, HostTier, Key
 from rollout.engine.cache.pages import PagePool
-from rollout.engine.cache.prefix import Match, PrefixCache
-from rollout.engine.cache.spec import CacheGroups
-from rollout.engine.cache.states import Prefix, StateSlots
+from rollout.engine.cache.prefix import Match, PrefixCache, group_key
+from rollout.engine.cache.spec import CacheGroups, Prefix
+from rollout.engine.cache.states import Snapshot, StateSlots
 
 
 class Admission(NamedTuple):
@@ -34,6 +36,9 @@ class CacheManager:
     With recurrent layers a row starts from a snapshot, and shares the pages beyond it while it
     computes their tokens again. Snapshots are taken at a prompt's last token, at a sequence's end,
     and where a request parts from the cached pages, as others are then likely to.
+
+    A row that is given up is saved to the host tier. What a waiting sequence matches there is
+    fetched back into the prefix cache, and then it is admitted like any other.
     """
 
     def __init__(
@@ -44,12 +49,13 @@ class CacheManager:
         pages: int,
         page_size: int,
         state_slots: int,
+        host: HostTier,
     ) -> None:
-        self.pool = PagePool(pages)
+        self.pool, self.host = PagePool(pages, host), host
         self.prefixes = PrefixCache(
-            self.pool, page_size, lambda position: self._first_tiles(position)[:, 0].tolist()
+            self.pool, host, page_size, lambda position: self._first_tiles(position)[:, 0].tolist()
         )
-        self.states = StateSlots(state_slots, rows, page_size) if state_slots else None
+        self.states = StateSlots(state_slots, rows, page_size, host) if state_slots else None
         self._groups, self._size = groups, page_size
         self._windows = np.array([[window or max_length] for window in groups.windows])
         self._tables = np.zeros((len(groups), rows, -(-max_length // page_size)), np.int32)
@@ -59,8 +65,10 @@ class CacheManager:
         # For each row: the positions from which a later request is likely to go on.
         self._forks = np.zeros((rows, 2), np.int64)
         self._cuts = [0] * rows  # For each row: where a chunk must end for a snapshot's sake.
+        self._fetched: list[list[int]] = []  # Held for waiting sequences, until the next step.
 
     def begin_step(self) -> None:
+        self.release_fetched()
         self.prefixes.begin_step()
         if self.states:
             self.states.begin_step()
@@ -76,10 +84,43 @@ class CacheManager:
             if self.states.is_pending(snapshot):
                 return None
             if snapshot.length <= match.tiles * self._size:
-                return replace(match, to_copy=[], snapshot=snapshot)
+                return self._from_snapshot(match, snapshot)
             if pages := self.prefixes.written_pages(snapshot.prefix.page_key):
                 return replace(match, to_copy=pages, snapshot=snapshot)
-        return replace(match, to_copy=[])
+        return self._from_snapshot(match, None)
+
+    def has_arrived(self, match: Match, *, may_wait: bool) -> bool:
+        """Whether the next step can start from it, with `may_wait` after waiting for a transfer."""
+        slots = [match.snapshot.slot] if match.snapshot else []
+        return not self.host.size or (
+            self.host.has_arrived("page", match.pages, may_wait=may_wait)
+            and self.host.has_arrived("state", slots, may_wait=may_wait)
+        )
+
+    def fetch(self, match: Match, keys: list[bytes]) -> int:
+        """Call it only if `has_room`. Loads what only the host has of a match, holds it all until
+        the next step, and returns how many pages it loads."""
+        named = [
+            (group_key(key, group), page)
+            for group, run in enumerate(match.shared)
+            for key, page in zip(keys[match.tiles - len(run) : match.tiles], run, strict=True)
+        ]
+        held = [page for page in match.pages if page != ON_HOST]
+        if match.snapshot and self.states:
+            self.states.fetch(match.snapshot)
+            named += [(group_key(match.snapshot.prefix.page_key, 0), p) for p in match.to_copy]
+        self.pool.share(held)
+        missing = [key for key, page in named if page == ON_HOST]
+        for key in missing:
+            held.append(page := self.pool.take())
+            self.pool.publish(key, page)
+            self.host.load(key, "page", page)
+        self._fetched.append(held)
+        return len(missing)
+
+    def release_fetched(self) -> None:
+        self.release(self._fetched)
+        self._fetched.clear()
 
     def block_tables(self, rows: NDArray[np.int64]) -> NDArray[np.int32]:
         """[groups, rows, tiles]"""
@@ -104,9 +145,12 @@ class CacheManager:
     def admit(
         self, row: int, match: Match, keys: list[bytes], length: int, prompt_length: int, most: int
     ) -> Admission:
-        """Call it only if `has_room`. A token that is computed again in a shared page writes the
-        bits that the page already holds."""
+        """Call it only if `has_room` and `has_arrived`. A token that is computed again in a shared
+        page writes the bits that the page already holds."""
         tiles = -(-length // self._size)
+        if self.host.size:
+            self.host.before_reading("page", match.pages)
+            self.host.before_reading("state", [match.snapshot.slot] if match.snapshot else [])
         for pages in match.shared:
             self.pool.share(pages)
         for group, shared in enumerate(match.shared):
@@ -195,6 +239,8 @@ class CacheManager:
             self.states.keep(row, self._publish_tail(row, tokens, keys, salt), len(tokens))
         elif self.states:
             self.states.free(row)
+        if may_publish and self.host.size:
+            self._save(row, tokens, keys, salt)
         runs = zip(self._tables[:, row], self._first[:, row], self._end[:, row], strict=True)
         return Remains([table[first:end].tolist() for table, first, end in runs], keys)
 
@@ -205,9 +251,32 @@ class CacheManager:
     def forget(self) -> None:
         """Empties the prefix cache. Running rows keep their pages, but publish none from now on."""
         self._keys.clear()
+        self.release_fetched()
+        self.host.forget()
         self.pool.forget()
         if self.states:
             self.states.forget()
+
+    def _from_snapshot(self, match: Match, snapshot: Snapshot | None) -> Match:
+        """The tokens past it are computed anyway, so their pages are not worth loading."""
+        (run,), needed = match.shared, -(-snapshot.length // self._size) if snapshot else 0
+        run = run[:needed] + list(takewhile(lambda page: page != ON_HOST, run[needed:]))
+        return Match(len(run), [run], [], match.known, snapshot)
+
+    def _save(self, row: int, tokens: NDArray[np.int32], keys: list[bytes], salt: bytes) -> None:
+        """The row's full pages, and its last two snapshots: usually its end and its prompt's."""
+        items: list[tuple[Key, int]] = []
+        for group, first in enumerate(self._first[:, row].tolist()):
+            pages = self._tables[group, row, first : len(keys)].tolist()
+            items += zip((group_key(key, group) for key in keys[first:]), pages, strict=True)
+        if states := self.states:
+            snapshots = filter(states.is_written, states.matches([salt, *keys], tokens, len(tokens)))
+            for slot, length, prefix in islice(snapshots, 2):
+                items.append((prefix, slot))
+                if prefix.tail:
+                    page = int(self._tables[0, row, length // self._size])
+                    items.append((group_key(prefix.page_key, 0), page))
+        self.host.save(items)
 
     def _publish(self, row: int, keys: list[bytes], start: int) -> None:
         for group, first in enumerate(np.maximum(self._first[:, row], start).tolist()):

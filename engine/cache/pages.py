@@ -3,6 +3,8 @@
 from collections import OrderedDict
 from collections.abc import Iterable
 
+from rollout.engine.cache.host import HostTier
+
 SPARE_PAGE = 0
 """Never handed out. Padding rows write here."""
 
@@ -16,8 +18,8 @@ class PagePool:
     One that a sliding window has left is seldom wanted again, so those get a small share.
     """
 
-    def __init__(self, pages: int) -> None:
-        self.size = pages
+    def __init__(self, pages: int, host: HostTier) -> None:
+        self.size, self._host = pages, host
         self._holders = [0] * (pages + 1)
         self._free = list(range(pages, SPARE_PAGE, -1))
         self._idle: OrderedDict[int, None] = OrderedDict()
@@ -38,6 +40,7 @@ class PagePool:
             for key in self._keys_of.pop(page):
                 del self._page_of[key]
         self._holders[page] = 1
+        self._host.before_writing("page", page)
         return page
 
     def share(self, pages: Iterable[int]) -> None:

@@ -7,30 +7,41 @@ filled page has a key too, so that its siblings can copy it rather than compute 
 from collections.abc import Callable
 from dataclasses import dataclass
 from hashlib import blake2b
-from itertools import takewhile
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rollout.engine.cache.host import ON_HOST, HostTier
 from rollout.engine.cache.pages import PagePool
 from rollout.engine.cache.states import Snapshot
 
 
 @dataclass(frozen=True)
 class Match:
+    """Any page of it, and its snapshot's slot, may be `ON_HOST`."""
+
     tiles: int  # How many leading tiles need no page of their own.
     shared: list[list[int]]  # By group: the pages of the last of those that its window reaches.
     to_copy: list[int]  # By group, or none: a partly filled page that follows the shared ones.
     known: int  # The tiles that the first group has. They are more if a window has been evicted.
     snapshot: Snapshot | None = None  # Of the recurrent layers.
 
+    @property
+    def pages(self) -> list[int]:
+        return [page for run in (*self.shared, self.to_copy) for page in run]
+
+
+def group_key(key: bytes, group: int) -> bytes:
+    return key + bytes([group])
+
 
 class PrefixCache:
     def __init__(
-        self, pool: PagePool, page_size: int, first_tiles: Callable[[int], list[int]]
+        self, pool: PagePool, host: HostTier, page_size: int, first_tiles: Callable[[int], list[int]]
     ) -> None:
         """`first_tiles` gives, by group, the first tile that the token at a position attends to."""
         self._pool, self._page_size, self._first_tiles = pool, page_size, first_tiles
+        self._host = host
         self._unwritten: set[bytes] = set()
 
     def keys(self, tokens: NDArray[np.int32], salt: bytes) -> list[bytes]:
@@ -47,7 +58,7 @@ class PrefixCache:
     def publish(self, group: int, keys: list[bytes], pages: list[int]) -> None:
         """Offers pages whose KV is written, or will be by the step that is being planned."""
         for key, page in zip(keys, pages, strict=True):
-            if self._pool.publish(key + bytes([group]), page):
+            if self._pool.publish(group_key(key, group), page):
                 self._unwritten.add(key)
 
     def match(self, keys: list[bytes], length: int, most: int) -> Match | None:
@@ -79,5 +90,9 @@ class PrefixCache:
 
     def _run(self, group: int, keys: list[bytes]) -> list[int]:
         """The pages of these keys, up to the first that has none."""
-        suffix = bytes([group])
-        return list(takewhile(bool, (self._pool.find(key + suffix) for key in keys)))
+        pages = []
+        for key in (group_key(each, group) for each in keys):
+            if not (page := self._pool.find(key)) and key not in self._host:
+                break
+            pages.append(page or ON_HOST)
+        return pages

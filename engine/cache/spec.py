@@ -3,12 +3,24 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from rollout.kernels.layout import Heads
 
 _MOST_GROUPS = 8  # The host builds a block table and a slot mapping for each, every step.
+
+
+class Prefix(NamedTuple):
+    """A recurrent state's tokens, as the key of their last full tile and the ids after it."""
+
+    tile_key: bytes
+    tail: bytes
+
+    @property
+    def page_key(self) -> bytes:
+        """Under which the page with the tail's KV is published."""
+        return self.tile_key.ljust(17, b"-") + self.tail
 
 
 @dataclass(frozen=True)

@@ -11,22 +11,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from rollout.engine.cache.host import ON_HOST, HostTier
+from rollout.engine.cache.spec import Prefix
+
 STEPS_WITH_A_LAG = 4
 LAG = 2 * STEPS_WITH_A_LAG - 2
 """Only the host sees a stop string, by when the device has run the rest of that turn and the next.
 So such a row folds this many tokens late, which keeps its state at the stop within reach."""
-
-
-class Prefix(NamedTuple):
-    """Some tokens, as the key of their last full tile and the ids after it."""
-
-    tile_key: bytes
-    tail: bytes
-
-    @property
-    def page_key(self) -> bytes:
-        """Under which the page with the tail's KV is published."""
-        return self.tile_key.ljust(17, b"-") + self.tail
 
 
 class Snapshot(NamedTuple):
@@ -39,12 +30,14 @@ class StateSlots:
     """A snapshot of a running row is a copy, which is made before the step after the one that is
     being planned. One of a row that has ended is that row's own slot."""
 
-    def __init__(self, count: int, rows: int, page_size: int) -> None:
+    def __init__(self, count: int, rows: int, page_size: int, host: HostTier) -> None:
+        self._host = host
         self.of_row = np.zeros(rows, np.int64)
         self._free, self._size = list(range(count, 0, -1)), page_size
         self._idle: OrderedDict[int, Prefix] = OrderedDict()  # The least recently used first.
         self._snapshots: dict[bytes, dict[bytes, Snapshot]] = {}  # By the two parts of `Prefix`.
-        self._pending: dict[int, tuple[int, Prefix]] = {}  # By the slot that is to get the copy.
+        # Slots that this step must not use or evict, each with any that it is to be a copy of.
+        self._pending: dict[int, tuple[int | None, Prefix]] = {}
         self._copies: list[tuple[int, int]] = []
 
     @property
@@ -53,7 +46,8 @@ class StateSlots:
 
     def begin_step(self) -> None:
         for slot, (source, prefix) in self._pending.items():
-            self._copies.append((source, slot))
+            if source is not None:
+                self._copies.append((source, slot))
             self._idle[slot] = prefix
         self._pending.clear()
 
@@ -68,13 +62,27 @@ class StateSlots:
         """Those of at most so many of these tokens, the longest first. `tile_keys[n]` is the key of
         the first `n` tiles."""
         for tile in reversed(range(min(len(tile_keys), most // self._size + 1))):
-            if by_tail := self._snapshots.get(tile_keys[tile]):
+            by_tail = self._snapshots.get(key := tile_keys[tile], {})
+            if tails := {*by_tail, *self._host.tails(key)}:
                 ahead = tokens[tile * self._size : most][: self._size].tobytes()
-                for tail in sorted(filter(ahead.startswith, by_tail), reverse=True):
-                    yield by_tail[tail]
+                for tail in sorted(filter(ahead.startswith, tails), reverse=True):
+                    length = tile * self._size + len(tail) // tokens.itemsize
+                    yield by_tail.get(tail) or Snapshot(ON_HOST, length, Prefix(key, tail))
 
     def is_pending(self, snapshot: Snapshot) -> bool:
         return snapshot.slot in self._pending
+
+    def is_written(self, snapshot: Snapshot) -> bool:
+        """Whether it is on the device, after the steps launched so far."""
+        return snapshot.slot in self._idle and all(snapshot.slot != to for _, to in self._copies)
+
+    def fetch(self, snapshot: Snapshot) -> None:
+        """Keeps it until the next step. If only the host has it, a slot must be `available`."""
+        if snapshot.slot == ON_HOST:
+            self._file(snapshot := snapshot._replace(slot=self._take()))
+            self._host.load(snapshot.prefix, "state", snapshot.slot)
+        self._idle.pop(snapshot.slot, None)
+        self._pending[snapshot.slot] = None, snapshot.prefix
 
     def admit(self, row: int, snapshot: Snapshot | None) -> None:
         """Call it only if a slot is `available`. The last one may be the snapshot's own."""
@@ -113,9 +121,11 @@ class StateSlots:
 
     def _take(self) -> int:
         if self._free:
-            return self._free.pop()
-        slot, (tile_key, tail) = self._idle.popitem(last=False)
-        del self._snapshots[tile_key][tail]
-        if not self._snapshots[tile_key]:
-            del self._snapshots[tile_key]
+            slot = self._free.pop()
+        else:
+            slot, (tile_key, tail) = self._idle.popitem(last=False)
+            del self._snapshots[tile_key][tail]
+            if not self._snapshots[tile_key]:
+                del self._snapshots[tile_key]
+        self._host.before_writing("state", slot)
         return slot

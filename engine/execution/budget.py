@@ -29,7 +29,7 @@ def scored_rows_at_once(device: torch.device) -> int:
     return 1024 if device.type == "cuda" else 256
 
 
-def choose_limits(models: Models, weight_bytes: int, options: Options) -> Limits:
+def choose_limits(models: Models, weight_bytes: int, options: Options, ranks: int) -> Limits:
     model_length = models[0][0].max_positions
     length = options.max_model_len or model_length
     if length > model_length:
@@ -41,6 +41,8 @@ def choose_limits(models: Models, weight_bytes: int, options: Options) -> Limits
 
     groups = _cache_groups(models, length, options)
     limits = replace(limits, groups=groups, repeats_steps=options.attention != "flashinfer")
+    if options.host_kv:
+        limits = _with_host_tier(models[0], limits, options, ranks)
     if models[0][0].recurrent_layers:
         slots = _state_slots(models, weight_bytes, limits, options)
         limits = replace(limits, rows=min(rows, slots - slots // 5), state_slots=slots)
@@ -62,6 +64,20 @@ def choose_limits(models: Models, weight_bytes: int, options: Options) -> Limits
             "lower it, or raise memory or kv_tokens"
         )
     return replace(limits, length=longest, pages=pages)
+
+
+def _with_host_tier(
+    policy: tuple[Decoder, Backend], limits: Limits, options: Options, ranks: int
+) -> Limits:
+    """Each tensor-parallel rank keeps its own shard, in its share of `host_kv`."""
+    one = Scratch.carve(Carver(), *policy, limits, fp8=options.fp8)
+    per_state = -(-one.states.slots.nbytes // one.pool_bytes) if one.states.layers else 0
+    if (blocks := options.host_kv // ranks // one.pool_bytes) < 1 + per_state:
+        raise ModelError(
+            f"host_kv={options.host_kv} is in bytes, and must be at least "
+            f"{(1 + per_state) * one.pool_bytes * ranks} to hold anything of this model's"
+        )
+    return replace(limits, host_blocks=blocks, blocks_per_state=per_state)
 
 
 def _state_slots(models: Models, weight_bytes: int, limits: Limits, options: Options) -> int:

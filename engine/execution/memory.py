@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing, suppress
 import torch
 from torch import Tensor
 
-from rollout.engine.execution.regions import GpuRegion, make_room, open_region
+from rollout.engine.execution.regions import GpuRegion, HostRegion, make_room, open_region
 from rollout.kernels.cuda import driver
 
 WEIGHTS, KV_CACHE = TAGS = ("weights", "kv_cache")
@@ -55,6 +55,14 @@ class Memory:
                 self.weights.data.copy_(self._host_copy, non_blocking=True)
         if KV_CACHE in tags:
             self.kv.restore()
+
+    def on_host(self, size: int) -> Tensor:
+        """Bytes that the device copies to and from directly. They last until `close`."""
+        if self._device.type != "cuda":
+            return self._regions.enter_context(closing(HostRegion(size))).data
+        host = _pinned(size)
+        self._regions.callback(lambda: driver.call("cuMemHostUnregister", host.data_ptr()))
+        return host
 
     def close(self) -> None:
         self._regions.close()

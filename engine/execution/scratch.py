@@ -34,6 +34,7 @@ class Scratch:
     attention_workspace: Tensor
     states: StatePool
     run_table: Tensor
+    staged_page: Tensor  # uint8: one on its way to or from the host tier, if there is one.
     places: dict[int, tuple[int, int]]  # Each attention layer's cache group and index in `kv`.
 
     @classmethod
@@ -54,10 +55,14 @@ class Scratch:
         recurrent = [each.heads for each in model.recurrent_layers]
         ring, run_words = FOLD + LAG + DEPTH * limits.speculates, RUN_WORDS + TOKEN_WORDS
         rope_shape = len(model.ropes), limits.length, 2 * len(model.ropes[0].frequencies)
+        kv = carver.take(kv_shape, backend.kv_dtype(model.head.dtype, fp8=fp8))
+        kv_scales = carver.take(scales_shape, model.head.dtype)
+        routes = carver.take(routes_shape, torch.int16 if needs_int16 else torch.uint8)
+        page_bytes = (kv.nbytes + kv_scales.nbytes + routes.nbytes) // (limits.pages + 1)
         return cls(
-            kv=carver.take(kv_shape, backend.kv_dtype(model.head.dtype, fp8=fp8)),
-            kv_scales=carver.take(scales_shape, model.head.dtype),
-            routes=carver.take(routes_shape, torch.int16 if needs_int16 else torch.uint8),
+            kv=kv,
+            kv_scales=kv_scales,
+            routes=routes,
             rope_tables=carver.take(rope_shape, torch.float32),
             sampler=Buffers.carve(carver.take, limits.table_rows, limits.entries, model.vocab_size),
             step_inputs=carver.take(
@@ -68,6 +73,7 @@ class Scratch:
                 carver.take, recurrent, limits.state_slots * bool(recurrent), ring, model.head.dtype
             ),
             run_table=carver.take((run_words * limits.step_tokens * bool(recurrent),), torch.int32),
+            staged_page=carver.take((page_bytes * bool(limits.host_blocks),), torch.uint8),
             places={
                 each.index: at for each, at in zip(model.attention_layers, places, strict=True)
             },
@@ -76,6 +82,11 @@ class Scratch:
     @property
     def pool_bytes(self) -> int:
         return self.kv.nbytes + self.kv_scales.nbytes + self.routes.nbytes
+
+    def pools_by_page(self) -> list[Tensor]:
+        """All that a page holds, each as [pages, pieces, elements that lie together]."""
+        pools = self.kv.flatten(0, 1), self.kv_scales, self.routes[None]
+        return [pool.flatten(2).transpose(0, 1) for pool in pools if pool.numel()]
 
     def layer_caches(self) -> dict[int, tuple[int, LayerCache]]:
         """Each attention layer's cache group, and the tensors that its pages are in."""

@@ -10,6 +10,7 @@ import torch
 from rollout.engine.adapters import Joined
 from rollout.engine.execution import budget
 from rollout.engine.execution.backends import choose_backend
+from rollout.engine.execution.host_pool import HostPool
 from rollout.engine.execution.lora_pool import LoraPool
 from rollout.engine.execution.memory import KV_CACHE, Memory
 from rollout.engine.execution.model_runner import ModelRunner
@@ -51,7 +52,8 @@ class Worker:
         decoders = [self.model] if draft is None else [self.model, draft.model]
         models = [(each, choose_backend(each, options)) for each in decoders]
         self.limits = tp_group.decided(
-            Limits, partial(budget.choose_limits, models, weights.size + rest.size, options)
+            Limits,
+            partial(budget.choose_limits, models, weights.size + rest.size, options, tp_group.size),
         )
         is_budgeted = self._stream is not None and options.kv_tokens is None
         self._step_bytes = budget.step_bytes(models, self.limits, options) if is_budgeted else 0
@@ -65,6 +67,7 @@ class Worker:
             ) from error
 
         self._runners: list[ModelRunner] = []
+        self.host_pool: HostPool | None = None
         try:
             with tp_group.guarded():
                 self._place(models, options)
@@ -91,6 +94,8 @@ class Worker:
     def synchronize(self) -> None:
         if self._stream is not None:
             self._stream.synchronize()
+        if self.host_pool is not None:
+            self.host_pool.synchronize()
 
     def offload(self, save_weights: bool) -> None:
         with self.tp_group.collective_rpc("offload", save_weights=save_weights):
@@ -160,6 +165,9 @@ class Worker:
             limit, own, tp_group = options.vocab_limit, pool, self.tp_group
             if model is not self.model:  # A draft model must propose no id that the policy lacks.
                 limit, own, tp_group = limit or self.model.vocab_size, None, TPGroup()
+            elif blocks := self.limits.host_blocks:
+                memory = self.memory.on_host(blocks * len(scratch.staged_page))
+                self.host_pool = HostPool(memory, scratch, tp_group)
             parts = model, store, backend, scratch
             self._runners.append(
                 ModelRunner(*parts, self.limits, limit, own, self._stream, tp_group)

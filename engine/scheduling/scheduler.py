@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rollout.engine.cache.host import Batch, HostTier
 from rollout.engine.cache.manager import CacheManager
 from rollout.engine.cache.prefix import Match
 from rollout.engine.cache.spec import CacheGroups
@@ -24,7 +25,7 @@ from rollout.kernels.batch import LAST_DRAWN
 _GROWTH_SHARE = 0.05  # Of the pool.
 _COUNTERS = (
     "steps", "prompt_tokens", "cached_tokens", "generated_tokens", "scored_tokens", "preemptions",
-    "drafted_tokens", "accepted_tokens", "recomputed_tokens",
+    "drafted_tokens", "accepted_tokens", "recomputed_tokens", "restored_tokens",
 )  # fmt: skip
 
 
@@ -42,6 +43,8 @@ class Limits:
     groups: CacheGroups = field(default_factory=CacheGroups)
     repeats_steps: bool = True  # Whether attention can run several steps from one plan.
     state_slots: int = 0  # With recurrent layers, at least `rows`. Those have no sliding window.
+    host_blocks: int = 0  # The host tier's size, in pages.
+    blocks_per_state: int = 0
 
     @property
     def table_rows(self) -> int:
@@ -68,6 +71,8 @@ class _Forming:
     counts: list[int] = field(default_factory=list)
     admitted: list[Arrival] = field(default_factory=list)
     copies: list[tuple[int, int]] = field(default_factory=list)
+    # For each sequence that waits for the host tier: the tiles that it will need besides.
+    fetching: list[int] = field(default_factory=list)
 
 
 class Scheduler:
@@ -81,6 +86,7 @@ class Scheduler:
 
     def __init__(self, limits: Limits, counters: dict[str, int] | None = None) -> None:
         self.limits, self.counters = limits, counters or dict.fromkeys(_COUNTERS, 0)
+        self.host = HostTier(limits.host_blocks, limits.blocks_per_state)
         self._cache = CacheManager(
             limits.groups,
             limits.table_rows,
@@ -88,6 +94,7 @@ class Scheduler:
             limits.pages,
             limits.page_size,
             limits.state_slots,
+            self.host,
         )
         self._rows = Rows(limits.table_rows, limits.length)
         self._waiting, self._arrivals = Queue(), itertools.count(1)
@@ -143,6 +150,7 @@ class Scheduler:
             self._retire(sequence.row)
         if self.is_empty:
             self._episodes.release_all()
+            self._cache.release_fetched()
 
     def flush(self, sequence: Sequence) -> bool:
         """Brings its `output` up to date. Returns whether that has grown."""
@@ -190,7 +198,7 @@ class Scheduler:
                 self._prefill(row, forming)
         if may_admit := self.counters["preemptions"] == preemptions:
             self._admit(forming)
-        self._is_steady = may_admit and not forming.rows
+        self._is_steady = may_admit and not (forming.rows or forming.fetching)
         return self._finish_plan(active[decoding], forming)
 
     def lengthen(self, plan: Plan, steps: int) -> Plan:
@@ -231,6 +239,11 @@ class Scheduler:
         self.counters["drafted_tokens"] += len(entry)
         self._resumable = None
         return drafts.with_drafts(plan, counts, self.token_ids)
+
+    def take_transfers(self) -> Batch | None:
+        """With a host tier, call it once a plan is final or there is none, and launch it first."""
+        states = self._cache.states
+        return self.host.take_batch(states.take_copies() if states else ())
 
     def commit_draws(
         self,
@@ -329,7 +342,7 @@ class Scheduler:
 
     def _admit(self, forming: _Forming) -> None:
         rows, cache, prefixes = self._rows, self._cache, self._cache.prefixes
-        deferred: list[Sequence] = []  # These start next step, and keep a row free meanwhile.
+        deferred: list[Sequence] = []  # These start later, and keep a row free meanwhile.
         while self._waiting and forming.budget and rows.free_count > len(deferred):
             sequence = self._waiting.pop()
             tokens, prompt_length = sequence.token_ids(), len(sequence.prompt)
@@ -338,9 +351,15 @@ class Scheduler:
             if (match := cache.match(keys, tokens, sequence.cache_salt, most)) is None:
                 deferred.append(sequence)
                 continue
-            if not self._make_room(sequence, match, len(tokens)):
+            if not self._make_room(sequence, match, len(tokens), forming):
                 deferred.append(sequence)
                 break
+            if not cache.has_arrived(match, may_wait=not rows.sequences):
+                loaded, size = cache.fetch(match, keys), self.limits.page_size
+                self.counters["restored_tokens"] += loaded * size // len(self.limits.groups)
+                forming.fetching.append(-(-len(tokens) // size) - match.tiles)
+                deferred.append(sequence)
+                continue
             row = rows.place(sequence, tokens)
             cached, copies = cache.admit(row, match, keys, len(tokens), prompt_length, most)
             self._episodes.leave_queue(sequence)
@@ -356,11 +375,11 @@ class Scheduler:
         for sequence in deferred:
             self._waiting.add(sequence)
 
-    def _make_room(self, sequence: Sequence, match: Match, length: int) -> bool:
+    def _make_room(self, sequence: Sequence, match: Match, length: int, forming: _Forming) -> bool:
         """It must leave some pages spare, so that it is not preempted at once. An episode that is
         not resident leaves more, as those that are will grow."""
-        episodes, running = self._episodes, len(self._rows.sequences)
-        spare = running // 4
+        episodes, running = self._episodes, len(self._rows.sequences) + len(forming.fetching)
+        spare = running // 4 + sum(forming.fetching)
         if running and episodes.are_running and not episodes.holds_pages_for(sequence):
             spare += int(_GROWTH_SHARE * self.limits.pages / len(self.limits.groups))
         while not self._cache.has_room(match, length, spare):

@@ -30,6 +30,7 @@ ENGINE: Flags = {
     "kv_dtype": {"choices": ["auto", "fp8"]},
     "memory": {"type": _memory, "help": "a share of the free GPU memory, or bytes"},
     "kv_tokens": {"type": int, "help": "the KV pool's size, overriding --memory"},
+    "host_kv": {"type": int, "help": "bytes of host memory for KV that leaves the pool"},
     "max_model_len": {"type": int, "help": "the most tokens in a prompt and its output"},
     "max_running": {"type": int, "help": "the most samples in a step"},
     "max_step_tokens": {"type": int, "help": "the most tokens in a step"},

@@ -1,7 +1,8 @@
 """The scheduler at random, with no model: two-token pages and a vocabulary of two or three.
 
 The stand-in for the device writes to each slot the whole history behind it, so any wrong page,
-stale hit or lost copy is caught at the read. Its recurrent states fold as early as they may.
+stale hit or lost copy is caught at the read. Its recurrent states fold as early as they may,
+and its transfers to and from the host run as early or as late as they may.
 """
 
 import random
@@ -37,6 +38,24 @@ class Device:
         self.limits, self.slots, self.rows = limits, {}, {}
         self.stopped, self.resumed = set(), 0
         self.states = {}  # By slot: the version, the history, and how much of that is folded.
+        self.host, self.batches = {}, deque()
+
+    def transfer(self, batch, is_late):
+        if batch.transfers:
+            self.batches.append(batch.transfers)
+        while len(self.batches) > (batch.unawaited if is_late else 0):
+            for is_load, kind, number, blocks in self.batches.popleft():
+                assert len(blocks) == (self.limits.blocks_per_state if kind == "state" else 1)
+                assert 0 <= min(blocks) <= max(blocks) < self.limits.host_blocks
+                places = [(number, place) for place in range(self.limits.page_size)]
+                pool, places = (self.states, [number]) if kind == "state" else (self.slots, places)
+                if is_load:
+                    assert all(self.host[block] is self.host[blocks[0]] for block in blocks)
+                    pool.update(zip(places, self.host[blocks[0]], strict=True))
+                else:
+                    self.host |= dict.fromkeys(blocks, tuple(map(pool.get, places)))
+        for source, target in batch.state_copies:
+            self.states[target] = self.states[source]
 
     def run(self, plan, version):
         """Of a plan that resumes, it takes nothing but the number of steps."""
@@ -182,6 +201,8 @@ def test_random_histories(first_seed, monkeypatch):
     assert sum(each["accepted_tokens"] for each in totals) > 30
     assert sum(each["cached_tokens"] for each in totals if each["has_states"]) > 500
     assert sum(each["resumed"] for each in totals) > 30
+    for has_states in (False, True):
+        assert sum(e["restored_tokens"] for e in totals if e["has_states"] == has_states) > 50
     assert sum(each["held"] for each in totals) > 30
 
 
@@ -204,6 +225,9 @@ def run_random_history(rng):
     limits = Limits(
         rows, step_tokens, length, pages, size, caches, groups=groups, state_slots=slots
     )
+    if caches and rng.random() < 0.5:
+        limits = replace(limits, host_blocks=rng.choice([3, 10, 200]), blocks_per_state=2)
+    lateness = rng.choice([0, 0.8, 1])
     scheduler, device, flights = Scheduler(limits), Device(limits), deque()
     depth, version, added, ended = rng.randint(1, 3), 0, [], []
     drafting, held = rng.choice([0, 0, 0.5]), 0
@@ -231,11 +255,15 @@ def run_random_history(rng):
             break
         if rng.random() < drafting:
             collect(0)
+        scheduler.host.note_running(len(device.batches))
         if plan := scheduler.plan():
             if drafting and plan.only_decodes and not flights:
                 plan = with_random_drafts(scheduler, plan, rng)
             if not plan.has_drafts and (plan.resumes or rng.random() < 0.8):
                 plan = scheduler.lengthen(plan, rng.choice([1, 2, 3, 9]))
+        if limits.host_blocks and (batch := scheduler.take_transfers()):
+            device.transfer(batch, is_late=rng.random() < lateness)
+        if plan:
             flights.append((plan, device.run(plan, version)))
         held += bool(scheduler._episodes._queued)
         collect(depth - 1 if plan and not plan.has_drafts else 0)
