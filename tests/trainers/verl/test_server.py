@@ -68,7 +68,8 @@ def test_logprobs_are_of_the_distribution_that_the_config_names(policy):
     tempered = generate(start(policy, logprobs_mode="tempered"), top_k=1, temperature=0.5)
     with open_engine(policy) as engine:
         (score,) = engine.logprob([PROMPT], [tempered.token_ids], temperature=0.5)
-    assert processed.log_probs == [0] * 9 != tempered.log_probs == score.logprobs
+    assert set(np.exp(processed.log_probs).round(6)) <= {1, 0.5}  # Two ids have equal logits.
+    assert processed.log_probs != tempered.log_probs == score.logprobs
 
 
 def test_the_models_overrides_reach_the_engine(policy):
