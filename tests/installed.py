@@ -50,6 +50,7 @@ def refusals(engine):
             Engine("w0", attention="flashinfer")
 
     return {
+        "data": said(lambda: main(["generate", "w0", "w1"])),
         "flashinfer": said(with_flashinfer),
         "grammar": said(lambda: engine.generate(PROMPTS, SamplingParams(regex="a+"))),
         "ray": said(lambda: EnginePool("w0", **OPTIONS)),

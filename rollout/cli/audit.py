@@ -27,20 +27,20 @@ class Audit:
         self._engine, self._field, self._first_result = engine, prompt_field, first_result
         self._vocabulary = Vocabulary(engine.vocab_size, engine.tokenizer, engine.max_model_len)
         self._shortest: dict[object, tuple[Row, dict[str, Any]]] = {}
-        self._findings: dict[str, int] = {}  # Each with the first input line that shows it.
+        self._findings: dict[str, str] = {}  # Each with the first input row that shows it.
 
     def skipped(self, row: Row) -> None:
         if _MENDED not in self._findings and self._redone(row) is not None:
-            self._findings[_MENDED] = row.line
+            self._findings[_MENDED] = row.place
 
     def written(self, row: Row, line: dict[str, Any]) -> None:
         """`line` is the row's first."""
         prompt = row.fields.get(self._field)
         if "token_ids" in lines.own_result(line, row.fields):
             if line["prompt_ids"] != self._prompt_ids(row):
-                self._findings.setdefault(_OTHER_PROMPT, row.line)
+                self._findings.setdefault(_OTHER_PROMPT, row.place)
             elif len(line["prompt_ids"]) + len(line["token_ids"]) > self._engine.max_model_len:
-                self._findings.setdefault(_OTHER_RESULT, row.line)
+                self._findings.setdefault(_OTHER_RESULT, row.place)
         kind = type(prompt), is_chat(prompt), "tools" in row.fields, line.get("finish_reason")
         if kind not in self._shortest or _size(line) < _size(self._shortest[kind][1]):
             self._shortest[kind] = row, line
@@ -48,11 +48,11 @@ class Audit:
     def report(self, output: str) -> None:
         for row, line in self._shortest.values() if _OTHER_PROMPT not in self._findings else ():
             if self._redone(row) != json.dumps(lines.own_result(line, row.fields)):
-                self._findings.setdefault(_OTHER_RESULT, row.line)
-        for finding, number in self._findings.items():
+                self._findings.setdefault(_OTHER_RESULT, row.place)
+        for finding, place in self._findings.items():
             print(
-                f"warning: {output} will differ from a fresh run's, first at the input's line "
-                f"{number}: {finding}. Pass --overwrite to start afresh.",
+                f"warning: {output} will differ from a fresh run's, first at the input's "
+                f"{place}: {finding}. Pass --overwrite to start afresh.",
                 file=sys.stderr,
             )
 

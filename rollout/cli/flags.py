@@ -22,6 +22,12 @@ def _memory(text: str) -> float | int:
     return int(text) if text.isdecimal() else float(text)
 
 
+def _character(text: str) -> str:
+    if len(text := text.replace("\\t", "\t")) != 1 or text in '"\r\n':
+        raise argparse.ArgumentTypeError("it must be one character, and no quote or line break")
+    return text
+
+
 ENGINE: Flags = {
     "tokenizer": {"help": "a hub id or a folder; by default the model's"},
     "revision": {"help": "a branch, tag or commit of the model's hub id"},
@@ -57,7 +63,12 @@ def add_model(parser: argparse.ArgumentParser) -> None:
 
 
 def add_files(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("input", help="JSON Lines or a JSON array; - is standard input")
+    parser.add_argument(
+        "input",
+        help="JSON Lines, a JSON array, .csv or .tsv, any of those as .gz, .parquet, or a saved "
+        "dataset's folder; - is standard input",
+    )
+    parser.add_argument("--delimiter", type=_character, help="reads the input as CSV with this one")
     parser.add_argument("-o", "--output", default="-", help="if it exists, the run goes on in it")
     parser.add_argument("--overwrite", action="store_true", help="start the output afresh")
     parser.add_argument("--prompt-field", default="prompt", metavar="NAME")

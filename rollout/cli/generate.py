@@ -11,6 +11,7 @@ from rollout.cli import flags
 from rollout.cli.files import file_run
 from rollout.cli.flags import SWITCH, json_value
 from rollout.cli.rows import Row
+from rollout.cli.summary import Answers
 from rollout.errors import RequestError
 from rollout.request import Request
 from rollout.results import Rollout
@@ -51,6 +52,10 @@ _SAMPLING: flags.Flags = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_model(parser)
     flags.add_files(parser)
+    parser.add_argument("--answer-field", metavar="NAME", help="reports pass@k against this field")
+    parser.add_argument(
+        "--answer-pattern", metavar="REGEX", help="its last match in a text is that text's answer"
+    )
     flags.add_flags(parser, "sampling (a row's sampling_params object overrides these)", _SAMPLING)
 
 
@@ -58,12 +63,18 @@ def run(arguments: argparse.Namespace) -> int:
     settings = flags.given(arguments, _SAMPLING)
     SamplingParams(**settings)  # Refuses a bad flag before the model is loaded.
     most = _BATCHES_AHEAD * max(256, getattr(arguments, "max_running", 0))
-    field = arguments.prompt_field
+    field, answers = arguments.prompt_field, None
+    if arguments.answer_field is not None:
+        answers = Answers(arguments.answer_field, arguments.answer_pattern)
+    elif arguments.answer_pattern is not None:
+        raise RequestError("--answer-pattern needs --answer-field")
 
     def first_result(engine: Engine, row: Row) -> Rollout:
         return _submit(engine, row, field, replace(_params(row, settings), n=1)).result()[0]
 
-    with file_run(arguments, settings, first_result) as files:
+    with file_run(arguments, settings, first_result, answers) as files:
+        if answers and files.engine.tokenizer is None:
+            raise RequestError("--answer-field compares text, so it needs a --tokenizer")
         waiting: deque[tuple[Row, Request | RequestError, int]] = deque()
         samples, written = 0, files.written
 
@@ -78,6 +89,8 @@ def run(arguments: argparse.Namespace) -> int:
         for row in files.rows:
             try:
                 params = _params(row, settings)
+                if answers:
+                    answers.of(row)
                 if (count := params.n - written) > 0:
                     params = replace(params, n=count, first_sample=params.first_sample + written)
                     waiting.append((row, _submit(files.engine, row, field, params), count))
@@ -98,7 +111,7 @@ def _submit(engine: Engine, row: Row, field: str, params: SamplingParams) -> Req
 
 
 def _params(row: Row, settings: Mapping[str, Any]) -> SamplingParams:
-    own = row.fields.get("sampling_params") or {}
+    own = row.parsed("sampling_params") or {}
     if not isinstance(own, dict):
         raise RequestError(f"sampling_params must be an object, not {own!r}")
     if unknown := own.keys() - {each.name for each in fields(SamplingParams)}:

@@ -14,6 +14,7 @@ from typing import IO, Any
 from rollout.cli import lines
 from rollout.cli.audit import Audit
 from rollout.cli.rows import Row
+from rollout.cli.summary import Summary
 from rollout.errors import RequestError
 from rollout.weights.checkpoint import shards
 
@@ -52,7 +53,7 @@ class Output:
             self._own_line(self._file.readline(), 1)
 
     def resume(
-        self, rows: Iterator[Row], audit: Audit, *, has_gaps: bool
+        self, rows: Iterator[Row], audit: Audit, summary: Summary, *, has_gaps: bool
     ) -> tuple[Iterator[Row], int]:
         """Checks the lines already there against the rows. Returns the rows from the last one that
         has a line, and how many lines that one has. With `has_gaps`, a row may have none."""
@@ -66,16 +67,17 @@ class Output:
             while row is None or row.index < line["prompt_index"]:
                 if row is not None and count == 0:
                     if not has_gaps:
-                        raise self._refusal(f"it has nothing for the input's line {row.line}")
+                        raise self._refusal(f"it has nothing for the input's {row.place}")
                     audit.skipped(row)
                 if (row := next(rows, None)) is None:
                     raise self._refusal(f"its line {number} is for a row past the input's end")
                 count = 0
             is_same = isinstance(row.value, dict) and lines.is_written_for(line, row.value)
             if not is_same or row.index != line["prompt_index"]:
-                raise self._refusal(f"its line {number} is not for the input's line {row.line}")
+                raise self._refusal(f"its line {number} is not for the input's {row.place}")
             if count == 0:
                 audit.written(row, line)
+            summary.add(row, lines.own_result(line, row.fields))
             count, size = count + 1, size + len(text)
         audit.report(self._name)
         self._file.truncate(size)
@@ -105,7 +107,7 @@ class Output:
 
 
 @contextmanager
-def open_output(name: str, source: IO[bytes], run: str) -> Iterator[Output]:
+def open_output(name: str, source: IO[bytes] | None, run: str) -> Iterator[Output]:
     if name == "-":
         yield Output(sys.stdout.buffer, name, run, can_resume=False)
         return
@@ -113,7 +115,7 @@ def open_output(name: str, source: IO[bytes], run: str) -> Iterator[Output]:
     can_resume = not path.exists() or (path.is_file() and not name.startswith("/dev/std"))
     with path.open("a+b" if can_resume else "ab") as file:
         if can_resume:
-            if os.path.sameopenfile(file.fileno(), source.fileno()):
+            if source and os.path.sameopenfile(file.fileno(), source.fileno()):
                 raise RequestError(f"{name} is the input too; choose another output")
             _lock(file, name)
         yield Output(file, name, run, can_resume=can_resume)

@@ -31,6 +31,11 @@ class Row:
     fault: str | None = None  # Why it has no value.
     ends_input: bool = False  # Whether that fault keeps the rest from being read.
     index: int = 0
+    unit: str = "line"  # What `line` counts: a table has rows.
+
+    @property
+    def place(self) -> str:
+        return f"{self.unit} {self.line}"
 
     @property
     def fields(self) -> dict[str, Any]:
@@ -54,7 +59,6 @@ class Row:
         )
 
     def chat_options(self, prompt_field: str) -> dict[str, Any]:
-        """The row's `tools` and `chat_template_kwargs`, which data sets often hold as JSON text."""
         options = {
             name: self.fields.get(name) or None for name in ("tools", "chat_template_kwargs")
         }
@@ -65,12 +69,15 @@ class Row:
                 )
                 warnings.warn(message, stacklevel=1)
             return dict.fromkeys(options)
-        for name, value in options.items():
-            try:
-                options[name] = json.loads(value) if isinstance(value, str) else value
-            except (ValueError, RecursionError) as error:
-                raise RequestError(f"{name} is text, but not JSON: {error}") from error
-        return options
+        return {name: self.parsed(name) for name in options}
+
+    def parsed(self, name: str) -> Any:
+        """An optional field, which tables often hold as JSON text."""
+        value = self.fields.get(name) or None
+        try:
+            return json.loads(value) if isinstance(value, str) else value
+        except (ValueError, RecursionError) as error:
+            raise RequestError(f"{name} is text, but not JSON: {error}") from error
 
 
 def read_rows(source: io.BufferedReader) -> Iterator[Row]:
@@ -98,8 +105,8 @@ def _lines(first: str, text: IO[str], start: int) -> Iterator[Row]:
     for number, line in enumerate(itertools.chain([first + text.readline()], text), start):
         if line := line.replace("\ufeff", " ", line.startswith("\ufeff")).rstrip(_BLANK):
             try:
-                _check_decoded(line)
-                yield Row(number, json.loads(line, object_pairs_hook=_object), len(line))
+                check_decoded(line)
+                yield Row(number, json.loads(line, object_pairs_hook=distinct_fields), len(line))
             except (ValueError, RecursionError) as error:
                 yield Row(number, fault=_fault(error))
 
@@ -109,7 +116,7 @@ class _Array:
 
     def __init__(self, text: IO[str], line: int) -> None:
         self._text, self._line, self._held, self._at = text, line, "", 0
-        self._decoder = json.JSONDecoder(object_pairs_hook=_object)
+        self._decoder = json.JSONDecoder(object_pairs_hook=distinct_fields)
 
     def rows(self) -> Iterator[Row]:
         try:
@@ -136,7 +143,7 @@ class _Array:
                     raise
             else:
                 if end < len(self._held) or not self._read_more():  # A number may go on.
-                    _check_decoded(self._held[self._at : end])
+                    check_decoded(self._held[self._at : end])
                     row = Row(self._line, value, end - self._at)
                     self._pass(end)
                     return row
@@ -159,14 +166,14 @@ class _Array:
         return bool(more)
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def distinct_fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(fields := dict(pairs)) < len(pairs):
         names = [name for name, _ in pairs]
         raise ValueError(f"the field {max(fields, key=names.count)!r} is there twice")
     return fields
 
 
-def _check_decoded(text: str) -> None:
+def check_decoded(text: str) -> None:
     if found := _UNDECODED.search(text):
         raise ValueError(f"the byte {ord(found[0]) & 0xFF:#x} is not UTF-8; save the file as UTF-8")
 

@@ -219,7 +219,7 @@ def test_a_resumed_run_says_where_it_will_differ_from_a_fresh_one(command, copie
 
     rows = [{"id": 0}, *PAIRS[1:]]
     resumed(rows)
-    assert resumed(rows) == ""
+    assert "warning" not in resumed(rows)
     assert "line 1: that row was skipped and is good now" in resumed(PAIRS)
 
     config = json.loads((path := copied / "config.json").read_text())
