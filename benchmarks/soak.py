@@ -125,10 +125,12 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=100_000)
     parser.add_argument("--episodes", type=int, default=5000)
     parser.add_argument("--kv-tokens", type=int, default=32_768)
+    parser.add_argument("--host-kv", type=int, default=32 << 20)
     arguments = parser.parse_args()
     device, faults, endings = arguments.device, [], Counter[str]()
     trainer = random_transformers_model(model_path(arguments.model), device)
-    with Engine(trainer, device=device, kv_tokens=arguments.kv_tokens) as engine:
+    sizes = {"kv_tokens": arguments.kv_tokens, "host_kv": arguments.host_kv}
+    with Engine(trainer, device=device, **sizes) as engine:
         if count := arguments.cycles:
             faults += watch("Cycles", cycles(engine, trainer, count), count, device, engine)
         if count := arguments.requests:
@@ -136,6 +138,7 @@ def main() -> None:
             print("Endings:", dict(endings))
         if count := arguments.episodes:
             faults += watch("Episodes", episodes(engine, count), count, device, engine)
+            print("Tokens restored from the host tier:", engine.stats()["restored_tokens"])
         last = probe(engine, 0)
     with Engine(trainer, device=device, kv_tokens=arguments.kv_tokens) as engine:
         faults += ["the last rollouts differ from a new engine's"] * (probe(engine, 0) != last)

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import random
 import string
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
@@ -70,7 +71,7 @@ class Rollout:
         )
 
     def play(self, work: Episodes) -> int:
-        return _total([*map(self._episode, work.prompts, work.turns)])
+        return _total([*map(partial(self._episode, work.tool_seconds), work.prompts, work.turns)])
 
     def close(self) -> None:
         self.engine.close()
@@ -79,9 +80,13 @@ class Rollout:
         deltas = self.engine.submit(prompt, params).stream()
         return sum([len(each.logprobs) async for each in deltas])
 
-    async def _episode(self, context: list[int], turns: list[tuple[int, list[int]]]) -> int:
-        drawn = 0
+    async def _episode(
+        self, tool_seconds: float, context: list[int], turns: list[tuple[int, list[int]]]
+    ) -> int:
+        drawn, rng = 0, random.Random(turns[0][1][0])
         for length, reply in turns:
+            if drawn and tool_seconds:
+                await asyncio.sleep(tool_seconds * rng.uniform(0.3, 1.7))
             (turn,) = await self.engine.submit(context, self._params(max_tokens=length))
             context, drawn = context + turn.token_ids + reply, drawn + len(turn.logprobs)
         return drawn
@@ -166,6 +171,7 @@ SYSTEMS: Mapping[str, Callable[[str, str, Options], System]] = {
     "rollout-fp8": partial(Rollout, own={"kv_dtype": "fp8"}),
     "rollout-suffix": partial(Rollout, own={"speculation": "suffix"}),
     "rollout-flashinfer": partial(Rollout, own={"attention": "flashinfer"}),
+    "rollout-host-tier": partial(Rollout, own={"host_kv": 80 << 30}),
     "rollout-more-memory": partial(Rollout, own={"memory": 0.9}),
     "transformers": Transformers,
     "vllm": Vllm,

@@ -39,10 +39,11 @@ class Scoring:
 
 @dataclass(frozen=True)
 class Episodes:
-    """Each submits its whole context as soon as its last turn has ended."""
+    """Each submits its whole context as soon as its tool has replied."""
 
     prompts: list[list[int]]
     turns: list[list[tuple[int, list[int]]]]  # Of each: the tokens to draw, and the tool's reply.
+    tool_seconds: float = 0  # On average.
 
     @property
     def tokens(self) -> int:
@@ -71,6 +72,7 @@ def make(name: str, vocab_size: int, rng: np.random.Generator) -> Workload:
         return Episodes(
             [opening for opening, task in zip(openings, tasks, strict=True) for _ in task],
             [[(n, ids(reply)) for n, reply in episode] for task in tasks for episode in task],
+            SPECS[name].get("tool_seconds", 0),
         )
     if "sequences" in spec:
         return Scoring(rng.integers(vocab_size, size=(spec["sequences"], spec["tokens"])).tolist())

@@ -1,8 +1,8 @@
 """The host tier: copies of pages and snapshots in host memory, which outlast their eviction.
 
-Transfers run in order on a stream of their own, beside the steps. They are launched in batches, each
-just before a step and after all earlier ones. A step waits for a batch only if it reads what that
-loads, or overwrites what that saves.
+Transfers run in order on a stream of their own, beside the steps. They are launched in batches,
+each just before a step and after all earlier ones. A step waits for a batch only if it reads what
+that loads, or overwrites what that saves.
 """
 
 from collections import OrderedDict

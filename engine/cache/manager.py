@@ -270,7 +270,9 @@ class CacheManager:
             pages = self._tables[group, row, first : len(keys)].tolist()
             items += zip((group_key(key, group) for key in keys[first:]), pages, strict=True)
         if states := self.states:
-            snapshots = filter(states.is_written, states.matches([salt, *keys], tokens, len(tokens)))
+            snapshots = filter(
+                states.is_written, states.matches([salt, *keys], tokens, len(tokens))
+            )
             for slot, length, prefix in islice(snapshots, 2):
                 items.append((prefix, slot))
                 if prefix.tail:

@@ -37,7 +37,11 @@ def group_key(key: bytes, group: int) -> bytes:
 
 class PrefixCache:
     def __init__(
-        self, pool: PagePool, host: HostTier, page_size: int, first_tiles: Callable[[int], list[int]]
+        self,
+        pool: PagePool,
+        host: HostTier,
+        page_size: int,
+        first_tiles: Callable[[int], list[int]],
     ) -> None:
         """`first_tiles` gives, by group, the first tile that the token at a position attends to."""
         self._pool, self._page_size, self._first_tiles = pool, page_size, first_tiles

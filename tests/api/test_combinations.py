@@ -115,11 +115,12 @@ def test_each_rollout_equals_the_same_request_alone(
         del drafter.model.layers[1:]
         drafter.config.num_hidden_layers = 1
     tight = {"kv_tokens": 384, "max_running": 6, "max_step_tokens": 50, "speculation": drafter}
-    with start(policies[0], **tight) as engine:
+    with start(policies[0], **tight, host_kv=(seed > 0) << 20) as engine:
         requests = play(engine, random.Random(seed), policies, adapters, "moe" in variant)
         results = [request.result() for *_, request in requests]
         stats = engine.stats()
     assert min(stats["preemptions"], stats["cached_tokens"]) > 0
+    assert (stats["restored_tokens"] > 0) == (seed > 0)
     if drafter == "suffix" or device == "cpu":  # On a GPU, a tiny draft model saves no time.
         assert stats["drafted_tokens"] > stats["accepted_tokens"] > 0
 

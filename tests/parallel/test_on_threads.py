@@ -13,6 +13,7 @@ from rollout.engine.execution.forward_context import PagedContext
 from rollout.engine.execution.memory import Memory
 from rollout.engine.parallel import rendezvous
 from tests.api.test_adapters import adapted
+from tests.api.test_host_tier import HOST, ROOMY, TIGHT, episodes
 from tests.api.test_interrupts import interrupted, moments
 from tests.drafters import open_speculating
 from tests.parallel.workload import OPTIONS, PROMPTS, answers, shardable
@@ -68,6 +69,16 @@ def test_every_family_keeps_its_bits_and_its_checksums(variant, size):
     with open_engine(model, tensor_parallel=size) as engine:
         assert probe(engine) == fresh_probe(model)
         assert engine.checksums() == rollout.checksums(model, torch.float32)
+
+
+def test_each_rank_gets_its_shard_back_from_the_host_tier():
+    model, results = shardable("qwen3.5"), []
+    for options in (ROOMY, TIGHT | HOST | {"tensor_parallel": 2}):
+        with open_engine(model, **options) as engine:
+            results.append(episodes(engine))
+            restored = engine.stats()["restored_tokens"]
+    assert results[0] == results[1]
+    assert restored > 0
 
 
 def test_a_rank_holds_its_share_of_the_layers_and_of_the_pool():
