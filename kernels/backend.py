@@ -1,5 +1,6 @@
 """The operations that a back end supplies. `kernels/cpu` and `kernels/triton` implement them."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, Protocol
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from rollout.kernels.batch import Draws, Processors
 from rollout.kernels.layout import Adapt, Attend, Gather, HeadNorm, Heads, LayerCache, Spans
 from rollout.kernels.recurrent import Recur, Runs
+from rollout.kernels.tree import AttendTree, PrefixTree
 
 
 class Backend(Protocol):
@@ -93,6 +95,16 @@ class Backend(Protocol):
     ) -> Tensor:
         """Applies QK-norm and RoPE, stores K and V, and returns Q [tokens, query heads, dim]."""
 
+    def rotate_gradient(
+        self,
+        qkv: Tensor,
+        cos_sin: Tensor,
+        positions: Tensor,
+        norm: HeadNorm | None,
+        gradients: Sequence[Tensor],  # Of Q, K and V, as `AttendTree.gradients` gives them.
+    ) -> list[Tensor]:
+        """The gradients of `rotate_and_store`'s `qkv`, and then of any norm's two gains."""
+
     def workspace_words(
         self, heads: Heads, max_rows: int, max_length: int, groups: int, pages: int, /
     ) -> int:
@@ -102,6 +114,11 @@ class Backend(Protocol):
         self, spans: Spans, heads: Heads, workspace: Tensor, max_length: int, /
     ) -> Attend:
         """Prepares one step. The result is valid until the workspace is given to the next step."""
+
+    def plan_tree_attention(
+        self, tree: PrefixTree, heads: Heads, device: torch.device
+    ) -> AttendTree:
+        """Prepares one forward and backward pass of a trainer."""
 
     def plan_recurrence(
         self, runs: Runs, positions: Tensor, is_live: Tensor, bases: Tensor | None

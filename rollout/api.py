@@ -28,7 +28,7 @@ from rollout.engine.recorder import Trace
 from rollout.engine.sequence import Output, Rank
 from rollout.engine.sequence import Sequence as EngineSequence
 from rollout.errors import EngineStateError, ModelError, RequestError, WeightError
-from rollout.inputs import InputProcessor
+from rollout.inputs import ChosenIds, InputProcessor, split_chosen_ids
 from rollout.loading import FoundModel, find_model, load_draft
 from rollout.outputs import to_rollout, to_score
 from rollout.prompts import Prompt, Vocabulary, as_batch
@@ -247,24 +247,29 @@ class Engine:
         temperature: float = 1.0,
         top_logprobs: int = 0,
         entropy: bool = False,
-        logprob_token_ids: Sequence[int] = (),
+        logprob_token_ids: ChosenIds = (),
         adapter: str | None = None,
         tools: Sequence[Any] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[Score]:
-        """Scores each completion after its prompt, with the bits that `generate` reports."""
+        """Scores each completion after its prompt, with the bits that `generate` reports.
+
+        `logprob_token_ids` is one list of ids for every position, or for each completion an array
+        of [tokens, ids].
+        """
         self._loop.require_other_thread()
+        everywhere, by_position = split_chosen_ids(logprob_token_ids)
         params = ScoringParams(
             temperature=temperature,
             top_logprobs=top_logprobs,
             entropy=entropy,
-            logprob_token_ids=logprob_token_ids,
+            logprob_token_ids=everywhere,
             adapter=adapter,
         )
         call = BlockingCall(self._loop)
         pairs = as_batch(prompts, "prompts"), as_batch(completions, "completions")
         sequences = self._inputs.scorings(
-            *pairs, params, ChatOptions.checked(tools, chat_template_kwargs), call
+            *pairs, params, ChatOptions.checked(tools, chat_template_kwargs), call, by_position
         )
         done: dict[EngineSequence, Score] = {}
 

@@ -5,10 +5,11 @@ import warnings
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import takewhile
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from rollout import checks, limits
 from rollout.chat.template import ChatOptions
@@ -21,6 +22,9 @@ from rollout.sampling.noise import nth_seed
 from rollout.sampling.params import SamplingParams, ScoringParams, checked_biases
 from rollout.sampling.stop import StopStrings
 from rollout.sampling.thinking import Thinking
+
+ChosenIds: TypeAlias = Iterable[int] | Iterable[Any]
+"""`logprob_token_ids`: ids for every position, or for each completion an array of [tokens, ids]."""
 
 
 class InputProcessor:
@@ -98,12 +102,13 @@ class InputProcessor:
         params: ScoringParams,
         chat: ChatOptions,
         listener: Listener,
+        by_position: list[Any] | None = None,
     ) -> list[Sequence]:
         if len(prompts) != len(completions):
             raise RequestError(
                 f"there are {len(prompts)} prompts but {len(completions)} completions"
             )
-        self._check_reports(params)
+        check_reports(params, self.vocabulary)
         sequences, adapter = [], self._adapters.find(params.adapter)
         for index, pair in enumerate(zip(prompts, completions, strict=True)):
             name = _name("prompt", index, len(prompts))
@@ -116,6 +121,11 @@ class InputProcessor:
                 )
             sequences.append(Sequence(prompt, params, given, is_awaited=True, adapter=adapter))
             sequences[-1].listener = listener
+        if by_position is not None:
+            counts = [len(each.token_ids()) - len(each.prompt) for each in sequences]
+            tables = checked_ids_by_position(by_position, counts, self.vocabulary)
+            for sequence, table in zip(sequences, tables, strict=True):
+                sequence.params = replace(params, ids_by_position=table)
         return sequences
 
     def _prompt(self, prompt: object, name: str, chat: ChatOptions) -> NDArray[np.int32]:
@@ -129,7 +139,7 @@ class InputProcessor:
     def _resolved(self, params: SamplingParams) -> dict[str, Any]:
         """The fields of a `Sequence` that follow from its settings alone."""
         vocabulary, thinking = self.vocabulary, None
-        self._check_reports(params)
+        check_reports(params, vocabulary)
         if params.stop_token_ids:
             vocabulary.checked_ids(params.stop_token_ids, "stop_token_ids")
         if bias := tuple((checked_biases(params.logit_bias) or {}).items()):
@@ -164,12 +174,6 @@ class InputProcessor:
         runs = [header] if header else [[each] for each in self.end_ids if each != first]
         return Thinking(budget, first, last, tuple(map(tuple, runs)))
 
-    def _check_reports(self, params: SamplingParams) -> None:
-        if (count := params.top_logprobs) > (size := self.vocabulary.size):
-            raise RequestError(f"top_logprobs={count} exceeds the vocabulary of {size}")
-        if params.logprob_token_ids:
-            self.vocabulary.checked_ids(params.logprob_token_ids, "logprob_token_ids")
-
     @property
     def seed_stream(self) -> tuple[int, int]:
         """The engine's seed, and how many seeds have been taken from its stream."""
@@ -185,6 +189,46 @@ class InputProcessor:
         with self._seed_lock:
             self._seeds_taken += 1
             return nth_seed(self._seed, self._seeds_taken)
+
+
+def check_reports(params: SamplingParams, vocabulary: Vocabulary) -> None:
+    if (count := params.top_logprobs) > vocabulary.size:
+        raise RequestError(f"top_logprobs={count} exceeds the vocabulary of {vocabulary.size}")
+    if params.logprob_token_ids:
+        vocabulary.checked_ids(params.logprob_token_ids, "logprob_token_ids")
+
+
+def split_chosen_ids(given: ChosenIds) -> tuple[tuple[int, ...], list[Any] | None]:
+    """Returns the ids for every position, and the arrays by position. Neither is checked yet."""
+    items = checks.items("logprob_token_ids", given, limits.LISTED_IDS)
+    is_nested = any(isinstance(x, list | tuple) or getattr(x, "ndim", 0) for x in items[:1])
+    return ((), list(items)) if is_nested else (items, None)
+
+
+def checked_ids_by_position(
+    given: list[Any], counts: list[int], vocabulary: Vocabulary
+) -> list[NDArray[np.int32]]:
+    """`counts` are the completions' lengths."""
+    if len(given) != len(counts):
+        raise RequestError(
+            f"there are {len(counts)} completions but {len(given)} arrays of logprob_token_ids"
+        )
+    tables = []
+    for index, (each, count) in enumerate(zip(given, counts, strict=True)):
+        name = _name("logprob_token_ids", index, len(given))
+        try:
+            table = np.asarray(each.detach().cpu() if isinstance(each, Tensor) else each)
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise RequestError(f"{name} must have equally many ids at each position") from error
+        table = table.reshape(0, 0) if table.shape == (0,) else table
+        if table.ndim != 2 or len(table) != count or (count and not table.size):
+            raise RequestError(
+                f"{name} must have the shape [{count}, ids], with a row for each token of the "
+                f"completion, not {list(table.shape)}"
+            )
+        checks.within(name, table.shape[1], limits.LISTED_IDS, "ids at a position")
+        tables.append(vocabulary.checked_ids(table.ravel(), name).reshape(table.shape))
+    return tables
 
 
 def _name(kind: str, index: int, count: int) -> str:

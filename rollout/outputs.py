@@ -9,7 +9,7 @@ from rollout.prompts import Vocabulary
 from rollout.results import Rollout, Score, Timing
 from rollout.sampling.grammar_state import grammar_failure
 from rollout.sampling.mask import Mask
-from rollout.sampling.params import ScoringParams
+from rollout.sampling.params import ScoringParams, chosen_count
 
 
 def to_rollout(sequence: Sequence, prompt_index: int, vocabulary: Vocabulary) -> Rollout:
@@ -66,7 +66,7 @@ def _shared_fields(sequence: Sequence) -> dict[str, Any]:
     for name, width, dtype in (
         ("top_ids", params.top_logprobs, np.int32),
         ("top_logprobs", params.top_logprobs, np.float32),
-        ("chosen_logprobs", len(params.logprob_token_ids), np.float32),
+        ("chosen_logprobs", chosen_count(params), np.float32),
     ):
         if width:
             fields[name] = output[name].astype(dtype, copy=False).reshape(-1, width)

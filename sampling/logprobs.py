@@ -1,9 +1,11 @@
 """The one definition of a logprob, which sampling, scoring and training all report through."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from rollout.kernels.backend import Backend
@@ -28,6 +30,12 @@ class Report(NamedTuple):
 def logit_scale(temperature: float) -> float:
     """The factor on the logits under the softmax. Greedy rollouts report at temperature 1."""
     return 1 / temperature if temperature else 1.0
+
+
+def joined_ids(tables: Sequence[NDArray[np.int32]]) -> NDArray[np.int32]:
+    """Several [tokens, ids] as one `chosen` for `report`. A narrower one is padded with id 0."""
+    widest = max(each.shape[1] for each in tables)
+    return np.concatenate([np.pad(each, ((0, 0), (0, widest - each.shape[1]))) for each in tables])
 
 
 def head_logits(
@@ -57,6 +65,6 @@ def report(
     ids = tokens[:, None]
     if top:
         ids = torch.cat((ids, backend.likeliest(logits, top)), 1)
-    wanted = ids if chosen is None else torch.cat((ids, chosen), 1)
+    wanted = ids if chosen is None or not chosen.shape[1] else torch.cat((ids, chosen), 1)
     logprobs = backend.logprobs(logits, scale, wanted, cutoff)
     return Report(ids, logprobs, backend.entropy(logits, scale) if entropy else None)

@@ -6,6 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import numpy as np
+from numpy.typing import NDArray
+
 from rollout import checks, limits
 from rollout.errors import RequestError
 from rollout.sampling.schema import schema_text
@@ -129,10 +132,18 @@ class ScoringParams(SamplingParams):
     """Scoring reads the temperature, the adapter and what is to be reported."""
 
     entropy: bool = False
+    # In place of `logprob_token_ids`: one completion's [tokens, ids].
+    ids_by_position: NDArray[np.int32] | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         _store(self, entropy=checks.flag("entropy", self.entropy))
+
+
+def chosen_count(params: SamplingParams) -> int:
+    """How many chosen ids' logprobs each position reports."""
+    table = params.ids_by_position if isinstance(params, ScoringParams) else None
+    return len(params.logprob_token_ids) if table is None else int(table.shape[1])
 
 
 def has_penalty(params: SamplingParams) -> bool:

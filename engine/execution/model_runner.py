@@ -26,7 +26,7 @@ from rollout.kernels.cuda.copies import upload, upload_into
 from rollout.kernels.layout import unroll
 from rollout.kernels.recurrent import Runs, run_table
 from rollout.sampling.inputs import LogitsRows
-from rollout.sampling.logprobs import Report, head_logits, logit_scale, report
+from rollout.sampling.logprobs import Report, head_logits, joined_ids, logit_scale, report
 from rollout.sampling.params import SamplingParams, ScoringParams
 from rollout.sampling.sampler import Sampler, StagedDraw
 from rollout.weights.store import WeightStore
@@ -205,20 +205,18 @@ class ModelRunner:
         places = [np.arange(-len(run.targets), 0) + ends[run.entry] for run in runs]
         targets = np.concatenate([run.targets for run in runs])
         pairs = upload(np.vstack((np.concatenate(places), targets), dtype=np.int32), self._device)
-        ids = params.logprob_token_ids
-        chosen = upload(np.array([ids], np.int32), self._device) if ids else None
+        chosen = upload(_chosen_ids(plan, runs), self._device).expand(len(targets), -1)
 
-        def score(some: Tensor) -> Report:
+        def score(some: Tensor, ids: Tensor) -> Report:
             logits = self._logits(hidden.index_select(0, some[0]))
             scale = logits.new_full((len(logits),), logit_scale(params.temperature))
             return report(
-                self._backend, logits, scale, some[1], top=params.top_logprobs,
-                chosen=None if chosen is None else chosen.expand(len(logits), -1),
+                self._backend, logits, scale, some[1], top=params.top_logprobs, chosen=ids,
                 entropy=params.entropy,
             )  # fmt: skip
 
-        parts = pairs.split(budget.scored_rows_at_once(self._device), dim=1)
-        return Report.joined([score(some) for some in parts])
+        size = budget.scored_rows_at_once(self._device)
+        return Report.joined(list(map(score, pairs.split(size, dim=1), chosen.split(size))))
 
     def _experts(self, plan: Plan) -> Tensor:
         """They are kept by slot, as KV is, so a prefix hit brings its tokens' experts too."""
@@ -227,3 +225,17 @@ class ModelRunner:
         positions = plan.ends[entry] - plan.expert_counts[row] + nth
         slots = upload(slot_mapping(plan.block_tables, entry, positions)[0], self._device)
         return self._scratch.routes.flatten(0, 1).index_select(0, slots)
+
+
+def _chosen_ids(plan: Plan, runs: list[ScoredRun]) -> NDArray[np.int32]:
+    """A row for each of the runs' targets, or one for them all."""
+    if everywhere := runs[0].sequence.params.logprob_token_ids:
+        return np.array([everywhere], np.int32)
+    tables = []
+    for run in runs:
+        params, count = run.sequence.params, len(run.targets)
+        assert isinstance(params, ScoringParams)
+        stop, own = plan.starts[run.entry] + plan.counts[run.entry] + 1, params.ids_by_position
+        stop -= len(run.sequence.prompt)
+        tables.append(np.empty((count, 0), np.int32) if own is None else own[stop - count : stop])
+    return joined_ids(tables)

@@ -12,7 +12,7 @@ from rollout.engine.scheduling.plan import Plan, ScoredRun
 from rollout.engine.sequence import Sequence
 from rollout.kernels.cuda.copies import download
 from rollout.sampling.logprobs import Report
-from rollout.sampling.params import SamplingParams
+from rollout.sampling.params import SamplingParams, chosen_count
 from rollout.sampling.result_ring import Drawn
 
 Columns = dict[str, NDArray[Any]]
@@ -84,7 +84,7 @@ def _extras(params: SamplingParams, report: Report, rows: slice) -> Columns:
     if top := params.top_logprobs:
         columns["top_ids"] = report.ids[rows, 1 : 1 + top]
         columns["top_logprobs"] = report.logprobs[rows, 1 : 1 + top]
-    if chosen := len(params.logprob_token_ids):
+    if chosen := chosen_count(params):
         columns["chosen_logprobs"] = report.logprobs[rows, report.ids.shape[1] :][:, :chosen]
     if report.entropy is not None:
         columns["entropy"] = report.entropy[rows]

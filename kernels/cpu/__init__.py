@@ -22,6 +22,7 @@ from rollout.kernels.cpu import (
     rope,
     sample,
     top_k,
+    tree_attention,
 )
 
 
@@ -38,8 +39,10 @@ class CpuBackend:
     moe = moe.moe  # This and the next are methods: they call the back end's GEMMs.
     plan_adapters = lora.plan_adapters
     rotate_and_store = staticmethod(rope.rotate_and_store)
+    rotate_gradient = staticmethod(rope.rotate_gradient)
     workspace_words = staticmethod(attention.workspace_words)
     plan_attention = staticmethod(attention.plan_attention)
+    plan_tree_attention = staticmethod(tree_attention.TreeAttention)
     plan_recurrence = staticmethod(recurrent.plan_recurrence)
     cutoffs = staticmethod(filters.cutoffs)
     draw = staticmethod(sample.draw)

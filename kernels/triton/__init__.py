@@ -10,8 +10,10 @@ from torch import Tensor
 from rollout.kernels.backend import Backend
 from rollout.kernels.layout import Attend, Gather, Heads, Spans
 from rollout.kernels.recurrent import Recur, Runs
+from rollout.kernels.tree import AttendTree, PrefixTree
 from rollout.kernels.triton import activation, batch, launch, lora, norm, rope
 from rollout.kernels.triton.attention import paged
+from rollout.kernels.triton.attention.tree import TreeAttention
 from rollout.kernels.triton.gemm.matmul import Matmul
 from rollout.kernels.triton.gemm.tiling import Card
 from rollout.kernels.triton.moe import routing
@@ -44,6 +46,7 @@ class TritonBackend:
     route = staticmethod(routing.route)
     plan_adapters = staticmethod(lora.plan_adapters)
     rotate_and_store = staticmethod(rope.rotate_and_store)
+    rotate_gradient = staticmethod(rope.rotate_gradient)
     cutoffs = staticmethod(filters.cutoffs)
     draw = staticmethod(sample.draw)
     process_logits = staticmethod(logits_processors.process_logits)
@@ -60,6 +63,11 @@ class TritonBackend:
 
     def logits(self, x: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
         return self.products.logits(x, weight, out)
+
+    def plan_tree_attention(
+        self, tree: PrefixTree, heads: Heads, device: torch.device
+    ) -> AttendTree:
+        return TreeAttention(tree, heads, device, self.products.card)
 
     def plan_recurrence(
         self, runs: Runs, positions: Tensor, is_live: Tensor, bases: Tensor | None

@@ -1,5 +1,8 @@
-"""QK-norm, RoPE and the write to the KV pool by slot mapping, fused in one kernel."""
+"""QK-norm, RoPE and the write to the KV pool by slot mapping: one kernel, and one for backward."""
 
+from collections.abc import Sequence
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -29,12 +32,7 @@ def _store_scales(magnitudes: tl.tensor, scales: tl.tensor, HEADS: tl.constexpr)
 
 
 @triton.jit
-def _rotate(
-    source: tl.tensor, target: tl.tensor, scales: tl.tensor,
-    angles: tl.tensor, gain: tl.tensor, eps: tl.tensor,
-    OFFSET: tl.constexpr, HEADS: tl.constexpr, TARGET_STRIDE: tl.constexpr, DIM: tl.constexpr,
-    ROTATED: tl.constexpr,
-) -> None:  # fmt: skip
+def _pairs(HEADS: tl.constexpr, DIM: tl.constexpr, ROTATED: tl.constexpr) -> tl.tuple:
     """The dimensions past the first `ROTATED` are paired too, and turn by an angle of 0."""
     HALF: tl.constexpr = DIM // 2
     head = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
@@ -44,6 +42,18 @@ def _rotate(
     if ROTATED < DIM:
         first = tl.where(turns, pair, ROTATED // 2 + pair)
         second = tl.where(turns, ROTATED // 2 + pair, second)
+    return head, pair, live, turns, first, second
+
+
+@triton.jit
+def _rotate(
+    source: tl.tensor, target: tl.tensor, scales: tl.tensor,
+    angles: tl.tensor, gain: tl.tensor, eps: tl.tensor,
+    OFFSET: tl.constexpr, HEADS: tl.constexpr, TARGET_STRIDE: tl.constexpr, DIM: tl.constexpr,
+    ROTATED: tl.constexpr,
+) -> None:  # fmt: skip
+    HALF: tl.constexpr = DIM // 2
+    head, pair, live, turns, first, second = _pairs(HEADS, DIM, ROTATED)
     low = tl.load(source + head * DIM + first, live, 0.0).to(tl.float32)
     high = tl.load(source + head * DIM + second, live, 0.0).to(tl.float32)
     cos = tl.load(angles + pair, turns, 1.0)
@@ -94,6 +104,66 @@ def _rotate_and_store(
         tl.store(values + at + head * (PAGE * DIM) + column, value, live)
 
 
+@triton.jit
+def _rotate_back(
+    source: tl.tensor, gradient: tl.tensor, target: tl.tensor, angles: tl.tensor,
+    gain: tl.tensor, of_gain: tl.tensor, eps: tl.tensor,
+    OFFSET: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, ROTATED: tl.constexpr,
+) -> None:  # fmt: skip
+    """From the gradient of `_rotate`'s result to that of its source, and of the gain."""
+    head, pair, live, turns, first, second = _pairs(HEADS, DIM, ROTATED)
+    of_low = tl.load(gradient + head * DIM + first, live, 0.0).to(tl.float32)
+    of_high = tl.load(gradient + head * DIM + second, live, 0.0).to(tl.float32)
+    cos = tl.load(angles + pair, turns, 1.0)
+    sin = tl.load(angles + ROTATED // 2 + pair, turns, 0.0)
+    of_low, of_high = of_low * cos + of_high * sin, of_high * cos - of_low * sin
+    if gain is not None:
+        exists = pair < DIM // 2
+        low = tl.load(source + head * DIM + first, live, 0.0).to(tl.float32)
+        high = tl.load(source + head * DIM + second, live, 0.0).to(tl.float32)
+        inverse = tl.rsqrt(tl.sum(low * low + high * high, 1) / DIM + eps)[:, None]
+        low, high = low * inverse, high * inverse
+        tl.store(of_gain + first, tl.sum(of_low * low, 0)[None, :], exists)
+        tl.store(of_gain + second, tl.sum(of_high * high, 0)[None, :], exists)
+        of_low *= load_gain(gain + first, exists, OFFSET)
+        of_high *= load_gain(gain + second, exists, OFFSET)
+        along = tl.sum(of_low * low + of_high * high, 1)[:, None] / DIM
+        of_low, of_high = (of_low - low * along) * inverse, (of_high - high * along) * inverse
+    tl.store(target + head * DIM + first, of_low, live)
+    tl.store(target + head * DIM + second, of_high, live)
+
+
+@triton.jit
+def _rotate_gradient(
+    qkv: tl.tensor, cos_sin: tl.tensor, positions: tl.tensor,
+    of_queries: tl.tensor, of_keys: tl.tensor, of_values: tl.tensor,
+    of_qkv: tl.tensor, of_gains: tl.tensor,
+    query_gain: tl.tensor, key_gain: tl.tensor, eps: tl.tensor,
+    OFFSET: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr,
+    ROTATED: tl.constexpr, STRIDE: tl.constexpr,
+) -> None:  # fmt: skip
+    await_inputs()
+    QUERIES: tl.constexpr = HEADS * DIM
+    KEYS: tl.constexpr = KV_HEADS * DIM
+    token = tl.program_id(0).to(tl.int64)
+    source, target = qkv + token * STRIDE, of_qkv + token * (QUERIES + 2 * KEYS)
+    angles = cos_sin + tl.load(positions + token).to(tl.int64) * ROTATED
+    of_gain = of_gains + (token * 2 + tl.program_id(1)) * DIM
+    if tl.program_id(1) == 0:
+        _rotate_back(
+            source, of_queries + token * QUERIES, target, angles, query_gain, of_gain, eps,
+            OFFSET, HEADS, DIM, ROTATED,
+        )  # fmt: skip
+    else:
+        _rotate_back(
+            source + QUERIES, of_keys + token * KEYS, target + QUERIES, angles, key_gain, of_gain,
+            eps, OFFSET, KV_HEADS, DIM, ROTATED,
+        )  # fmt: skip
+        column = tl.arange(0, triton.next_power_of_2(KEYS))
+        of_value = tl.load(of_values + token * KEYS + column, column < KEYS)
+        tl.store(target + (QUERIES + KEYS) + column, of_value, column < KEYS)
+
+
 def rotate_and_store(
     qkv: Tensor,
     cos_sin: Tensor,
@@ -110,3 +180,19 @@ def rotate_and_store(
     shape = heads, kv_heads, dim, cos_sin.shape[1], qkv.stride(0)
     launch(_rotate_and_store, (tokens, 2), *tensors, *gains, *shape, num_warps=4)
     return queries
+
+
+def rotate_gradient(
+    qkv: Tensor,
+    cos_sin: Tensor,
+    positions: Tensor,
+    norm: HeadNorm | None,
+    gradients: Sequence[Tensor],
+) -> list[Tensor]:
+    (tokens, heads, dim), kv_heads = gradients[0].shape, gradients[1].shape[1]
+    of_qkv, of_gains = qkv.new_empty(qkv.shape), qkv.new_empty(tokens, 2, dim, dtype=torch.float32)
+    gains = norm or (None, None, 0.0, 0.0)
+    tensors = (qkv, cos_sin, positions, *gradients, of_qkv, of_gains)
+    shape = heads, kv_heads, dim, cos_sin.shape[1], qkv.stride(0)
+    launch(_rotate_gradient, (tokens, 2), *tensors, *gains, *shape, num_warps=4)
+    return [of_qkv, *(of_gains.sum(0) if norm else ())]

@@ -1,8 +1,6 @@
 """What an aligned model computes with, on whichever device it finds itself."""
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from rollout.engine.execution.backends import check_for_gpu
@@ -11,7 +9,8 @@ from rollout.engine.options import check_vocab_limit, resolve_device, resolve_dt
 from rollout.errors import RequestError
 from rollout.kernels.backend import Backend
 from rollout.kernels.registry import backend_for
-from rollout.train.attention import PackedAttention
+from rollout.kernels.tree import PrefixTree
+from rollout.train.attention import TreeAttention
 
 
 class Arithmetic:
@@ -34,8 +33,8 @@ class Arithmetic:
             self._backends[device] = backend_for(device)
         return self._backends[device]
 
-    def attention(self, lengths: NDArray[np.int64], device: torch.device) -> PackedAttention:
-        longest, limit = int(lengths.max()), self.model.max_positions
+    def attention(self, tree: PrefixTree, device: torch.device) -> TreeAttention:
+        longest, limit = int(tree.positions.max()) + 1, self.model.max_positions
         if longest > limit:
             raise RequestError(
                 f"a sequence has {longest} tokens, over the model's limit of {limit}"
@@ -43,6 +42,6 @@ class Arithmetic:
         if device not in self._tables or self._tables[device].shape[1] < longest:
             with torch.inference_mode(False):  # It is kept, and a later call may need gradients.
                 self._tables[device] = self.model.rope_tables(2 ** longest.bit_length()).to(device)
-        return PackedAttention(
-            lengths, self.model, self._tables[device], self.backend(device), fp8=self._fp8
+        return TreeAttention(
+            tree, self.model, self._tables[device], self.backend(device), fp8=self._fp8
         )

@@ -30,8 +30,10 @@ def moe_formula(
     return (by_token * routing_weights[..., None].to(x.dtype)).sum(1)
 
 
-def checked_experts(given: Iterable[Any], lengths: list[int], model: Decoder) -> NDArray[np.int32]:
-    """[MoE layers, tokens, top_k] for sequences of these lengths, end to end."""
+def checked_experts(
+    given: Iterable[Any], lengths: list[int], model: Decoder
+) -> list[NDArray[np.int32]]:
+    """[tokens, MoE layers * top_k] for each of the sequences of these lengths."""
     if not (moe_layers := model.moe_layers):
         raise RequestError("experts were given, but the model has no mixture of experts")
     if not isinstance(given, Iterable) or len(given := list(given)) != len(lengths):
@@ -49,4 +51,4 @@ def checked_experts(given: Iterable[Any], lengths: list[int], model: Decoder) ->
             )
         if array.min() < 0 or array.max() >= num_experts:
             raise RequestError(f"experts {index} names an expert outside 0 to {num_experts - 1}")
-    return np.ascontiguousarray(np.concatenate(arrays).swapaxes(0, 1), dtype=np.int32)
+    return [each.reshape(len(each), -1).astype(np.int32) for each in arrays]

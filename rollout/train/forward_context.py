@@ -12,8 +12,8 @@ from torch import Tensor
 from rollout.engine.models.layers import Attention, GatedDeltaNet, Linear, MoE, RMSNorm
 from rollout.kernels.backend import Backend
 from rollout.kernels.layout import LowRank
-from rollout.train.attention import PackedAttention
-from rollout.train.delta_net import PackedRecurrence
+from rollout.train.attention import TreeAttention
+from rollout.train.delta_net import TreeRecurrence
 from rollout.train.experts import moe_formula
 from rollout.train.fusion import Unfused, fuse
 from rollout.train.gradients import Exact, Fuse, Gate, Gemm
@@ -32,8 +32,8 @@ def as_on_the_engine(device: torch.device) -> Iterator[None]:
 class TrainingContext:
     backend: Backend
     weights: Mapping[str, Unfused]  # Of the module that is running.
-    attention: PackedAttention | None = None
-    recurrence: PackedRecurrence | None = None
+    attention: TreeAttention | None = None
+    recurrence: TreeRecurrence | None = None
     experts: Mapping[MoE, Tensor] | None = None  # Each [tokens, top_k], if routing is replayed.
 
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
@@ -90,12 +90,9 @@ class TrainingContext:
         return Exact.apply(kernel, formula, summed, self._fused(layer.weight, x.dtype)), summed
 
     def attend(self, qkv: Tensor, layer: Attention) -> Tensor:
-        attention = self.attention
-        assert attention is not None
+        assert self.attention is not None
         gains = [self._fused(each.weight, qkv.dtype) for each in layer.qk_norms]
-        kernel, formula = partial(attention.kernel, layer), partial(attention.formula, layer)
-        out: Tensor = Exact.apply(kernel, formula, qkv, *gains)
-        return out
+        return self.attention(layer, qkv, *gains)
 
     def recur(self, projected: Tensor, layer: GatedDeltaNet) -> Tensor:
         recurrence = self.recurrence

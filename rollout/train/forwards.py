@@ -19,12 +19,13 @@ from rollout.engine.models.layers import Block
 from rollout.engine.models.layers.decoder import scaled
 from rollout.errors import ModelError, RequestError
 from rollout.kernels.cuda.copies import upload
+from rollout.kernels.tree import PrefixTree
 from rollout.train.arguments import check_arguments, check_boundaries
 from rollout.train.arithmetic import Arithmetic
-from rollout.train.delta_net import PackedRecurrence
+from rollout.train.delta_net import TreeRecurrence
 from rollout.train.forward_context import TrainingContext, as_on_the_engine
 from rollout.train.fusion import ModuleWeights, Unfused, embedding_table
-from rollout.train.head import Scored, logprobs_and_entropy
+from rollout.train.head import Scored, head_report
 from rollout.train.packing import find_sequences
 
 MARK = "_rollout_aligned"
@@ -51,24 +52,28 @@ def causal_lm(
     *,
     logits_to_keep: int | Tensor = 0,
     scored: Scored | None = None,
-    experts: NDArray[np.int32] | None = None,
     **options: Any,
 ) -> Any:
+    """With `scored`, it returns a `Report` and the hidden states that it is of."""
     from transformers.modeling_outputs import CausalLMOutputWithPast
 
-    head = partial(_call_as, self.lm_head, _head, getattr(self, MARK))
+    aligned = getattr(self, MARK)
+    head, scale = (
+        partial(_call_as, self.lm_head, _head, aligned),
+        aligned.arithmetic.model.logit_scale,
+    )
     as_tuple = options.pop("return_dict", True) is False
     if labels is not None and getattr(self.config, "output_router_logits", False):
         options.setdefault("output_router_logits", True)  # The loss would have a term from them.
     inputs = (input_ids, attention_mask, position_ids, past_key_values, inputs_embeds)
     named_by_loss = () if labels is None else inspect.signature(self.loss_function).parameters
     for_loss = {name: options.pop(name) for name in named_by_loss if name in options}
-    hidden = self.model(*inputs, experts=experts, **options).last_hidden_state
-    hidden = scaled(hidden, getattr(self, MARK).arithmetic.model.logit_scale)
+    hidden = self.model(*inputs, **options).last_hidden_state
     if scored is not None:
-        return head(hidden[0].index_select(0, upload(scored.indices, hidden.device)), scored)
+        hidden = hidden[0].index_select(0, upload(scored.rows, hidden.device))
+        return head(scaled(hidden, scale), scored), hidden
     kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
-    logits, loss = head(hidden[:, kept], None), None
+    logits, loss = head(scaled(hidden[:, kept], scale), None), None
     if labels is not None:
         loss = self.loss_function(logits, labels, logits.shape[-1], **for_loss)
     output = CausalLMOutputWithPast(loss=loss, logits=logits)
@@ -88,10 +93,11 @@ def decoder(
     past_key_values: Any = None,
     inputs_embeds: Tensor | None = None,
     *,
+    tree: PrefixTree | None = None,
     experts: NDArray[np.int32] | None = None,
     **options: Any,
 ) -> Any:
-    """The hidden state of a padding token is zero."""
+    """The hidden state of a padding token is zero. With a `tree`, the inputs are its rows."""
     from transformers.modeling_outputs import BaseModelOutputWithPast
 
     as_tuple = options.pop("return_dict", True) is False
@@ -106,17 +112,20 @@ def decoder(
     if embedded is None:
         embedded = _call_as(self.embed_tokens, _embed, aligned, input_ids)
     (rows, length, width), device = embedded.shape, embedded.device
-    indices, lengths = find_sequences((rows, length), attention_mask, position_ids)
-    check_boundaries(options, lengths)
-    real = upload(indices, device) if len(indices) < rows * length else None
+    real = None
+    if tree is None:
+        indices, lengths = find_sequences((rows, length), attention_mask, position_ids)
+        check_boundaries(options, lengths)
+        real = upload(indices, device) if len(indices) < rows * length else None
+        tree = PrefixTree.packed(lengths)
     hidden = embedded.flatten(0, 1) if real is None else embedded.flatten(0, 1)[real]
     arithmetic, routing = aligned.arithmetic, None
     if experts is not None:
         routing = dict(zip(arithmetic.model.moe_layers, upload(experts, device), strict=True))
     with as_on_the_engine(device):
-        backend, attention = arithmetic.backend(device), arithmetic.attention(lengths, device)
+        backend, attention = arithmetic.backend(device), arithmetic.attention(tree, device)
         has_states = arithmetic.model.recurrent_layers
-        recurrence = PackedRecurrence(lengths, backend, device) if has_states else None
+        recurrence = TreeRecurrence(tree, backend, device) if has_states else None
     # FSDP casts the tensors in a dataclass that a layer is given, but not those in a `partial`.
     context = partial(
         TrainingContext, backend, attention=attention, recurrence=recurrence, experts=routing
@@ -194,7 +203,7 @@ def _head(module: Any, aligned: Aligned, hidden: Tensor, scored: Scored | None) 
         limit = aligned.arithmetic.vocab_limit
         if scored is not None:
             (parameter,) = weights[head.name].parameters
-            return logprobs_and_entropy(backend, scored, limit, rows, head, parameter)
+            return head_report(backend, scored, limit, rows, head, parameter)
         logits = TrainingContext(backend, weights).logits(rows, head)
         if limit is not None:
             is_padding = torch.arange(logits.shape[1], device=logits.device) >= limit

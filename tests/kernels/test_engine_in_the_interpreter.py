@@ -2,17 +2,29 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 
-from rollout import SamplingParams
+from rollout import SamplingParams, train
 from rollout.engine.execution import model_runner, worker
 from rollout.engine.execution.cuda_graphs import CudaGraphs
 from rollout.engine.execution.model_runner import ModelRunner
+from rollout.train import arithmetic
 from tests.api.test_adapters import adapted
 from tests.drafters import open_speculating
 from tests.kernels.conftest import INTERPRETED, _target
-from tests.tiny import exact_logprobs, open_engine, picked, random_ids, steps_to_a_turn, tiny_model
+from tests.tiny import (
+    exact_logprobs,
+    ids_of,
+    open_engine,
+    picked,
+    random_ids,
+    steps_to_a_turn,
+    tiny_model,
+)
+from tests.train.test_gradients import gradients, worst_error
+from tests.trees import random_tree
 from tests.variants import variant_model
 
 pytestmark = pytest.mark.skipif(not INTERPRETED, reason="test_without_a_gpu.py runs this")
@@ -97,3 +109,39 @@ def test_generating_and_scoring_match_transformers(variant):
         exact = picked(exact_logprobs(model, each.prompt_ids, each.token_ids), each.token_ids)
         assert each.logprobs == pytest.approx(exact.tolist(), abs=1e-4)
         assert score.logprobs == pytest.approx(exact.tolist(), abs=1e-4)
+
+
+@pytest.fixture
+def trainer_on_triton(monkeypatch):
+    """NumPy sums a product in an order that follows its shape, and the tensor cores do not."""
+    from triton.runtime import interpreter
+
+    def dot(builder, left, right, acc, *precision):
+        total = acc.data.copy()
+        for column, row in zip(left.data.T, right.data, strict=True):
+            total += np.outer(column.astype(total.dtype), row.astype(total.dtype))
+        return interpreter.TensorHandle(total, acc.dtype.scalar)
+
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", dot)
+    monkeypatch.setattr(arithmetic, "backend_for", lambda _: _target("interpreter-float32").ops)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("variant", ["qwen3", "mistral-window", "qwen3.5"])
+def test_a_trainer_that_shares_prefixes_has_the_samplers_bits(variant, seed, trainer_on_triton):
+    model = variant_model(variant, **ONE_OF_EACH if variant == "qwen3.5" else {})
+    with open_engine(model, max_running=4, max_model_len=128) as engine:
+        params = SamplingParams(n=2, seed=0, max_tokens=3)
+        rollouts = engine.generate(random_tree(seed, count=4, longest=100), params)
+    plain = [model(torch.tensor([r.prompt_ids + r.token_ids])).logits[0, -4:-1] for r in rollouts]
+    plain = [picked(x.log_softmax(1), r.token_ids) for x, r in zip(plain, rollouts, strict=True)]
+    exact = gradients(model, torch.cat(plain).sum())
+    shared = train.logprob(train.align(model), *ids_of(rollouts))
+    with torch.no_grad():
+        alone = [train.logprob(model, *ids_of([each]))[0] for each in rollouts[::2]]
+    assert [each.tolist() for each in shared] == [each.logprobs for each in rollouts]
+    assert [each.tolist() for each in alone] == [each.logprobs for each in rollouts[::2]]
+    error = worst_error(gradients(model, torch.cat(shared).sum()), exact)
+    print(f"largest relative error of a parameter's gradient: {error:.1e}")
+    assert error < 1e-3

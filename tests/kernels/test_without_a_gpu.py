@@ -16,6 +16,7 @@ from rollout.engine.execution.state_pool import StatePool
 from rollout.kernels.batch import Draws, Processors
 from rollout.kernels.layout import PAGE, HeadNorm, Heads, LayerCache, LowRank, Spans
 from rollout.kernels.recurrent import DeltaHeads, DeltaWeights, Runs
+from rollout.kernels.tree import PrefixTree
 
 triton = pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU runs them for real")
@@ -90,6 +91,10 @@ def launch_everything(card, dtype, has_fp8=True):
         workspace = empty(ops.workspace_words(heads, 16, 640, 1, 160), dtype=torch.int32)
         for each in (spans, shared):
             ops.plan_attention(each, heads, workspace, 640)(queries, cache, window, queries)
+        tree = ops.plan_tree_attention(PrefixTree.packed(np.array([3])), heads, queries.device)
+        lse = tree(queries, cache, window, queries)
+        gradients = tree.gradients(queries, cache, window, queries, lse, queries)
+        ops.rotate_gradient(qkv, table, ints, norm, gradients)
 
     ops.rotate_and_store(qkv, table[:, :32].contiguous(), ints, ints, cache, norm)
     ops.sigmoid_gate(x, x)

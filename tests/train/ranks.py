@@ -14,7 +14,8 @@ from tests.weights.actors import lora_model
 
 
 def share(rank):
-    return [random_ids(3 + 70 * rank)], [random_ids(9 - rank, seed=1)]
+    """Two completions of one prompt."""
+    return [random_ids(3 + 70 * rank)] * 2, [random_ids(9 - rank, seed=1), random_ids(4)]
 
 
 def policy(wrapping):
@@ -37,7 +38,7 @@ class Rank:
         model = self._wrapped(wrapping, dtype)
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
         with open_engine(model, self._device, dtype=dtype, cuda_graphs=False) as engine:
-            (before,) = train.logprob(model, *share(self._rank))
+            before, _ = train.logprob(model, *share(self._rank))
             pairs = [(before.tolist(), engine.logprob(*share(self._rank))[0].logprobs)]
             before.sum().backward()
             gradients = {
@@ -47,7 +48,7 @@ class Rank:
             optimizer.step()
             engine.update_weights(model)
             with torch.no_grad():
-                (after,) = train.logprob(model, *share(self._rank))
+                after, _ = train.logprob(model, *share(self._rank))
             pairs.append((after.tolist(), engine.logprob(*share(self._rank))[0].logprobs))
         return gradients, pairs
 
@@ -55,8 +56,8 @@ class Rank:
         model = train.align(self._wrapped("fsdp2-lora", dtype), dtype=dtype, lora="adapter")
         with open_engine(tiny_model(), self._device, dtype=dtype, max_adapters=1) as engine:
             engine.load_adapter("a", model)
-            (score,) = engine.logprob(*share(self._rank), adapter="a")
-        (logprobs,) = train.logprob(model, *share(self._rank))
+            score, _ = engine.logprob(*share(self._rank), adapter="a")
+        logprobs, _ = train.logprob(model, *share(self._rank))
         logprobs.sum().backward()
         return score.logprobs, logprobs.tolist()
 

@@ -18,7 +18,7 @@ from rollout.kernels.triton.gemm.tiling import Card
 from rollout.kernels.triton.launch import CHUNK_PAGES, PAGE
 
 _NO_SCORE = tl.constexpr(-1e30)  # Finite, so that two empty states merge without inf - inf.
-_LOG2_E = tl.constexpr(1.4426950408889634)
+LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 def fold_options(dtype: torch.dtype, rows: int, width: int, card: Card) -> dict[str, int]:
@@ -101,7 +101,7 @@ def _fold_tile(
     scores: tl.tensor, values: tl.tensor, visible: tl.tensor, DIM: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """One online softmax step. A row whose max is _NO_SCORE ignores its old sums and acc."""
-    SCALE: tl.constexpr = DIM**-0.5 * _LOG2_E
+    SCALE: tl.constexpr = DIM**-0.5 * LOG2_E
     if visible is not None:
         scores = tl.where(visible, scores, float("-inf"))
     new_max = tl.maximum(row_max, tl.max(scores, 1) * SCALE)

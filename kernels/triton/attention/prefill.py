@@ -31,11 +31,11 @@ from rollout.kernels.triton.launch import PAGE, await_inputs, launch
 _BLOCK_ROWS = layout.PAGE  # Any more, and a block of one head would cross a page.
 
 
-@triton.jit(do_not_specialize=["overlaps"])
+@triton.jit(do_not_specialize=["overlaps", "lse_stride"])
 def _prefill(
     queries: tl.tensor, keys: tl.tensor, values: tl.tensor, scales: tl.tensor,
     tma_keys: tl.tensor_descriptor, tma_values: tl.tensor_descriptor,
-    work: tl.tensor, out: tl.tensor, overlaps: tl.tensor,
+    work: tl.tensor, out: tl.tensor, overlaps: tl.tensor, lse: tl.tensor, lse_stride: tl.tensor,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr,
     STACKED: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -67,10 +67,13 @@ def _prefill(
         chunk_max, chunk_sums, chunk_acc, block_queries, positions,
         keys, values, scales, kv_tile, last_tile, end, DIM, WINDOW,
     )  # fmt: skip
-    _, row_sum, acc = merge_states(
+    row_max, row_sum, acc = merge_states(
         row_max, row_sum, acc, chunk_max, add_partial_sums(chunk_sums), chunk_acc
     )
     tl.store(out + at, acc / row_sum[:, None], mask)
+    if lse is not None:
+        lse_at = (first_head + row % STACKED) * lse_stride + first_token + row // STACKED
+        tl.store(lse + lse_at, row_max + tl.log2(row_sum), positions < end)
     if tl.program_id(0) == tl.num_programs(0) - 1:
         await_inputs()  # The next kernel waits for this one alone, so this may not end first.
 
@@ -104,12 +107,15 @@ def attend(
     heads: Heads,
     card: Card,
     overlaps: bool = False,
+    lse: Tensor | None = None,
 ) -> None:
-    """Fills the rows of `out` that the work list names."""
+    """Fills the rows of `out` that the work list names, and for a backward pass their columns of
+    `lse` [heads, tokens]: the log-sum-exp of their scores, in units of log 2."""
     stacked, width = _stacked(heads), max(16, triton.next_power_of_2(heads.dim))
     tiles = tma_descriptors(cache, width)
     launch(
         _prefill, (blocks * heads.query // stacked,), queries, *cache, *tiles, work, out,
-        int(overlaps), heads.kv, heads.group, heads.dim, window, stacked, _BLOCK_ROWS, width,
+        int(overlaps), lse, None if lse is None else lse.stride(0),
+        heads.kv, heads.group, heads.dim, window, stacked, _BLOCK_ROWS, width,
         **fold_options(queries.dtype, _BLOCK_ROWS, width, card),
     )  # fmt: skip

@@ -112,10 +112,12 @@ class Colocated:
         params = ScoringParams(temperature=self._trainer.temperature, entropy=compute_entropy)
         logprobs, entropies = [], []
         for some in (slice(start, start + size) for start in range(0, len(rows), size)):
-            inputs = prompts[some], completions[some], params, masks and masks[some]
-            scored = score(model, *inputs, masks_entropy=False)  # As TRL defines its entropy.
-            logprobs += scored[0]
-            entropies += scored[1]
+            scored = score(
+                model, prompts[some], completions[some], params, masks=masks and masks[some],
+                masks_entropy=False,  # As TRL defines its entropy.
+            )  # fmt: skip
+            logprobs += scored.logprobs
+            entropies += scored.entropy or ()
 
         def padded(values: list[Tensor]) -> Tensor:
             real = attention_mask[:, cut:].bool()
