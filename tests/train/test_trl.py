@@ -74,6 +74,26 @@ def test_distillation(runs, folder, tmp_path, with_lora):
     assert runs.call("evaluate_and_generate") == (0, 3)
 
 
+@pytest.mark.parametrize("per_generation", [2, 4])
+def test_a_step_keeps_its_samples_and_its_micro_batches_keep_groups(runs, folder, per_generation):
+    settings = {"gradient_accumulation_steps": 2, "steps_per_generation": per_generation}
+    settings |= {"max_steps": 2, "learning_rate": 0, "max_completion_length": 3}
+    (ours, norms), (theirs, wanted) = (
+        runs.call("micro_batches", folder, settings, regroups) for regroups in (True, False)
+    )
+
+    def samples(seen, step):
+        return sorted(pair for at, pairs in seen if at == step for pair in pairs)
+
+    def prompts(seen):
+        return sum(len({tuple(prompt) for prompt, _ in pairs}) for _, pairs in seen)
+
+    assert [samples(ours, step) for step in (0, 1)] == [samples(theirs, step) for step in (0, 1)]
+    assert norms == pytest.approx(wanted, rel=1e-4)
+    assert prompts(ours) < prompts(theirs)
+    assert per_generation > 2 or prompts(ours) == len(ours)
+
+
 def test_the_gap_that_rloo_logs_is_measured(runs, folder):
     settings = {"num_generations": 4, "max_steps": 1, "neftune_noise_alpha": 5.0}
     (log,), _ = runs.call("train_another", "RLOO", folder, None, settings)

@@ -56,6 +56,23 @@ class Runs:
         logs = [each for each in self.trainer.state.log_history if GAP in each]
         return logs, self.batches, self.trainer.engine.stats()
 
+    def micro_batches(self, model, settings, regroups):
+        """Each one's optimiser step and its (prompt, completion) pairs; and the gradient norms."""
+        self.build(model, settings, prompts=("one", "two", "six", "ten"))
+        trainer, seen, own = self.trainer, [], self.trainer.compute_loss
+        trainer._colocated.groups._is_allowed &= regroups
+
+        def compute_loss(model, inputs, **named):
+            pairs = zip(
+                inputs["prompt_ids"].tolist(), inputs["completion_ids"].tolist(), strict=True
+            )
+            seen.append((trainer.state.global_step, list(pairs)))
+            return own(model, inputs, **named)
+
+        trainer.compute_loss = compute_loss
+        trainer.train()
+        return seen, [each["grad_norm"] for each in trainer.state.log_history if GAP in each]
+
     def train_another(self, kind, model, teacher, settings, with_lora=False):
         """Returns the logs of RLOO or distillation, and the engine's stats."""
         from datasets import Dataset

@@ -14,6 +14,7 @@ from rollout import train
 from rollout.api import Engine
 from rollout.errors import ModelError
 from rollout.integrations.trl.generation import Generation, sampling_params
+from rollout.integrations.trl.groups import Regrouper
 from rollout.results import Rollout
 from rollout.sampling.params import ScoringParams
 from rollout.train.scoring import score
@@ -35,7 +36,7 @@ class Colocated:
         params = sampling_params(trainer)
         options = _engine_options(trainer) | dict(engine_options or {})
         self.engine = Engine(trainer.model, load="empty", **options)
-        self._trainer, self._is_aligned = trainer, False
+        self._trainer, self._is_aligned, self.groups = trainer, False, Regrouper(trainer)
         self._arithmetic: dict[str, Any] = {
             name: options[name] for name in ("dtype", "kv_dtype", "vocab_limit") if name in options
         }
@@ -110,7 +111,7 @@ class Colocated:
             pairs = zip(sampling_mask.cpu().numpy(), rows, strict=True)
             masks = [self._generation.masks.from_trl(ids[real[cut:]]) for ids, (_, real) in pairs]
         params = ScoringParams(temperature=self._trainer.temperature, entropy=compute_entropy)
-        logprobs, entropies = [], []
+        logprobs, entropies = list[Tensor](), list[Tensor]()
         for some in (slice(start, start + size) for start in range(0, len(rows), size)):
             scored = score(
                 model, prompts[some], completions[some], params, masks=masks and masks[some],

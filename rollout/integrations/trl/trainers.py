@@ -3,6 +3,7 @@ those that follow from the config. Each process samples on its own `engine`, wha
 says."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import trl
@@ -41,6 +42,12 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         with self._colocated.batch(len(prompts)):
             return super()._generate(prompts)
 
+    def _generate_and_score_completions(self, inputs: Any) -> Any:
+        return self._colocated.groups.numbered(super()._generate_and_score_completions(inputs))
+
+    def _prepare_inputs(self, inputs: Any) -> Any:
+        return self._colocated.groups.next_micro_batch(partial(super()._prepare_inputs, inputs))
+
     def _get_per_token_logps_and_entropies(self, *arguments: Any, **named: Any) -> Any:
         return self._colocated.logprobs_and_entropies(*arguments, **named)
 
@@ -73,6 +80,12 @@ class RLOOTrainer(trl.RLOOTrainer):  # type: ignore[misc]
     def _generate(self, prompts: list[Any]) -> Any:
         with self._colocated.batch(len(prompts), logs_gap=True):
             return super()._generate(prompts)
+
+    def _generate_and_score_completions(self, inputs: Any) -> Any:
+        return self._colocated.groups.numbered(super()._generate_and_score_completions(inputs))
+
+    def _prepare_inputs(self, inputs: Any) -> Any:
+        return self._colocated.groups.next_micro_batch(partial(super()._prepare_inputs, inputs))
 
     def _get_per_token_logps_and_entropies(self, *arguments: Any, **named: Any) -> Any:
         return self._colocated.logprobs_and_entropies(*arguments, **named)

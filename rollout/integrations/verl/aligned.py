@@ -4,6 +4,7 @@
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from verl.workers.engine.fsdp.transformer_impl import detach_tree
 from rollout import train
 from rollout.errors import RequestError
 from rollout.integrations.verl import settings
+from rollout.integrations.verl.groups import in_groups, response_starts
 from rollout.weights.entry import whole
 from rollout.weights.modules import module_entries
 
@@ -61,11 +63,19 @@ class AlignedEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
         if self._is_offload_param:
             self.to("cpu", model=True, optimizer=False, grad=False)
 
+    def forward_backward_batch(
+        self, data: Any, loss_function: Any, forward_only: bool = False
+    ) -> dict[str, Any]:
+        run = partial(
+            super().forward_backward_batch, loss_function=loss_function, forward_only=forward_only
+        )
+        return in_groups(run, data, self.get_data_parallel_group())
+
     def forward_step(
         self, micro_batch: Any, loss_function: Any, forward_only: bool
     ) -> tuple[Tensor, dict[str, Any]]:
         rows = [row.cpu().numpy() for row in micro_batch["input_ids"].unbind()]
-        starts = _response_starts(micro_batch, [len(row) for row in rows])
+        starts = response_starts(micro_batch, [len(row) for row in rows])
         batch = micro_batch.to(get_device_id())
         by_token = self._score(batch, rows, starts) | self._from_logits(batch, loss_function)
         output = {
@@ -109,14 +119,6 @@ class AlignedEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
         if wants_squares:
             found["sum_pi_squared"] = torch_functional.calculate_sum_pi_squared_from_logits(logits)
         return {name: values[0] for name, values in found.items()}
-
-
-def _response_starts(batch: Any, lengths: list[int]) -> list[int]:
-    """Where a batch does not say, as in supervised training, every token is scored."""
-    if "responses" not in batch or not batch["responses"].is_nested:
-        return [1] * len(lengths)
-    counts = batch["responses"].offsets().diff().tolist()
-    return [length - count for length, count in zip(lengths, counts, strict=True)]
 
 
 def _temperature(batch: Any) -> float:
