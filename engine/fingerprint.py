@@ -1,16 +1,35 @@
 """Names everything outside a request that the bits of its result may depend on."""
 
 import platform
+import re
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 
 from rollout.engine.options import Options
+from rollout.errors import ModelError
 from rollout.version import __version__
 
+_PARTS = re.compile(
+    r"rollout-engine (?P<version>[^;]+); (?P<device>[^;]+); (?P<dtype>\w+); "
+    r"(?P<libraries>[^;]+; [^;]+)(?:; (?P<kv_dtype>fp8) KV)?(?:; vocab_limit (?P<vocab_limit>\d+))?"
+    r"(?:; (?P<attention>flashinfer) .*)?"
+)
 
-def fingerprint(options: Options) -> str:
+
+class Numerics(NamedTuple):
+    """The options that decide the bits, as a trainer has them."""
+
+    device: torch.device
+    dtype: torch.dtype
+    fp8: bool
+    vocab_limit: int | None
+    attention: str = "invariant"
+
+
+def fingerprint(options: Options | Numerics) -> str:
     if options.device.type == "cuda":
         hardware, library = torch.cuda.get_device_name(options.device), "triton"
     else:
@@ -27,6 +46,31 @@ def fingerprint(options: Options) -> str:
     if options.attention == "flashinfer":
         return f"{named}; flashinfer {version('flashinfer-python')}; not bit-reproducible"
     return named
+
+
+def settings_in(named: str) -> dict[str, Any]:
+    """The arguments of `train.align` that a fingerprint names."""
+    parts = _parts(named)
+    return {name: parts[name] for name in ("dtype", "kv_dtype", "vocab_limit")}
+
+
+def differences(trainers: str, engines: str) -> list[str]:
+    ours, theirs = _parts(trainers), _parts(engines)
+    return [
+        f"the model has {name}={ours[name]!r}, and the engine {theirs[name]!r}"
+        for name in ours
+        if ours[name] != theirs[name]
+    ]
+
+
+def _parts(named: str) -> dict[str, Any]:
+    if not (match := _PARTS.fullmatch(named)):
+        raise ModelError(f"{named[:200]!r} is not an engine's fingerprint")
+    return match.groupdict() | {
+        "kv_dtype": match["kv_dtype"] or "auto",
+        "vocab_limit": match["vocab_limit"] and int(match["vocab_limit"]),
+        "attention": match["attention"] or "invariant",
+    }
 
 
 def _processor() -> str:

@@ -17,7 +17,7 @@ from rollout.errors import (
 )
 from rollout.pool.api import EnginePool
 from rollout.request import Request
-from rollout.results import Batch, Delta, Rollout, Score, Timing, to_batch
+from rollout.results import Batch, Delta, Rollout, Score, Timing, Value, to_batch
 from rollout.sampling.mask import Mask
 from rollout.sampling.params import SamplingParams
 from rollout.version import __version__
@@ -43,6 +43,7 @@ __all__ = [
     "Timing",
     "ToolCall",
     "TransferError",
+    "Value",
     "WeightError",
     "WeightSender",
     "__version__",

@@ -28,12 +28,12 @@ from rollout.engine.recorder import Trace
 from rollout.engine.sequence import Output, Rank
 from rollout.engine.sequence import Sequence as EngineSequence
 from rollout.errors import EngineStateError, ModelError, RequestError, WeightError
-from rollout.inputs import ChosenIds, InputProcessor, split_chosen_ids
+from rollout.inputs import ChosenIds, InputProcessor, require_head, split_chosen_ids
 from rollout.loading import FoundModel, find_model, load_draft
-from rollout.outputs import to_rollout, to_score
+from rollout.outputs import to_rollout, to_score, to_value
 from rollout.prompts import Prompt, Vocabulary, as_batch
 from rollout.request import Request
-from rollout.results import Rollout, Score
+from rollout.results import Rollout, Score, Value
 from rollout.sampling.params import SamplingParams, ScoringParams
 from rollout.weights.sources import Entries, Source, random_entries, read_source
 from rollout.weights.update import Update, UpdateOptions
@@ -258,6 +258,7 @@ class Engine:
         of [tokens, ids].
         """
         self._loop.require_other_thread()
+        require_head(self._inputs.has_scalar_head, wants_scalar=False, owner="engine")
         everywhere, by_position = split_chosen_ids(logprob_token_ids)
         params = ScoringParams(
             temperature=temperature,
@@ -271,18 +272,27 @@ class Engine:
         sequences = self._inputs.scorings(
             *pairs, params, ChatOptions.checked(tools, chat_template_kwargs), call, by_position
         )
-        done: dict[EngineSequence, Score] = {}
+        return self._scores(call, sequences)
 
-        def keep(each: EngineSequence) -> None:
-            if each.ending is not None and each.ending.reason == "abort":
-                raise EngineStateError("scoring was aborted before it finished: call it again")
-            done[each] = to_score(each, self.version)
+    def value(
+        self,
+        prompts: Iterable[Prompt] | Prompt,
+        completions: Iterable[Prompt] | Prompt | None = None,
+        *,
+        adapter: str | None = None,
+        tools: Sequence[Any] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[Value]:
+        """Runs a reward or value model on each completion after its prompt.
 
-        self._loop.require_ready()
-        call.run(
-            [each for each in sequences if len(each.token_ids()) > len(each.prompt)], keep, False
-        )
-        return [done.get(each) or to_score(each, self.version) for each in sequences]
+        Without `completions` each prompt is a whole text, so a chat gets no generation prompt.
+        """
+        self._loop.require_other_thread()
+        chat, call = ChatOptions.checked(tools, chat_template_kwargs), BlockingCall(self._loop)
+        heads, params = as_batch(prompts, "prompts"), ScoringParams(adapter=adapter)
+        tails = None if completions is None else as_batch(completions, "completions")
+        sequences = self._inputs.valuings(heads, tails, params, chat, call)
+        return [to_value(each) for each in self._scores(call, sequences)]
 
     def update_weights(
         self,
@@ -416,6 +426,7 @@ class Engine:
     ) -> None:
         """After an error, nothing is left running."""
         self._loop, self._lifecycle = executor.loop, Lifecycle(executor, max_adapter_rank)
+        self._config = found.config
         self._finalizer, first = weakref.finalize(self, self._lifecycle.close), UpdateOptions(0)
         try:
             self._lifecycle.start()
@@ -423,7 +434,7 @@ class Engine:
             self._inputs = InputProcessor(
                 Vocabulary(found.config.vocab_size, found.tokenizer, length), found.end_ids, length,
                 seed, executor.adapters, has_experts=bool(executor.model.moe_layers),
-                vocab_limit=vocab_limit,
+                has_scalar_head=executor.model.has_scalar_head, vocab_limit=vocab_limit,
             )  # fmt: skip
             if load == "checkpoint":
                 self._update(read_source(found.weights), first)
@@ -434,6 +445,20 @@ class Engine:
             if isinstance(error, WeightError):
                 raise ModelError(f"the model could not be loaded: {error}") from error
             raise
+
+    def _scores(self, call: BlockingCall, sequences: list[EngineSequence]) -> list[Score]:
+        done: dict[EngineSequence, Score] = {}
+
+        def keep(each: EngineSequence) -> None:
+            if each.ending is not None and each.ending.reason == "abort":
+                raise EngineStateError("scoring was aborted before it finished: call it again")
+            done[each] = to_score(each, self.version)
+
+        self._loop.require_ready()
+        call.run(
+            [each for each in sequences if len(each.token_ids()) > len(each.prompt)], keep, False
+        )
+        return [done.get(each) or to_score(each, self.version) for each in sequences]
 
     def _update(self, entries: Entries, options: UpdateOptions) -> int:
         Update(self._lifecycle.store, options).check_source(entries)

@@ -39,6 +39,7 @@ class InputProcessor:
         adapters: Adapters,
         *,
         has_experts: bool,
+        has_scalar_head: bool,
         vocab_limit: int | None,
     ) -> None:
         self.vocabulary = vocabulary
@@ -48,11 +49,12 @@ class InputProcessor:
         )
         self.max_length, self._adapters = max_length, adapters
         self._seed, self._has_experts = seed, has_experts
-        self._seeds_taken = 0
+        self.has_scalar_head, self._seeds_taken = has_scalar_head, 0
         self._seed_lock = threading.Lock()
 
     def check(self, prompts: list[Any], params: object, chat: ChatOptions) -> list[Sequence]:
         """Returns a sequence for each prompt, which `samples` copies. It takes no seed."""
+        require_head(self.has_scalar_head, wants_scalar=False, owner="engine")
         if params is None or isinstance(params, SamplingParams):
             params = [params or SamplingParams()] * len(prompts)
         if not isinstance(params, list | tuple):
@@ -128,6 +130,32 @@ class InputProcessor:
                 sequence.params = replace(params, ids_by_position=table)
         return sequences
 
+    def valuings(
+        self,
+        prompts: list[Any],
+        completions: list[Any] | None,
+        params: ScoringParams,
+        chat: ChatOptions,
+        listener: Listener,
+    ) -> list[Sequence]:
+        """Each scores one more token than it was given, so that the last one is computed too."""
+        require_head(self.has_scalar_head, wants_scalar=True, owner="engine")
+        if completions is None:
+            prompts = [
+                self.vocabulary.whole_ids(each, _name("prompt", index, len(prompts)), chat)
+                for index, each in enumerate(prompts)
+            ]
+            completions, chat = [[]] * len(prompts), ChatOptions()
+        sequences = self.scorings(prompts, completions, params, chat, listener)
+        for index, each in enumerate(sequences):
+            if len(ids := each.token_ids()) == self.max_length:
+                raise RequestError(
+                    f"{_name('prompt', index, len(prompts))} and its completion have {len(ids)} "
+                    f"tokens, which leaves no room for the reward within max_model_len={len(ids)}"
+                )
+            each.completion = np.append(ids[len(each.prompt) :], np.int32(0))
+        return sequences
+
     def _prompt(self, prompt: object, name: str, chat: ChatOptions) -> NDArray[np.int32]:
         if len(ids := self.vocabulary.prompt_ids(prompt, name, chat)) >= self.max_length:
             raise RequestError(
@@ -189,6 +217,16 @@ class InputProcessor:
         with self._seed_lock:
             self._seeds_taken += 1
             return nth_seed(self._seed, self._seeds_taken)
+
+
+def require_head(has_scalar_head: bool, *, wants_scalar: bool, owner: str) -> None:
+    if has_scalar_head and not wants_scalar:
+        raise RequestError(f"a reward or value model has no logprobs: call {owner}.value")
+    if wants_scalar and not has_scalar_head:
+        raise RequestError(
+            f"{owner}.value needs a reward or value model: one for sequence or token "
+            "classification, with num_labels=1"
+        )
 
 
 def check_reports(params: SamplingParams, vocabulary: Vocabulary) -> None:

@@ -15,12 +15,13 @@ import torch
 from torch import nn
 
 from rollout.engine.execution.stored import StoredModel
-from rollout.engine.models.registry import build_model, check_model_type, text_config
+from rollout.engine.models.registry import build_model, check_model_type, live_config, text_config
+from rollout.engine.models.settings import scalar_head
 from rollout.errors import ModelError, RolloutError
 from rollout.sampling.stop import end_ids
 from rollout.weights import files, hub
 from rollout.weights.checkpoint import checkpoint_entries
-from rollout.weights.modules import are_tied
+from rollout.weights.modules import are_tied, headed_model_in
 from rollout.weights.names import plain_name
 from rollout.weights.peft_folder import load_peft_model
 from rollout.weights.sources import read_source
@@ -51,13 +52,14 @@ def find_model(
         )
     if revision is not None:
         raise ModelError(f"revision={revision!r} is for a hub id, not for a live model")
-    inner = next((each for each in model.modules() if _is_transformers_model(each)), None)
+    if (inner := headed_model_in(model)) is None:
+        inner = next((each for each in model.modules() if _is_transformers_model(each)), None)
     if inner is None:
         raise ModelError(f"a {type(model).__name__} is not a transformers model")
-    build_model(inner.config)
-    config = copy.deepcopy(text_config(inner.config))
+    build_model(config := live_config(inner))
+    config = text_config(config)
     sources = inner.config, config, getattr(inner, "generation_config", None)
-    _tie_as_the_weights_are(config, model)
+    _tie_as_the_weights_are(config, inner)
     tokenizer = _own_tokenizer(tokenizer)
     return FoundModel(config, tokenizer, end_ids(*sources, tokenizer), model)
 
@@ -73,6 +75,8 @@ def load_draft(
 ) -> StoredModel:
     try:
         found = find_model(model, None, needs_weights=not is_random)
+        if scalar_head(found.config) or scalar_head(policy.config):
+            raise ModelError("a reward or value model neither drafts nor takes drafts")
         if found.tokenizer and policy.tokenizer:
             _check_same_tokens(found.tokenizer, policy.tokenizer)
         entries = None if is_random else read_source(found.weights)

@@ -6,7 +6,7 @@ import numpy as np
 
 from rollout.engine.sequence import NO_TOKEN_LEFT, Sequence
 from rollout.prompts import Vocabulary
-from rollout.results import Rollout, Score, Timing
+from rollout.results import Rollout, Score, Timing, Value
 from rollout.sampling.grammar_state import grammar_failure
 from rollout.sampling.mask import Mask
 from rollout.sampling.params import ScoringParams, chosen_count
@@ -58,6 +58,14 @@ def to_score(sequence: Sequence, idle_version: int) -> Score:
     if adapter := sequence.adapter:
         fields["adapter_version"] = int(next(iter(output["adapter_versions"]), adapter.version))
     return Score(version=int(next(iter(output["versions"]), idle_version)), **fields)
+
+
+def to_value(score: Score) -> Value:
+    """From the score of a completion with one more token, by a model with a scalar head."""
+    *values, reward = score.logprobs
+    return Value(
+        values=values, reward=reward, version=score.version, adapter_version=score.adapter_version
+    )
 
 
 def _shared_fields(sequence: Sequence) -> dict[str, Any]:

@@ -100,6 +100,12 @@ class Vocabulary:
             raise RequestError(f"{name} is empty; it needs at least one token")
         return ids
 
+    def whole_ids(self, text: Any, name: str, chat: ChatOptions) -> NDArray[np.int32]:
+        """Of a prompt that nothing is to follow, so a chat has no generation prompt."""
+        if is_chat(text):
+            chat = chat._replace(variables={"add_generation_prompt": False, **chat.variables})
+        return self.prompt_ids(text, name, chat)
+
     def completion_ids(self, completion: object, name: str) -> NDArray[np.int32]:
         if isinstance(completion, str):
             completion = self._encode(completion, name, special_tokens=False)

@@ -96,6 +96,21 @@ class Score:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Value:
+    """What a reward or value model makes of one completion, all from one version of the weights.
+
+    Attributes:
+        values: Entry `i` is the head's float32 output just before token `i`, as PPO takes it.
+        reward: Its output after the last token.
+    """
+
+    values: list[float]
+    reward: float
+    version: int
+    adapter_version: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Delta:
     """The tokens that one sample has gained. Its last delta has a `finish_reason`."""
 

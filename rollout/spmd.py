@@ -105,6 +105,12 @@ class GroupEngine(Engine):
         act = functools.partial(super().logprob, *pair, **options)
         return self._call(Engine.logprob, (plain_data(pair), _tool_names(options)), act)
 
+    def value(self, prompts: Any, completions: Any = None, **options: Any) -> Any:
+        tails = None if completions is None else as_batch(completions, "completions")
+        pair = as_batch(prompts, "prompts"), tails
+        act = functools.partial(super().value, *pair, **options)
+        return self._call(Engine.value, (plain_data(pair), _tool_names(options)), act)
+
     def update_weights(self, source: Any, **options: Any) -> Any:
         settings, entries = UpdateOptions(**options), read_source(source)
         unread = iter(entries)
@@ -142,7 +148,7 @@ class GroupEngine(Engine):
     def _start_serving(self, model: Any, options: dict[str, Any]) -> None:
         tokenizer, revision = options.get("tokenizer"), options.get("revision")
         found = find_model(model, tokenizer, needs_weights=False, revision=revision)
-        self._tokenizer = found.tokenizer
+        self._tokenizer, self._config = found.tokenizer, found.config
         own = resolve_device(options.get("device", "auto"))
         thread = threading.Thread(target=worker_loop.run, args=(self._ranks, own), daemon=True)
         thread.start()

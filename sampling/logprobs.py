@@ -51,6 +51,13 @@ def head_logits(
     return logits
 
 
+def head_values(backend: Backend, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """A reward or value model's float32 output for each row. The head is repeated to 16 columns,
+    as a BLAS library has other kernels for a single one, whose sums may follow the row's place."""
+    values = backend.logits(hidden, weight.repeat(16, 1))[:, 0]
+    return values.contiguous() if bias is None else values + bias.float()
+
+
 def report(
     backend: Backend,
     logits: Tensor,

@@ -14,7 +14,7 @@ from rollout.errors import WeightError
 from rollout.weights.checkpoint import stored_entries
 from rollout.weights.entry import Entry, Reader, name_list, whole
 from rollout.weights.files import ADAPTER_CONFIG, adapter_tensors_file, read_json
-from rollout.weights.modules import adapted_name, lora_adapters
+from rollout.weights.modules import adapted_name, headed_model_in, lora_adapters
 from rollout.weights.names import is_used, plain_name
 from rollout.weights.peft_settings import (
     HOW_TO_MERGE,
@@ -43,7 +43,7 @@ def read_lora(source: object) -> Lora:
         lora = source
     elif isinstance(source, nn.Module):
         check_live_settings(source, "adapter")
-        lora = module_lora(source)
+        lora = module_lora(headed_model_in(source) or source)
     elif isinstance(source, str | os.PathLike):
         folder = Path(source).expanduser()
         check_settings(config := read_json(folder / ADAPTER_CONFIG), "adapter")

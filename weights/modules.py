@@ -26,6 +26,45 @@ def module_entries(module: nn.Module, read: Reader = whole, *, merge: bool = Tru
     return list(_walk(module, "", set(), read, merge))
 
 
+def headed_model_in(module: nn.Module) -> Any:
+    """The transformers model inside any wrappers: a language model if there is one, or else a
+    reward or value model, or None."""
+    models = [
+        each
+        for each in module.modules()
+        if "model" in each._modules and hasattr(getattr(each, "config", None), "model_type")
+    ]
+    return next((m for head in ("lm_head", "score") for m in models if head in m._modules), None)
+
+
+def policy_entries(module: nn.Module, *, merge: bool = True) -> list[Entry]:
+    """As `module_entries`, but without the value heads in and around a language model."""
+    policy = headed_model_in(module)
+    if policy is None or "lm_head" not in policy._modules:
+        return module_entries(module, merge=merge)
+    return _without_value_heads(module, policy, merge)
+
+
+def _without_value_heads(module: nn.Module, policy: nn.Module, merge: bool) -> list[Entry]:
+    """All else beside the policy is kept under its own name, so that the update refuses it."""
+    own = [module._modules[name] for name in ("model", "lm_head")] if module is policy else []
+    heads = [each for each in module.children() if each not in own and _is_value_head(each)]
+    left_out = {part for each in heads if policy not in each.modules() for part in each.modules()}
+    entries, seen = [], set[int]()
+    for name, child in module.named_children():
+        if policy in child.modules():
+            entries += _without_value_heads(child, policy, merge)
+        elif child in own or child not in left_out:
+            entries += _walk(child, f"{name}.", seen, whole, merge)
+    return entries + [tensor_entry(*each) for each in module.named_parameters(recurse=False)]
+
+
+def _is_value_head(module: nn.Module) -> bool:
+    """Whether its last linear layer has one output. It may be a whole critic."""
+    linears = [each for each in module.modules() if isinstance(each, nn.Linear)]
+    return bool(linears) and linears[-1].out_features == 1
+
+
 def are_tied(embedding: nn.Module, head: nn.Module) -> bool:
     """Whether `module_entries` lists one weight for the two."""
     ends = embedding, head

@@ -3,7 +3,7 @@
 import re
 
 _WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "base_layer"}
-_PREFIXES = ("module.", "base_model.model.")
+_PREFIXES = ("module.", "base_model.model.", "pretrained_model.")
 
 # A multimodal model's names become its text model's, and Mixtral's and Granite's become Qwen's.
 _RENAMES = tuple(
@@ -20,15 +20,16 @@ _RENAMES = tuple(
         r"(?<=\d\.)w2(?=\.weight$)": "down_proj",
     }.items()
 )
-# Vision towers, layers for multi-token prediction, and RoPE's frequencies in old checkpoints.
+# Vision towers, layers for multi-token prediction, value heads, and RoPE's frequencies.
 _UNUSED = re.compile(
-    r"^(model\.)?(visual|vision_tower|multi_modal_projector|mtp)\.|rotary_emb\.inv_freq$"
+    r"^(model\.)?(visual|vision_tower|multi_modal_projector|mtp|v_head|value_head)\."
+    r"|rotary_emb\.inv_freq$"
 )
 _FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
 def plain_name(name: str) -> str:
-    """Takes out what DDP, FSDP, checkpointing, compile and PEFT add, and renames."""
+    """Takes out what DDP, FSDP, checkpointing, compile, PEFT and TRL add, and renames."""
     name = ".".join(part for part in name.split(".") if part not in _WRAPPERS)
     while prefix := next((each for each in _PREFIXES if name.startswith(each)), None):
         name = name.removeprefix(prefix)

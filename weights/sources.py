@@ -15,7 +15,7 @@ from rollout.weights.checkpoint import checkpoint_entries
 from rollout.weights.entry import Entry, tensor_entry
 from rollout.weights.files import has_adapter
 from rollout.weights.hub import base_folder
-from rollout.weights.modules import module_entries
+from rollout.weights.modules import policy_entries
 from rollout.weights.names import is_used
 from rollout.weights.peft_folder import load_peft_model
 from rollout.weights.peft_settings import check_live_settings
@@ -32,7 +32,7 @@ def read_source(source: Source) -> Entries:
     entries: Iterable[Entry]
     if isinstance(source, nn.Module):
         check_live_settings(source, "merged")
-        entries = module_entries(source)
+        entries = policy_entries(source)
     elif isinstance(source, str | os.PathLike):
         folder = Path(source).expanduser()
         if has_adapter(folder):

@@ -26,7 +26,14 @@ from rollout.kernels.cuda.copies import upload, upload_into
 from rollout.kernels.layout import unroll
 from rollout.kernels.recurrent import Runs, run_table
 from rollout.sampling.inputs import LogitsRows
-from rollout.sampling.logprobs import Report, head_logits, joined_ids, logit_scale, report
+from rollout.sampling.logprobs import (
+    Report,
+    head_logits,
+    head_values,
+    joined_ids,
+    logit_scale,
+    report,
+)
 from rollout.sampling.params import SamplingParams, ScoringParams
 from rollout.sampling.sampler import Sampler, StagedDraw
 from rollout.weights.store import WeightStore
@@ -180,7 +187,7 @@ class ModelRunner:
             if step.experts:
                 chosen = torch.stack(step.experts, 1).to(scratch.routes.dtype)
                 scratch.routes.flatten(0, 1).index_copy_(0, slots[0].long(), chosen)
-            if is_decode and tp_group.rank == 0:
+            if is_decode and tp_group.rank == 0 and not self.model.has_scalar_head:
                 self._logits(hidden, scratch.sampler.logits[: len(hidden)])
             return hidden
 
@@ -205,6 +212,10 @@ class ModelRunner:
         places = [np.arange(-len(run.targets), 0) + ends[run.entry] for run in runs]
         targets = np.concatenate([run.targets for run in runs])
         pairs = upload(np.vstack((np.concatenate(places), targets), dtype=np.int32), self._device)
+        if (model := self.model).has_scalar_head:  # Its values go where logprobs would.
+            head = self.store[model.head], self.store[model.head_bias] if model.head_bias else None
+            values = head_values(self._backend, hidden.index_select(0, pairs[0]), *head)
+            return Report(pairs[1, :, None], values[:, None])
         chosen = upload(_chosen_ids(plan, runs), self._device).expand(len(targets), -1)
 
         def score(some: Tensor, ids: Tensor) -> Report:

@@ -22,7 +22,7 @@ from rollout.engine.models.families import (
 )
 from rollout.engine.models.layers import Decoder
 from rollout.engine.models.scope import Scope
-from rollout.engine.models.settings import require_unset
+from rollout.engine.models.settings import require_unset, scalar_head
 from rollout.errors import ModelError
 
 FAMILIES: Mapping[str, Callable[[Scope], Decoder]] = MappingProxyType(
@@ -61,13 +61,27 @@ def text_config(config: Any) -> Any:
     """Of a multimodal model, a copy with what the outer config decides. Any other is its own."""
     if config.model_type not in MULTIMODAL:
         return config
-    if config.architectures and not any("Generation" in name for name in config.architectures):
-        raise ModelError(f"architectures={config.architectures} has no causal language model")
+    _check_head(config, "Generation")
     require_unset(config, "quantization_config")
     text = copy.deepcopy(config.text_config)
     text.architectures, text.name_or_path = None, config.name_or_path
     text.tie_word_embeddings = getattr(config, "tie_word_embeddings", False)
+    if scalar_head(config):
+        text.architectures, text.num_labels = config.architectures, config.num_labels
+        text.token_classification_bias = getattr(config, "token_classification_bias", True)
     return text
+
+
+def live_config(model: Any) -> Any:
+    """A config's `architectures` are those of a checkpoint, which may have had another head."""
+    config = copy.deepcopy(model.config)
+    if "lm_head" not in model._modules and "score" in model._modules:
+        has_bias = any(name.endswith("bias") for name, _ in model.score.named_parameters())
+        config.architectures = [f"For{'Token' if has_bias else 'Sequence'}Classification"]
+        config.token_classification_bias = has_bias
+    elif "lm_head" in model._modules and scalar_head(config):
+        config.architectures = None
+    return config
 
 
 def build_model(config: Any, dtype: torch.dtype = torch.float32, tp_size: int = 1) -> Decoder:
@@ -82,10 +96,23 @@ def build_model(config: Any, dtype: torch.dtype = torch.float32, tp_size: int = 
         raise ModelError(f"the config has a missing or unusable setting: {error!r}") from error
 
 
+def _check_head(config: Any, language_model: str) -> None:
+    if scalar_head(config):
+        if config.num_labels != 1:
+            raise ModelError(
+                f"a model {scalar_head(config)} runs as a reward or value model, so it needs "
+                f"num_labels=1, not {config.num_labels}"
+            )
+    elif config.architectures and not any(language_model in each for each in config.architectures):
+        raise ModelError(
+            f"architectures={config.architectures} has no causal language model, and no model for "
+            "sequence or token classification"
+        )
+
+
 def _check_config(config: Any) -> None:
     check_model_type(config.model_type)
-    if config.architectures and not any("ForCausalLM" in name for name in config.architectures):
-        raise ModelError(f"architectures={config.architectures} has no causal language model")
+    _check_head(config, "ForCausalLM")
     require_unset(config, *_MUST_BE_UNSET)
     if config.to_dict().get("is_causal") is False:
         raise ModelError("is_causal=False is not supported")

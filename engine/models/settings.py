@@ -12,6 +12,12 @@ def require_unset(config: Any, *names: str) -> None:
             raise ModelError(f"the config sets {name}, which is not supported")
 
 
+def scalar_head(config: Any) -> str | None:
+    """The kind of a reward or value model's head. A language model has none."""
+    kinds = "ForSequenceClassification", "ForTokenClassification"
+    return next((k for name in config.architectures or () for k in kinds if name.endswith(k)), None)
+
+
 def is_gelu(config: Any, setting: str) -> bool:
     """The only other activation is SiLU."""
     if (name := getattr(config, setting)) not in ("silu", "swish", "gelu_pytorch_tanh"):

@@ -14,9 +14,9 @@ from rollout.cli import lines
 from rollout.cli.rows import Row
 from rollout.errors import RequestError
 from rollout.prompts import Vocabulary, is_chat
-from rollout.results import Rollout, Score
+from rollout.results import Rollout, Score, Value
 
-FirstResult = Callable[[Engine, Row], Rollout | Score]
+FirstResult = Callable[[Engine, Row], Rollout | Score | Value]
 """Computes a row's first line again."""
 
 

@@ -18,7 +18,7 @@ from rollout.cli.sources import Source
 from rollout.cli.summary import Answers, Summary
 from rollout.errors import RequestError
 from rollout.loading import checkpoint_folder
-from rollout.results import Rollout, Score
+from rollout.results import Rollout, Score, Value
 
 _CHANGE_RESULTS = ("dtype", "kv_dtype", "tokenizer", "max_model_len", "vocab_limit")
 
@@ -35,7 +35,7 @@ class FileRun:
     _bar: Any
     skipped: int = 0
 
-    def write(self, row: Row, results: Iterable[Rollout | Score]) -> None:
+    def write(self, row: Row, results: Iterable[Rollout | Score | Value]) -> None:
         for result in results:
             self._output.write(row, fields := lines.result_fields(result, row.index))
             self._summary.add(row, fields)

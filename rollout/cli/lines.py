@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from rollout.results import Rollout, Score
+from rollout.results import Rollout, Score, Value
 from rollout.sampling.mask import Mask
 
 FORMAT = 1
@@ -21,7 +21,7 @@ def marker(run: str) -> dict[str, Any]:
     return {"rollout_format": FORMAT, "rollout_run": run}
 
 
-def result_fields(result: Rollout | Score, index: int) -> dict[str, Any]:
+def result_fields(result: Rollout | Score | Value, index: int) -> dict[str, Any]:
     """Leaves out `cached_tokens`, which depends on timing."""
     values = {each.name: getattr(result, each.name) for each in fields(result) if each.compare}
     kept = {n: v for n, v in values.items() if v is not None or n in _ALWAYS_WRITTEN}

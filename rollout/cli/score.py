@@ -1,4 +1,5 @@
-"""Scores each row's completion after its prompt, and writes one JSON line per row."""
+"""Scores each row's completion after its prompt, and writes one JSON line per row: its logprobs, or
+with a reward or value model its values and its reward."""
 
 import argparse
 import itertools
@@ -13,7 +14,7 @@ from rollout.cli.files import file_run
 from rollout.cli.rows import Row
 from rollout.errors import RequestError
 from rollout.prompts import Vocabulary
-from rollout.results import Score
+from rollout.results import Score, Value
 from rollout.sampling.params import ScoringParams
 
 _BATCH_ROWS, _BATCH_CHARACTERS = 512, 1 << 18
@@ -23,33 +24,47 @@ _SCORING: flags.Flags = {
     "logprob_token_ids": {"nargs": "+", "action": "extend", "type": int, "metavar": "ID"},
     "entropy": flags.SWITCH,
 }
-_Scored = list[tuple[Row, Score | RequestError]]
+_Scored = list[tuple[Row, Score | Value | RequestError]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_model(parser)
     flags.add_files(parser)
     parser.add_argument("--completion-field", default="completion", metavar="NAME")
+    parser.add_argument(
+        "--token-ids-field", metavar="NAME", help="has --logprob-token-ids for each position"
+    )
     flags.add_flags(parser, "scoring", _SCORING)
 
 
 def run(arguments: argparse.Namespace) -> int:
     settings, field = flags.given(arguments, _SCORING), arguments.completion_field
     ScoringParams(**settings)  # Refuses a bad flag before the model is loaded.
+    if (ids_field := arguments.token_ids_field) and "logprob_token_ids" in settings:
+        raise RequestError("--token-ids-field takes the place of --logprob-token-ids; give one")
 
-    def logprob(engine: Engine, rows: list[Row]) -> list[Score]:
+    def logprob(engine: Engine, rows: list[Row]) -> list[Score] | list[Value]:
         """The engine takes one set of tools for a call, so each prompt is made into ids here."""
         vocabulary = Vocabulary(engine.vocab_size, engine.tokenizer, engine.max_model_len)
         prompts = [row.prompt_ids(arguments.prompt_field, vocabulary) for row in rows]
-        completions = [row.field(field, "--completion-field") for row in rows]
-        return engine.logprob(prompts, _each_its_own(completions), **settings)
+        completions = _each_its_own([row.field(field, "--completion-field") for row in rows])
+        if ids_field:
+            ids = [row.field(ids_field, "--token-ids-field") for row in rows]
+            if not all(isinstance(each, list) for each in ids):
+                raise RequestError(f"{ids_field} must have a list of ids for each position")
+            return engine.logprob(prompts, completions, logprob_token_ids=ids, **settings)
+        if engine._inputs.has_scalar_head and not settings:
+            return engine.value(prompts, completions)
+        return engine.logprob(prompts, completions, **settings)
 
     # The engine closes first, which ends any call that the pool would wait for.
     with (
         ThreadPoolExecutor(2) as pool,
         file_run(
             arguments,
-            settings | {"completion_field": field},
+            settings
+            | {"completion_field": field}
+            | ({"ids_field": ids_field} if ids_field else {}),
             lambda engine, row: logprob(engine, [row])[0],
         ) as files,
     ):

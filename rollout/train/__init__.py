@@ -1,6 +1,7 @@
 """The sampler's logprobs, bit for bit, from a transformers model and with gradients."""
 
 from rollout.train.alignment import align, unalign
-from rollout.train.scoring import Outputs, forward, logprob
+from rollout.train.diagnosis import diagnose
+from rollout.train.scoring import Outputs, forward, logprob, value
 
-__all__ = ["Outputs", "align", "forward", "logprob", "unalign"]
+__all__ = ["Outputs", "align", "diagnose", "forward", "logprob", "unalign", "value"]

@@ -9,14 +9,17 @@ import torch
 from torch import nn
 
 from rollout import checks
+from rollout.api import Engine
+from rollout.engine.fingerprint import settings_in
 from rollout.engine.models.layers import Block
-from rollout.engine.models.registry import build_model
-from rollout.engine.options import is_fp8, resolve_dtype
+from rollout.engine.models.registry import build_model, live_config
+from rollout.engine.options import resolve_dtype
 from rollout.errors import ModelError
 from rollout.train import forwards
 from rollout.train.arithmetic import Arithmetic
 from rollout.train.forwards import MARK, Aligned
 from rollout.train.fusion import ModuleWeights, check_adapters
+from rollout.weights.modules import headed_model_in
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -24,6 +27,7 @@ Model = TypeVar("Model", bound=nn.Module)
 def align(
     model: Model,
     *,
+    like: Engine | str | None = None,
     dtype: str | torch.dtype = "auto",
     kv_dtype: Literal["auto", "fp8"] = "auto",
     vocab_limit: int | None = None,
@@ -34,8 +38,10 @@ def align(
     Its parameters and their names stay as they are, and other instances are not affected.
 
     Args:
-        model: A transformers causal language model, bare or inside DDP, FSDP2 or PEFT. Of a
-            multimodal one, only the text model then runs.
+        model: A transformers causal language model, or a reward or value model, bare or inside DDP,
+            FSDP2 or PEFT. Of a multimodal one, only the text model then runs.
+        like: An engine or its `fingerprint`, which gives the next three. A pass on another kind of
+            device, or with other library versions, is then refused.
         dtype: The engine's. "auto" is bfloat16 on a GPU and float32 on a CPU, as it is there.
         kv_dtype: The engine's too. Gradients pass straight through the rounding to FP8.
         vocab_limit: The engine's too. The logits of ids from this one up are -inf.
@@ -44,20 +50,23 @@ def align(
     """
     resolve_dtype(dtype, torch.device("cpu"))
     checks.choice("lora", lora, ("merged", "adapter"), ModelError)
-    root = causal_lm_in(model)
-    decoder = build_model(root.config)
+    settings: dict[str, Any] = {"dtype": dtype, "kv_dtype": kv_dtype, "vocab_limit": vocab_limit}
+    if (named := like.fingerprint if isinstance(like, Engine) else like) is not None:
+        settings = _settings_like(named, settings)
+    root, text = aligned_parts(model)
+    decoder = build_model(live_config(root))
     check_adapters(model)
-    text = root.model._modules.get("language_model", root.model)
     if not all(hasattr(text, name) for name in ("embed_tokens", "layers", "norm")):
         raise ModelError(f"a {type(text).__name__} is not the decoder that its config names")
     if (layers := len(text.layers)) != len(decoder.blocks):
         raise ModelError(f"the model has {layers} layers, but its config {len(decoder.blocks)}")
 
-    head, norm = ModuleWeights(decoder, "lm_head"), ModuleWeights(decoder, "model.norm")
-    head.check(root.lm_head)
+    head_name = decoder.head.name.removesuffix(".weight")
+    head, norm = ModuleWeights(decoder, head_name), ModuleWeights(decoder, "model.norm")
+    head.check(root.get_submodule(head_name))
     norm.check(text.norm)
     changes: list[tuple[Any, Callable[..., Any], ModuleWeights, Block | None]] = [
-        (root, forwards.causal_lm, head, None),
+        (root, forwards.value_model if decoder.has_scalar_head else forwards.causal_lm, head, None),
         (text, forwards.decoder, norm, None),
     ]
     if text is not root.model:
@@ -66,11 +75,9 @@ def align(
         weights = ModuleWeights(decoder, f"model.layers.{index}")
         weights.check(module)
         changes.append((_unwrapped(module), forwards.block, weights, decoder.blocks[index]))
-    _warn_of_dropout(text)
+    _warn_of_dropout(root, text)
 
-    arithmetic = Arithmetic(
-        decoder, dtype, vocab_limit, fp8=is_fp8(kv_dtype), merges=lora == "merged"
-    )
+    arithmetic = Arithmetic(decoder, **settings, merges=lora == "merged", like=named)
     unalign(root)
     for module, forward, weights, block in changes:
         setattr(module, MARK, Aligned(arithmetic, weights, block, vars(module).get("forward")))
@@ -89,12 +96,25 @@ def unalign(model: Model) -> Model:
     return model
 
 
-def causal_lm_in(model: object) -> Any:
-    for module in model.modules() if isinstance(model, nn.Module) else ():
-        has_config = hasattr(getattr(module, "config", None), "model_type")
-        if {"model", "lm_head"} <= module._modules.keys() and has_config:
-            return module
-    raise ModelError(f"a {type(model).__name__} is not a transformers causal language model")
+def aligned_parts(model: object) -> tuple[Any, Any]:
+    """The transformers model inside any wrappers, and its text decoder."""
+    if (root := headed_model_in(model) if isinstance(model, nn.Module) else None) is None:
+        raise ModelError(
+            f"a {type(model).__name__} is not a transformers causal language model, or a reward "
+            "or value model"
+        )
+    return root, root.model._modules.get("language_model", root.model)
+
+
+def _settings_like(named: object, given: dict[str, Any]) -> dict[str, Any]:
+    """Those that a fingerprint names. Any that is also given must agree."""
+    if not isinstance(named, str):
+        raise ModelError(f"like must be an Engine or its fingerprint, not {checks.shown(named)}")
+    settings = settings_in(named)
+    for name, own in given.items():
+        if own not in ("auto", None) and str(own).removeprefix("torch.") != str(settings[name]):
+            raise ModelError(f"{name}={own!r} is given, but the engine has {settings[name]!r}")
+    return settings
 
 
 def _unwrapped(layer: nn.Module) -> nn.Module:
@@ -105,8 +125,8 @@ def _unwrapped(layer: nn.Module) -> nn.Module:
     return layer
 
 
-def _warn_of_dropout(text: Any) -> None:
-    rates = [each.p for each in text.modules() if isinstance(each, nn.Dropout)]
+def _warn_of_dropout(root: Any, text: Any) -> None:
+    rates = [each.p for each in (*root.children(), *text.modules()) if isinstance(each, nn.Dropout)]
     rates += [getattr(text.config, n, 0) for n in ("attention_dropout", "router_jitter_noise")]
     if any(rates):
         message = "an aligned model applies no dropout or router jitter, as the sampler has none"

@@ -1,24 +1,40 @@
 """What an aligned model computes with, on whichever device it finds itself."""
 
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from rollout.engine.execution.backends import check_for_gpu
+from rollout.engine.fingerprint import Numerics, differences, fingerprint
 from rollout.engine.models.layers import Decoder
-from rollout.engine.options import check_vocab_limit, resolve_device, resolve_dtype
-from rollout.errors import RequestError
+from rollout.engine.options import check_vocab_limit, is_fp8, resolve_device, resolve_dtype
+from rollout.errors import ModelError, RequestError
 from rollout.kernels.backend import Backend
+from rollout.kernels.cuda.copies import upload
 from rollout.kernels.registry import backend_for
 from rollout.kernels.tree import PrefixTree
 from rollout.train.attention import TreeAttention
+from rollout.train.delta_net import TreeRecurrence
+from rollout.train.forward_context import TrainingContext
 
 
 class Arithmetic:
     def __init__(
-        self, model: Decoder, dtype: object, vocab_limit: object, *, fp8: bool, merges: bool
+        self,
+        model: Decoder,
+        *,
+        dtype: object,
+        kv_dtype: object,
+        vocab_limit: object,
+        merges: bool,
+        like: str | None = None,  # A fingerprint that it must have.
     ) -> None:
-        self.model, self._dtype = model, dtype
-        self.merges, self._fp8 = merges, fp8
+        self.model, self._dtype, self._like = model, dtype, like
+        self.merges, self._fp8 = merges, is_fp8(kv_dtype)
         self.vocab_limit = check_vocab_limit(vocab_limit, model.vocab_size)
         self._backends: dict[torch.device, Backend] = {}
         self._tables: dict[torch.device, Tensor] = {}
@@ -26,22 +42,41 @@ class Arithmetic:
     def dtype(self, device: torch.device) -> torch.dtype:
         return resolve_dtype(self._dtype, device)
 
+    def fingerprint(self, device: torch.device) -> str:
+        return fingerprint(Numerics(device, self.dtype(device), self._fp8, self.vocab_limit))
+
     def backend(self, device: torch.device) -> Backend:
         if device not in self._backends:
             if resolve_device(device).type == "cuda":
                 check_for_gpu(self.model, device, fp8=self._fp8)
+            if self._like and (causes := differences(self.fingerprint(device), self._like)):
+                raise ModelError(f"the model cannot be like its engine: {'; '.join(causes)}")
             self._backends[device] = backend_for(device)
         return self._backends[device]
 
-    def attention(self, tree: PrefixTree, device: torch.device) -> TreeAttention:
-        longest, limit = int(tree.positions.max()) + 1, self.model.max_positions
-        if longest > limit:
+    def context(
+        self, tree: PrefixTree, device: torch.device, experts: NDArray[np.int32] | None = None
+    ) -> Callable[..., TrainingContext]:
+        """Plans one pass, with any routing [MoE layers, rows, top_k] to replay. The result takes a
+        layer's weights. FSDP would cast the tensors in a dataclass, but not in a `partial`."""
+        model, backend, routing = self.model, self.backend(device), None
+        if experts is not None:
+            routing = dict(zip(model.moe_layers, upload(experts, device), strict=True))
+        tables = self._rope_tables(int(tree.positions.max()) + 1, device)
+        return partial(
+            TrainingContext,
+            backend,
+            attention=TreeAttention(tree, model, tables, backend, fp8=self._fp8),
+            recurrence=TreeRecurrence(tree, backend, device) if model.recurrent_layers else None,
+            experts=routing,
+        )
+
+    def _rope_tables(self, longest: int, device: torch.device) -> Tensor:
+        if longest > (limit := self.model.max_positions):
             raise RequestError(
                 f"a sequence has {longest} tokens, over the model's limit of {limit}"
             )
         if device not in self._tables or self._tables[device].shape[1] < longest:
             with torch.inference_mode(False):  # It is kept, and a later call may need gradients.
                 self._tables[device] = self.model.rope_tables(2 ** longest.bit_length()).to(device)
-        return TreeAttention(
-            tree, self.model, self._tables[device], self.backend(device), fp8=self._fp8
-        )
+        return self._tables[device]

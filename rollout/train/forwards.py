@@ -20,11 +20,12 @@ from rollout.engine.models.layers.decoder import scaled
 from rollout.errors import ModelError, RequestError
 from rollout.kernels.cuda.copies import upload
 from rollout.kernels.tree import PrefixTree
+from rollout.sampling.logprobs import head_values
 from rollout.train.arguments import check_arguments, check_boundaries
 from rollout.train.arithmetic import Arithmetic
-from rollout.train.delta_net import TreeRecurrence
 from rollout.train.forward_context import TrainingContext, as_on_the_engine
 from rollout.train.fusion import ModuleWeights, Unfused, embedding_table
+from rollout.train.gradients import Exact
 from rollout.train.head import Scored, head_report
 from rollout.train.packing import find_sequences
 
@@ -80,6 +81,17 @@ def causal_lm(
     return output.to_tuple() if as_tuple else output
 
 
+def value_model(
+    self: Any, *inputs: Any, rows: NDArray[np.int64] | None = None, **options: Any
+) -> Any:
+    """The scalar head's output at each of the `rows`."""
+    if rows is None:
+        raise RequestError("an aligned reward or value model runs by train.value alone")
+    hidden = self.model(*inputs, **options).last_hidden_state[0]
+    chosen = hidden.index_select(0, upload(rows, hidden.device))
+    return _call_as(self.score, _scalar_head, getattr(self, MARK), chosen)
+
+
 def multimodal(self: Any, *inputs: Any, **options: Any) -> Any:
     """The towers are left out, so the text model refuses their inputs by name."""
     return self.language_model(*inputs, **options)
@@ -119,17 +131,9 @@ def decoder(
         real = upload(indices, device) if len(indices) < rows * length else None
         tree = PrefixTree.packed(lengths)
     hidden = embedded.flatten(0, 1) if real is None else embedded.flatten(0, 1)[real]
-    arithmetic, routing = aligned.arithmetic, None
-    if experts is not None:
-        routing = dict(zip(arithmetic.model.moe_layers, upload(experts, device), strict=True))
+    arithmetic = aligned.arithmetic
     with as_on_the_engine(device):
-        backend, attention = arithmetic.backend(device), arithmetic.attention(tree, device)
-        has_states = arithmetic.model.recurrent_layers
-        recurrence = TreeRecurrence(tree, backend, device) if has_states else None
-    # FSDP casts the tensors in a dataclass that a layer is given, but not those in a `partial`.
-    context = partial(
-        TrainingContext, backend, attention=attention, recurrence=recurrence, experts=routing
-    )
+        context = arithmetic.context(tree, device, experts)
     hidden = hidden.to(arithmetic.dtype(device))
     if inputs_embeds is None or not has_factor:
         hidden = arithmetic.model.scaled_embeddings(hidden)
@@ -209,6 +213,21 @@ def _head(module: Any, aligned: Aligned, hidden: Tensor, scored: Scored | None) 
             is_padding = torch.arange(logits.shape[1], device=logits.device) >= limit
             logits = logits.masked_fill(is_padding, -torch.inf)
         return logits.unflatten(0, hidden.shape[:-1])
+
+
+def _scalar_head(module: Any, aligned: Aligned, hidden: Tensor) -> Any:
+    def kernel(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        backend = aligned.arithmetic.backend(x.device)
+        return head_values(
+            backend, x, weight.to(x.dtype), bias if bias is None else bias.to(x.dtype)
+        )
+
+    def formula(x: Tensor, *weights: Tensor) -> Tensor:
+        return torch.nn.functional.linear(x.float(), *(each.float() for each in weights))[:, 0]
+
+    with as_on_the_engine(hidden.device):
+        weights, rows = _inputs(module, aligned, hidden)
+        return Exact.apply(kernel, formula, rows, *(x.parameters[0] for x in weights.values()))
 
 
 def _inputs(module: Any, aligned: Aligned, hidden: Tensor) -> tuple[dict[str, Unfused], Tensor]:

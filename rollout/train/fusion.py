@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from rollout.engine.models.layers import Decoder
 from rollout.errors import ModelError, WeightError
-from rollout.weights.entry import as_rows, is_sharded, name_list
+from rollout.weights.entry import Reader, as_rows, is_sharded, name_list
 from rollout.weights.lora import Lora, module_lora
 from rollout.weights.low_rank import joined_factors
 from rollout.weights.modules import module_entries
@@ -76,12 +76,14 @@ class ModuleWeights:
                 entries = module_entries(module)
             self._require_shapes({self._prefix + each.name: each.shape for each in entries})
 
-    def bind(self, module: nn.Module, like: Tensor, *, merge: bool) -> dict[str, Unfused]:
+    def bind(
+        self, module: nn.Module, like: Tensor, *, merge: bool, read: Reader | None = None
+    ) -> dict[str, Unfused]:
         """By each weight's name, the module's parameters as they are now.
 
         A LoRA adapter is merged in as `Engine.update_weights` merges it, or else kept apart.
         """
-        read, prefix = partial(_gathered, self.name), self._prefix
+        read, prefix = read or partial(_gathered, self.name), self._prefix
         with _as_model_error():
             tensors = {prefix + e.name: e.load() for e in module_entries(module, read, merge=merge)}
             adapted = () if merge else module_lora(module, read).items()

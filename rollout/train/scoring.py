@@ -12,13 +12,19 @@ from torch import Tensor, nn
 from rollout import checks
 from rollout.engine.models.layers import Decoder
 from rollout.errors import ModelError, RequestError
-from rollout.inputs import ChosenIds, check_reports, checked_ids_by_position, split_chosen_ids
+from rollout.inputs import (
+    ChosenIds,
+    check_reports,
+    checked_ids_by_position,
+    require_head,
+    split_chosen_ids,
+)
 from rollout.kernels.cuda.copies import upload
 from rollout.kernels.tree import PrefixTree
 from rollout.prompts import Prompt, Vocabulary, as_batch
 from rollout.sampling.logprobs import Report, joined_ids
 from rollout.sampling.params import ScoringParams
-from rollout.train.alignment import causal_lm_in
+from rollout.train.alignment import aligned_parts
 from rollout.train.experts import checked_experts
 from rollout.train.forwards import MARK
 from rollout.train.fusion import check_adapters
@@ -136,6 +142,22 @@ def forward(
     )  # fmt: skip
 
 
+def value(model: nn.Module, prompts: Ids, completions: Ids) -> tuple[list[Tensor], Tensor]:
+    """Returns an aligned reward or value model's `Value`s, with the engine's bits and gradients.
+
+    They come as each completion's `values`, and one tensor of all their rewards.
+    """
+    vocabulary = Vocabulary(_aligned_decoder(model, wants_scalar=True).vocab_size, None)
+    heads, tails = _checked_pairs(prompts, completions, vocabulary)
+    if not tails:
+        return [], torch.empty(0)
+    inputs = [np.append(head, tail) for head, tail in zip(heads, tails, strict=True)]
+    tree, arguments = _as_tree(model, inputs, None)
+    rows = [path[len(head) - 1 :] for path, head in zip(tree.paths, heads, strict=True)]
+    outputs = model(**arguments, rows=np.concatenate(rows)).split([len(each) for each in rows])
+    return [each[:-1] for each in outputs], torch.stack([each[-1] for each in outputs])
+
+
 def score(
     model: nn.Module,
     prompts: Ids,
@@ -148,7 +170,7 @@ def score(
     by_position: list[Any] | None = None,
     hidden_states: bool = False,
 ) -> Outputs:
-    decoder = _aligned_decoder(model)
+    decoder = _aligned_decoder(model, wants_scalar=False)
     vocabulary = Vocabulary(decoder.vocab_size, None)
     heads, tails = _checked_pairs(prompts, completions, vocabulary)
     check_reports(params, vocabulary)
@@ -192,11 +214,12 @@ def score(
     )
 
 
-def _aligned_decoder(model: nn.Module) -> Decoder:
-    if MARK not in vars(root := causal_lm_in(model)):
+def _aligned_decoder(model: nn.Module, *, wants_scalar: bool) -> Decoder:
+    if MARK not in vars(root := aligned_parts(model)[0]):
         raise ModelError("the model is not aligned: call train.align(model) first")
     check_adapters(model)  # One may have been added since.
     decoder: Decoder = getattr(root, MARK).arithmetic.model
+    require_head(decoder.has_scalar_head, wants_scalar=wants_scalar, owner="train")
     return decoder
 
 
@@ -204,7 +227,7 @@ def _as_tree(
     model: nn.Module, inputs: list[NDArray[np.int32]], experts: Iterable[Any] | None
 ) -> tuple[PrefixTree, dict[str, Any]]:
     """With the arguments that run the model on it. Tokens that go to other experts differ."""
-    root, columns = causal_lm_in(model), [each[:, None] for each in inputs]
+    root, columns = aligned_parts(model)[0], [each[:, None] for each in inputs]
     decoder = getattr(root, MARK).arithmetic.model
     if experts is not None:
         routes = checked_experts(experts, [len(each) for each in inputs], decoder)

@@ -11,12 +11,20 @@ from dataclasses import replace
 
 import pytest
 
-from rollout import SamplingParams
+from rollout import SamplingParams, train
 from rollout.engine.drafting import cost
 from rollout.engine.execution.step_output import StepOutput
 from tests.api.test_adapters import adapted
 from tests.api.test_grammar import CHOICES, REGEX, SCHEMA, SOMETIMES_TOO_WIDE
-from tests.tiny import EOS, advance, open_engine, random_ids, steps_to_a_turn, tiny_tokenizer
+from tests.tiny import (
+    EOS,
+    advance,
+    ids_of,
+    open_engine,
+    random_ids,
+    steps_to_a_turn,
+    tiny_tokenizer,
+)
 from tests.variants import variant_model
 
 PROMPTS = [
@@ -119,6 +127,8 @@ def test_each_rollout_equals_the_same_request_alone(
         requests = play(engine, random.Random(seed), policies, adapters, "moe" in variant)
         results = [request.result() for *_, request in requests]
         stats = engine.stats()
+        model = train.align(copy.deepcopy(policies[engine.version % 2]).to(device), like=engine)
+        check_scores(engine, model, [params for _, params, *_ in requests], results)
     assert min(stats["preemptions"], stats["cached_tokens"]) > 0
     assert (stats["restored_tokens"] > 0) == (seed > 0)
     if drafter == "suffix" or device == "cpu":  # On a GPU, a tiny draft model saves no time.
@@ -140,6 +150,24 @@ def test_each_rollout_equals_the_same_request_alone(
                 assert not stream or [x for e in own for x in e.logprobs] == rollout.logprobs
                 endings[rollout.finish_reason, type(rollout.stop_reason)] += 1
     assert {("stop", int), ("stop", str), ("length", type(None))} <= endings.keys()
+
+
+def check_scores(engine, model, all_params, results):
+    """The engine, and a trainer that shares their prefixes, score the base model's rollouts."""
+    rollouts = [
+        each
+        for params, some in zip(all_params, results, strict=True)
+        for each in some
+        if (params.temperature or 1, params.logprob_mode, params.adapter) == (1, "tempered", None)
+        and {version % 2 for version in each.versions} == {engine.version % 2}
+    ]
+    ids = [[[token, 4] for token in each.token_ids] for each in rollouts]
+    scores = engine.logprob(*ids_of(rollouts), logprob_token_ids=ids)
+    outputs = train.forward(model, *ids_of(rollouts), logprob_token_ids=ids)
+    assert len(rollouts) > 3
+    for rollout, score, ours in zip(rollouts, scores, outputs.chosen_logprobs, strict=True):
+        assert ours.tolist() == score.chosen_logprobs.tolist()
+        assert ours[:, 0].tolist() == rollout.logprobs
 
 
 def check(rollout, prompt, params, engines):

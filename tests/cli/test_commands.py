@@ -16,7 +16,7 @@ from rollout.cli import generate
 from rollout.cli.main import main
 from rollout.kernels.cpu import matmul
 from tests.api.test_chat import TOOL, WITH_TOOLS
-from tests.tiny import open_engine, tiny_tokenizer
+from tests.tiny import classifier, open_engine, tiny_tokenizer
 
 PROMPTS = ["hello", [{"role": "user", "content": "hi"}], [5, 6, 7], "hello"]
 ROWS = [
@@ -42,6 +42,24 @@ def test_generate_gives_what_the_api_gives_in_the_inputs_order(command, folder):
         assert line.items() >= rows[rollout.prompt_index].items()
         for name in ("prompt_ids", "token_ids", "logprobs", "text", "seed", "sample_index"):
             assert line[name] == getattr(rollout, name)
+
+
+def test_score_takes_ids_by_position_and_a_reward_model(command, tmp_path):
+    _, made, _ = command("generate", ROWS, "--max-tokens", 3, "--top-logprobs", 2)
+    flags = "--completion-field", "token_ids", "--overwrite"
+    _, scored, _ = command("score", made, *flags, "--token-ids-field", "top_ids")
+    assert [line["chosen_logprobs"] for line in scored] == [line["top_logprobs"] for line in made]
+
+    classifier("Sequence").save_pretrained(reward_model := tmp_path / "reward")
+    flags += "--prompt-field", "prompt_ids"
+    _, scored, _ = command("score", made, *flags, model=reward_model)
+    with open_engine(reward_model) as engine:
+        values = engine.value(
+            *([line[name] for line in made] for name in ("prompt_ids", "token_ids"))
+        )
+    assert [(x["values"], x["reward"]) for x in scored] == [(x.values, x.reward) for x in values]
+    status, _, errors = command("score", made, *flags, "--entropy", model=reward_model)
+    assert (status, "has no logprobs" in errors) == (2, True)
 
 
 def test_there_is_a_flag_for_every_setting():

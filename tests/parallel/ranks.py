@@ -3,9 +3,9 @@
 import torch
 import torch.distributed as dist
 
-from rollout import Engine
+from rollout import Engine, train
 from tests.parallel.workload import OPTIONS, answers
-from tests.tiny import open_engine, tiny_model, tiny_tokenizer
+from tests.tiny import classifier, open_engine, tiny_model, tiny_tokenizer
 from tests.weights.actors import lora_model
 
 
@@ -33,6 +33,17 @@ class Rank:
 
     def answers(self, settings):
         return answers(self._engine, **settings)
+
+    def diagnose(self, seed):
+        return train.diagnose(
+            train.align(self._sharded(tiny_model(seed)), like=self._engine), self._engine
+        )
+
+    def values(self, *pair):
+        with open_engine(
+            classifier("Token"), self._device, tensor_parallel=dist.group.WORLD
+        ) as engine:
+            return engine.value(*pair)
 
     def call(self, name, *arguments):
         return getattr(self._engine, name)(*arguments)

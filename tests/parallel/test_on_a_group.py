@@ -6,7 +6,7 @@ from rollout import EngineStateError, ModelError, RequestError
 from tests.parallel.ranks import Rank
 from tests.parallel.workload import OPTIONS, answers
 from tests.processes import Child
-from tests.tiny import open_engine, tiny_tokenizer
+from tests.tiny import classifier, open_engine, tiny_tokenizer
 from tests.weights.actors import lora_model
 
 
@@ -36,6 +36,9 @@ def test_every_rank_makes_the_calls_and_gets_one_devices_answers(w0, w1, device,
             assert both("update", seed, seed == 0) == [(version, version)] * 2
             alone.update_weights(model)
             assert both("answers", {}) == [answers(alone)] * 2
+        assert both("diagnose", 0) == [[]] * 2
+        with open_engine(classifier("Token"), device) as critic:
+            assert both("values", [1, 2], [3]) == [critic.value([1, 2], [3])] * 2
         assert both("load_adapter") == [{"a": alone.load_adapter("a", lora_model(0))}] * 2
         assert both("answers", {"adapter": "a"}) == [answers(alone, adapter="a")] * 2
 

@@ -17,7 +17,7 @@ from tests.api.test_host_tier import HOST, ROOMY, TIGHT, episodes
 from tests.api.test_interrupts import interrupted, moments
 from tests.drafters import open_speculating
 from tests.parallel.workload import OPTIONS, PROMPTS, answers, shardable
-from tests.tiny import fresh_probe, open_engine, probe, tiny_model, trace
+from tests.tiny import classifier, fresh_probe, open_engine, probe, tiny_model, trace
 
 
 @pytest.fixture(autouse=True)
@@ -79,6 +79,12 @@ def test_each_rank_gets_its_shard_back_from_the_host_tier():
             restored = engine.stats()["restored_tokens"]
     assert results[0] == results[1]
     assert restored > 0
+
+
+def test_a_value_model_keeps_its_bits():
+    model, pair = classifier("Token"), (PROMPTS, [[1, 2], [], [3]])
+    with open_engine(model, tensor_parallel=2) as engine, open_engine(model) as alone:
+        assert engine.value(*pair) == alone.value(*pair)
 
 
 def test_a_rank_holds_its_share_of_the_layers_and_of_the_pool():

@@ -17,6 +17,8 @@ def shardable(variant, seed=0, **more):
 def answers(engine, **settings):
     params = SamplingParams(**{"n": 3, "seed": 1, "max_tokens": 6, "top_logprobs": 2} | settings)
     rollouts = engine.generate(PROMPTS, params)
-    scores = engine.logprob(*ids_of(rollouts[:4]), adapter=params.adapter, entropy=True)
+    reports = {"entropy": True, "logprob_token_ids": [each.top_ids for each in rollouts[:4]]}
+    scores = engine.logprob(*ids_of(rollouts[:4]), adapter=params.adapter, **reports)
+    assert scores[3].chosen_logprobs.tolist() == rollouts[3].top_logprobs.tolist()
     assert [each.logprobs for each in scores] == [each.logprobs for each in rollouts[:4]]
     return rollouts, scores

@@ -14,6 +14,7 @@ from rollout.engine.models.layers.mlp import GatedMLP
 from rollout.engine.models.layers.moe import MoE, MoEContext
 from rollout.engine.models.layers.norm import RMSNorm
 from rollout.engine.models.scope import Scope
+from rollout.engine.models.settings import scalar_head
 from rollout.errors import ModelError
 
 
@@ -73,8 +74,15 @@ class Decoder:
         table = config.vocab_size, config.hidden_size
         self.embedding = scope.weight("model.embed_tokens.weight", *table)
         self.blocks = [block(layers / index, index) for index in range(config.num_hidden_layers)]
-        tied_to = self.embedding.name if config.tie_word_embeddings else None
-        self.head = scope.weight("lm_head.weight", *table, tied_to=tied_to)
+        self.has_scalar_head, self.head_bias = scalar_head(config) is not None, None
+        if self.has_scalar_head:
+            self.head, logit_scale = scope.weight("score.weight", 1, config.hidden_size), 1.0
+            is_by_token = scalar_head(config) == "ForTokenClassification"
+            if is_by_token and getattr(config, "token_classification_bias", True):
+                self.head_bias = scope.weight("score.bias", 1)
+        else:
+            tied_to = self.embedding.name if config.tie_word_embeddings else None
+            self.head = scope.weight("lm_head.weight", *table, tied_to=tied_to)
         self.norm = norm(scope / "model.norm")
         self.embedding_scale, self.logit_scale = embedding_scale, logit_scale
 
