@@ -18,6 +18,7 @@ PROMPT = "<|im_start|>user\nWhat is {} + {}?<|im_end|>\n<|im_start|>assistant\n"
 SUMS = random.Random(0).sample([(a, b) for a in range(10) for b in range(10)], 100)
 HELD_OUT, TRAINING = SUMS[:20], SUMS[20:]
 PROMPTS_PER_STEP, GROUP, MAX_TOKENS = 6, 8, 12
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def reward(rollout: Rollout, terms: tuple[int, int]) -> float:
@@ -36,8 +37,16 @@ def sample(
     return rollouts, torch.tensor(rewards).view(-1, n)
 
 
+def sums_of_step(step: int) -> list[tuple[int, int]]:
+    return random.Random(step).sample(TRAINING, PROMPTS_PER_STEP)
+
+
 def sample_step(engine: Engine, step: int) -> tuple[list[Rollout], Tensor]:
-    return sample(engine, random.Random(step).sample(TRAINING, PROMPTS_PER_STEP), GROUP, seed=step)
+    return sample(engine, sums_of_step(step), GROUP, seed=step)
+
+
+def ids_of(rollouts: list[Rollout]) -> tuple[list[list[int]], list[list[int]]]:
+    return [each.prompt_ids for each in rollouts], [each.token_ids for each in rollouts]
 
 
 def held_out_reward(engine: Engine) -> float:
@@ -77,9 +86,7 @@ def train_step(
     # A group whose rewards are all equal teaches nothing, so it is left out if others remain.
     kept = weights.nonzero().flatten().tolist() or [0]
     batch = [rollouts[index] for index in kept]
-    logprobs = torch.cat(
-        train.logprob(model, [r.prompt_ids for r in batch], [r.token_ids for r in batch])
-    )
+    logprobs = torch.cat(train.logprob(model, *ids_of(batch)))
 
     def per_token(rows: Iterable[Sequence[float]]) -> Tensor:
         return torch.tensor([value for row in rows for value in row], device=logprobs.device)
@@ -139,7 +146,7 @@ def argument_parser(description: str | None) -> argparse.ArgumentParser:
 
 def main() -> None:
     arguments = argument_parser(__doc__).parse_args()
-    model, optimizer = load_policy(arguments.model, "cuda" if torch.cuda.is_available() else "cpu")
+    model, optimizer = load_policy(arguments.model, DEVICE)
     with Engine(arguments.model, kv_tokens=16_384) as engine:
         before = held_out_reward(engine)
         for step in range(1, arguments.steps + 1):

@@ -13,7 +13,15 @@ import pytest
 
 from recipes.tool_use import TRAINING
 from tests.api.test_multimodal import multimodal
-from tests.tiny import VOCAB, advance, open_engine, scripted_model, tiny_config, tiny_tokenizer
+from tests.tiny import (
+    VOCAB,
+    advance,
+    open_engine,
+    scripted_model,
+    tiny_config,
+    tiny_model,
+    tiny_tokenizer,
+)
 
 ROOT = Path(__file__).parent.parent.parent
 
@@ -62,6 +70,39 @@ def test_a_recipe_trains(recipe, guesser, device):
         assert (
             output.split("weights")[1] == again.split("weights")[1] != shorter.split("weights")[1]
         )
+
+
+@pytest.mark.slow
+def test_ppo_updates_the_engine_from_a_policy_with_a_value_head(guesser, device):
+    output = run(device, "recipes.ppo", "--model", guesser, "--steps", 3)
+    steps = re.findall(r"logprob gap (\S+), value loss (\S+)", output)
+    assert [gap for gap, _ in steps] == ["0"] * 3
+    assert max(float(loss) for _, loss in steps) > 0
+
+
+@pytest.mark.slow
+def test_distillation_brings_the_student_closer(tmp_path, device):
+    for seed, name in enumerate(("student", "teacher")):
+        tiny_model(seed).save_pretrained(tmp_path / name)
+        tiny_tokenizer().save_pretrained(tmp_path / name)
+    models = "--model", tmp_path / "student", "--teacher", tmp_path / "teacher"
+    output = run(device, "recipes.distill", *models, "--steps", 4)
+    assert re.findall(r"logprob gap (\S+)", output) == ["0"] * 4
+    ((before, after),) = re.findall(r"held-out KL (\S+) -> (\S+)", output)
+    assert float(after) < float(before)
+
+
+@pytest.mark.slow
+@pytest.mark.whole_gpu
+def test_the_training_benchmark(device):
+    command = "rollout.benchmarks.training", "tiny", "--shrink", 64
+    results = dict(line.split(": ", 1) for line in run(device, *command).splitlines())
+    assert json.loads(results.pop("against the sampler"))["changed"] == 0
+    assert list(results) == ["32 x 8", "8 x 32", "1 x 256", "long_prompt", "grpo"]
+    *parts, last = run(device, *command, "--step").splitlines()
+    names = ["generate", "sleep", "forward", "backward", "optimiser", "wake", "update", "the"]
+    assert [line.split()[0] for line in parts] == names
+    assert last.endswith(": 0")
 
 
 def test_grpo_trains_a_qwen3_5(tmp_path, device):
