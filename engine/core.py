@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from rollout.engine.drafting.head import DraftLengths
 from rollout.engine.drafting.speculator import Speculator
 from rollout.engine.execution.step_output import StepOutput
 from rollout.engine.execution.stored import StoredModel
@@ -33,7 +34,10 @@ class Core:
     ) -> None:
         self.worker = Worker(config, options, draft, tp_group)
         self.scheduler = Scheduler(self.worker.limits)
-        self._runner, self._speculator = self.worker.policy, Speculator.of(self.worker)
+        self._runner = self.worker.policy
+        # One of these comes with the first step, if the engine speculates.
+        self._speculator: Speculator | None = None
+        self._lengths: DraftLengths | None = None
         self._pacer, self._streams = TurnPacer(), StreamPacer()
         self.recorder = Recorder(has_device=options.device.type == "cuda")
         self._in_flight: deque[_Turn] = deque()
@@ -47,16 +51,11 @@ class Core:
             if not may_launch or (plan := self._schedule()) is None:
                 self._commit(leave=0)
             else:
-                now, hidden = time.monotonic(), self._runner.forward(plan)
-                if not plan.resumes and self._runner.sampler.needs_token_ids(
-                    plan.rows[plan.drawing]
-                ):
-                    self._commit(leave=0)  # The device has this step's layers to run meanwhile.
-                output = self._runner.sample(plan, hidden, self.scheduler.token_ids)
+                now, output = time.monotonic(), self._launch(plan)
                 self._in_flight.append(_Turn(output, version, now))
                 self._pacer.launched(plan)
                 if self._speculator is not None:
-                    self._speculator.follow(plan, hidden)
+                    self._speculator.follow(plan)
                 self._commit(leave=0 if plan.has_drafts else 1)
                 self._wait(output.wait_until_nearly_done)  # So no command waits for much longer.
         except Exception as error:
@@ -68,21 +67,48 @@ class Core:
             raise self._device_error
 
     def _schedule(self) -> Plan | None:
+        if self.worker.limits.speculates and not (self._speculator or self._lengths):
+            self._measure_costs()
         scheduler, speculator = self.scheduler, self._speculator
+        if scheduler.needs_results or (
+            speculator and self._in_flight and speculator.is_worth_a_wait(scheduler)
+        ):
+            self._commit(leave=0)
         if scheduler.is_empty:
             return None
-        if speculator and self._in_flight and speculator.is_worth_a_wait(scheduler):
-            self._commit(leave=0)
         if host_pool := self.worker.host_pool:
             scheduler.host.note_running(host_pool.running())
         if (plan := scheduler.plan()) is not None:
-            if speculator and not self._in_flight:
-                plan = speculator.extend(plan, scheduler)
-            if plan.resumes or (not plan.has_drafts and self._runner.sampler.can_repeat(plan.rows)):
-                plan = scheduler.lengthen(plan, self._pacer.steps())
+            plan = self._extended(plan)
         if host_pool and (batch := scheduler.take_transfers()):
             host_pool.transfer(batch)
         return plan
+
+    def _extended(self, plan: Plan) -> Plan:
+        """With drafts, more steps or both, as far as its rows allow."""
+        if self._speculator and not self._in_flight:
+            plan = self._speculator.extend(plan, self.scheduler)
+        if plan.resumes:
+            return self.scheduler.lengthen(plan, self._pacer.steps())
+        if plan.has_drafts or not self._runner.sampler.can_repeat(plan.rows):
+            return plan
+        width = self._lengths.width(plan) if self._lengths and plan.only_decodes else 1
+        return self.scheduler.lengthen(plan, self._pacer.steps(), width)
+
+    def _measure_costs(self) -> None:
+        if self._runner.head is None:
+            self._speculator = Speculator.of(self.worker)
+        else:
+            self._lengths = DraftLengths.of(self.worker)
+
+    def _launch(self, plan: Plan) -> StepOutput:
+        runner, token_ids = self._runner, self.scheduler.token_ids
+        if plan.width > 1:
+            return runner.speculate(plan, token_ids)
+        hidden = runner.forward(plan)
+        if not plan.resumes and runner.sampler.needs_token_ids(plan.rows[plan.drawing]):
+            self._commit(leave=0)  # The device has this step's layers to run meanwhile.
+        return runner.sample(plan, hidden, token_ids)
 
     def _commit(self, leave: int) -> None:
         """Commits turns, oldest first, until at most so many unfinished ones are in flight."""
@@ -94,12 +120,19 @@ class Core:
             if self.recorder.trace is not None:
                 self.recorder.trace.turn(plan, *span)
             self.worker.tp_group.check()  # A step that lost a rank ends with made-up values.
+            if self._lengths is not None:
+                self._lengths.note_time(plan, span[1] - span[0])
+                if plan.width > 1:
+                    self._lengths.note_runs(runs := output.keep_accepted(), plan.width)
+                    plan = output.plan = scheduler.settle(plan, runs)
             if output.drawn is not None:
                 tokens, logprobs = output.drawn.tokens_and_logprobs()
                 sequences = scheduler.sequences_of(plan, plan.drawing) if output.has_extras else []
                 kept, ended = scheduler.commit_draws(plan, tokens, logprobs, version)
                 self._ended += ended
                 output.append_extras(sequences, kept)
+                if self._runner.head is not None:
+                    self._runner.head.vocabulary.count(tokens[kept])
                 if self._speculator is not None and len(kept):
                     self._speculator.learn(plan, kept, logprobs, scheduler)
             for run, logprobs, extras in output.scored():
@@ -181,6 +214,11 @@ class Core:
         for sequence in sequences:
             sequence.row = None
         self.fail(sequences, error)
+
+    def store_draft(self, draft: StoredModel, is_awake: bool) -> None:
+        self.worker.store_draft(draft, is_awake)
+        if self._lengths is not None:
+            self._lengths.forget()
 
     def stats(self) -> dict[str, int]:
         return self.scheduler.stats() | self.recorder.stats()

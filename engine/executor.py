@@ -32,6 +32,7 @@ class Executor(Protocol):
     model: Decoder
     store: WeightStore  # What an update writes.
     serves_from_store: bool  # If not, it goes on generating until the update is published.
+    draft: StoredModel | None
     fingerprint: str
     max_model_len: int
 
@@ -58,6 +59,8 @@ class Executor(Protocol):
     def store_adapter(self, adapter: Adapter, factors: Joined | None, version: int) -> None:
         """Without factors, it unloads the adapter."""
 
+    def store_draft(self, draft: StoredModel) -> None: ...
+
     def checksums(self) -> dict[str, str]: ...
 
     def owns(self, thread: threading.Thread) -> bool:
@@ -75,6 +78,7 @@ class LocalExecutor:
         self, config: Any, options: Options, draft: StoredModel | None, tp_group: TPGroup
     ) -> None:
         self.fingerprint, self.adapters = fingerprint(options), Adapters(options.max_adapters)
+        self.draft = draft
         self.loop = Loop(
             lambda: Core(config, options, draft, tp_group), on_cpu=options.device.type == "cpu"
         )
@@ -114,6 +118,7 @@ class LocalExecutor:
     def publish(self, update: Update, in_flight: str) -> None:
         keep_kv = in_flight == "keep_kv" and not self.loop.state.missing
         self.loop.call(lambda core: core.scheduler.invalidate_kv(keep_drawing=keep_kv))
+        self.loop.call(lambda core: core.worker.note_new_weights())
 
     def store_adapter(self, adapter: Adapter, factors: Joined | None, version: int) -> None:
         def store(core: Core) -> None:
@@ -123,6 +128,10 @@ class LocalExecutor:
             core.worker.store_adapter(adapter.slot, factors, KV_CACHE not in self.loop.state.asleep)
 
         self.loop.call(store)
+
+    def store_draft(self, draft: StoredModel) -> None:
+        self.draft = draft
+        self.loop.call(lambda core: core.store_draft(draft, KV_CACHE not in self.loop.state.asleep))
 
     def checksums(self) -> dict[str, str]:
         found = checksums(((e.name, e.load()) for e in self.store.entries()), self.store.dtype)

@@ -14,6 +14,7 @@ import torch
 from rollout import checks
 from rollout.engine.adapters import Joined, join
 from rollout.engine.execution.memory import TAGS
+from rollout.engine.execution.stored import StoredModel
 from rollout.engine.executor import Executor
 from rollout.errors import EngineStateError, RequestError, WeightError
 from rollout.threads import CommandThread, SafeFuture
@@ -186,6 +187,9 @@ class Lifecycle:
         self._while_frozen(
             lambda: self.executor.store_adapter(self.loop.call(remove), None, 0), within_update=True
         )
+
+    def store_draft(self, draft: StoredModel) -> None:
+        self._while_frozen(lambda: self.executor.store_draft(draft), within_update=True)
 
     def checksums(self) -> dict[str, str]:
         def checksums() -> dict[str, str]:

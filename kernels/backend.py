@@ -173,7 +173,7 @@ class Backend(Protocol):
 
     def advance(self, state: Tensor, draws: Draws, tokens: Tensor, counts: Tensor | None) -> None:
         """Appends the tokens to `state`, int64 [rows, (stream, history, last token)], and to any
-        `counts`, and moves `draws` on to the next step."""
+        `counts` that has their row, and moves `draws` on to the next step."""
 
     def logprobs(self, logits: Tensor, scale: Tensor, ids: Tensor, cutoff: Tensor | None) -> Tensor:
         """log_softmax(logits * scale) over the logits >= cutoff, at `ids` [rows, k].

@@ -76,7 +76,8 @@ class Spans:
     starts: NDArray[np.int64]
     counts: NDArray[np.int64]
     block_tables: NDArray[np.int32]
-    horizon: int = 1  # The tables cover so many decode steps, `PAGE` at most.
+    # The tables cover so many positions from a row's start, under a chunk: of all rows, or of each.
+    horizon: int | NDArray[np.int64] = 1
 
     @property
     def leading_singles(self) -> int:
@@ -84,7 +85,8 @@ class Spans:
         return int(np.argmax(np.append(self.counts, 0) != 1))
 
     def rows(self, some: slice) -> "Spans":
-        return Spans(self.starts[some], self.counts[some], self.block_tables[:, some], self.horizon)
+        horizon = np.broadcast_to(self.horizon, self.starts.shape)[some]
+        return Spans(self.starts[some], self.counts[some], self.block_tables[:, some], horizon)
 
 
 class Attend(Protocol):

@@ -18,10 +18,12 @@ from rollout import checks
 from rollout.blocking import BlockingCall
 from rollout.chat.template import ChatOptions
 from rollout.conversation import Conversation
+from rollout.drafts import load_draft, reload_draft
 from rollout.engine.execution import worker_loop
 from rollout.engine.executor import Executor, LocalExecutor
 from rollout.engine.lifecycle import Lifecycle
 from rollout.engine.loop import Batcher
+from rollout.engine.models.heads import Head
 from rollout.engine.options import Options, check_vocab_limit, resolve_devices, resolve_dtype
 from rollout.engine.parallel.group import TPGroup
 from rollout.engine.recorder import Trace
@@ -29,7 +31,7 @@ from rollout.engine.sequence import Output, Rank
 from rollout.engine.sequence import Sequence as EngineSequence
 from rollout.errors import EngineStateError, ModelError, RequestError, WeightError
 from rollout.inputs import ChosenIds, InputProcessor, require_head, split_chosen_ids
-from rollout.loading import FoundModel, find_model, load_draft
+from rollout.loading import FoundModel, find_model
 from rollout.outputs import to_rollout, to_score, to_value
 from rollout.prompts import Prompt, Vocabulary, as_batch
 from rollout.request import Request
@@ -60,7 +62,8 @@ class Engine:
         max_running, max_step_tokens, prefix_cache, cuda_graphs: These affect speed only.
         attention: "flashinfer" uses that library's attention, which gives up the fixed bits.
         kv_dtype: "fp8" rounds the keys and values, so that the pool holds twice the tokens.
-        speculation: "suffix", or a draft model given as `model` is. It affects speed only.
+        speculation: "suffix", "mtp", or a draft head or model given as `model` is. It affects
+            speed only.
         vocab_limit: Ids from this one up have no probability, in sampling and in scoring. For a
             model whose head is padded beyond its tokenizer, pass `len(tokenizer)`.
         max_adapters, max_adapter_rank: The room that is kept for `load_adapter`.
@@ -131,9 +134,9 @@ class Engine:
         found = find_model(model, tokenizer, needs_weights=load == "checkpoint", revision=revision)
         vocab_limit = check_vocab_limit(vocab_limit, found.config.vocab_size)
         options = replace(options, vocab_limit=vocab_limit)
-        draft = None
-        if speculation not in (None, "suffix"):
-            draft = load_draft(speculation, found, options.dtype, is_random=load == "random")
+        draft = load_draft(speculation, found, options.dtype, is_random=load == "random")
+        if attention == "flashinfer" and draft and isinstance(draft.model, Head):
+            raise ModelError('attention="flashinfer" does not take a draft head')
         tp_group = self._tp_group(found.config, devices)
         try:
             if tp_group.size > 1:
@@ -315,6 +318,16 @@ class Engine:
         options = UpdateOptions(version, partial, in_flight)
         self._loop.require_other_thread()
         return self._update(read_source(source), options)
+
+    def update_draft_weights(self, source: Source) -> None:
+        """Gives the draft head or model all new weights, between two steps or during a sleep.
+
+        No bit, version or cached page of the policy changes, and after an error nothing has.
+        """
+        self._loop.require_other_thread()
+        if (draft := self._lifecycle.executor.draft) is None:
+            raise WeightError("the engine has no draft head or model: start it with speculation=")
+        self._lifecycle.store_draft(reload_draft(draft, source))
 
     def load_adapter(
         self, name: str, source: nn.Module | str | os.PathLike[str], *, version: int | None = None

@@ -11,20 +11,16 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-import torch
 from torch import nn
 
-from rollout.engine.execution.stored import StoredModel
 from rollout.engine.models.registry import build_model, check_model_type, live_config, text_config
-from rollout.engine.models.settings import scalar_head
-from rollout.errors import ModelError, RolloutError
+from rollout.errors import ModelError
 from rollout.sampling.stop import end_ids
 from rollout.weights import files, hub
 from rollout.weights.checkpoint import checkpoint_entries
 from rollout.weights.modules import are_tied, headed_model_in
 from rollout.weights.names import plain_name
 from rollout.weights.peft_folder import load_peft_model
-from rollout.weights.sources import read_source
 from rollout.weights.update import same_values
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -68,21 +64,6 @@ def checkpoint_folder(name: str | os.PathLike[str], revision: str | None = None)
     """A local folder that `Engine` takes in place of this name and revision."""
     with _explained("the model could not be loaded"):
         return _folders(name, revision, needs_weights=True)[0]
-
-
-def load_draft(
-    model: object, policy: FoundModel, dtype: torch.dtype, *, is_random: bool
-) -> StoredModel:
-    try:
-        found = find_model(model, None, needs_weights=not is_random)
-        if scalar_head(found.config) or scalar_head(policy.config):
-            raise ModelError("a reward or value model neither drafts nor takes drafts")
-        if found.tokenizer and policy.tokenizer:
-            _check_same_tokens(found.tokenizer, policy.tokenizer)
-        entries = None if is_random else read_source(found.weights)
-        return StoredModel.load(found.config, entries, dtype)
-    except RolloutError as error:
-        raise ModelError(f'speculation must be "suffix" or a draft model: {error}') from error
 
 
 def _stored_model(
@@ -132,17 +113,6 @@ def _tie_as_the_weights_are(config: Any, weights: nn.Module | Path) -> None:
         names = [f"{name}.weight" for name in _ENDS]
         ends = [each for each in checkpoint_entries(weights) if each.name in names]
         config.tie_word_embeddings = len(ends) != 2 or same_values(ends[0].load(), ends[1].load())
-
-
-def _check_same_tokens(draft: Any, policy: Any) -> None:
-    """They may differ in their added tokens, as a base model and its chat model do."""
-    ours = policy.get_vocab()
-    added = draft.get_added_vocab() if hasattr(draft, "get_added_vocab") else {}
-    for token, index in draft.get_vocab().items():
-        if token not in added and ours.get(token, index) != index:
-            raise ModelError(
-                f"its tokenizer has {token!r} at id {index}, and the policy's does not"
-            )
 
 
 def _is_transformers_model(module: nn.Module) -> bool:

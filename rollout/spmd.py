@@ -128,6 +128,11 @@ class GroupEngine(Engine):
         with torch.no_grad():
             return self._call(Engine.update_weights, settings, act, gather)
 
+    def update_draft_weights(self, source: Any) -> Any:
+        """Only rank 0 has a drafter, and only it reads the source."""
+        act = functools.partial(super().update_draft_weights, source)
+        return self._call(Engine.update_draft_weights, None, act)
+
     def load_adapter(self, name: str, source: Any, *, version: int | None = None) -> Any:
         lora: Any = read_lora(source)
         act = functools.partial(super().load_adapter, name, lora, version=version)

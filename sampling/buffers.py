@@ -31,11 +31,12 @@ SETTINGS = np.dtype(
 
 _SETTINGS_WORDS, _DRAW_WORDS = SETTINGS.itemsize // 4, len(Draws._fields) - 1
 _PROCESSOR_WORDS = len(Processors._fields) - 1
+COLUMNS = _SETTINGS_WORDS + _DRAW_WORDS + _PROCESSOR_WORDS
 _EDITS_PER_ENTRY = 32  # On average. More are sent to a tensor of their own, outside the graphs.
 
 
 class Buffers(NamedTuple):
-    state: Tensor  # As in `Backend.advance`.
+    state: Tensor  # As in `Backend.advance`: each row's, and then each entry's under a draft head.
     counts: Tensor  # As in `Backend.process_logits`.
     columns: Tensor
     edits: Tensor
@@ -45,11 +46,10 @@ class Buffers(NamedTuple):
 
     @classmethod
     def carve(cls, take: Callable[..., Tensor], rows: int, entries: int, vocab: int) -> "Buffers":
-        words = _SETTINGS_WORDS + _DRAW_WORDS + _PROCESSOR_WORDS
         return cls(
-            take((rows, 3), torch.int64),
+            take((rows + entries, 3), torch.int64),
             take((rows, vocab), torch.int32),
-            take((words * entries,), torch.int32),
+            take((COLUMNS * entries,), torch.int32),
             take((_EDITS_PER_ENTRY * entries, 2), torch.int32),
             *(take((entries, vocab), torch.float32) for _ in range(3)),
         )
@@ -62,7 +62,7 @@ def lay_out(
 
     `draws` and `processors` have the one-dimensional fields of `Draws` and of `Processors`.
     """
-    padding = np.zeros(_SETTINGS_WORDS + _DRAW_WORDS + _PROCESSOR_WORDS, np.int32)
+    padding = np.zeros(COLUMNS, np.int32)
     padding[:_SETTINGS_WORDS] = plain_settings(1).view(np.int32)
     padding[[_SETTINGS_WORDS + Draws._fields.index("cursors"), -_PROCESSOR_WORDS]] = -1
     columns = np.repeat(padding[:, None], size, 1)
@@ -71,8 +71,9 @@ def lay_out(
     return columns
 
 
-def named(columns: Tensor, edits: Tensor) -> tuple[dict[str, Tensor], Draws, Processors]:
-    """Views of what `lay_out` returned, once that is on the device."""
+def named(buffer: Tensor, size: int, edits: Tensor) -> tuple[dict[str, Tensor], Draws, Processors]:
+    """Views of what `lay_out` returned, once that is at the start of a buffer on the device."""
+    columns = buffer[: COLUMNS * size].view(COLUMNS, size)
     settings, stop_ids, draws, processors = columns.split(
         [_SETTINGS_WORDS - LISTED_STOP_IDS, LISTED_STOP_IDS, _DRAW_WORDS, _PROCESSOR_WORDS]
     )

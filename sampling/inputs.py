@@ -33,3 +33,5 @@ class LogitsRows(NamedTuple):
     positions: NDArray[np.int64]
     depths: NDArray[np.int64]
     token_ids: NDArray[np.int32]  # [every row, positions]: those the host knows, then the drafts.
+    # If the device has the drafts: a sampler state for each, which it sets before every draw.
+    states: NDArray[np.int64] | None = None

@@ -21,6 +21,8 @@ class ResultRing:
 
         self._report = Report(column(1 + top), column(1 + top + chosen, torch.float32))
         self._masks = column(mask_words), column(1)
+        self._kept = column(1)
+        self.kept = self._kept.numpy()[:, 0]  # Only under a draft head.
         self.report = self._report.map(Tensor.numpy)
         self.mask_runs, self.mask_sizes = (each.numpy() for each in self._masks)
         self.size, self.cursor = records, 0
@@ -38,6 +40,9 @@ class ResultRing:
         backend.record(self._masks[0], cursors, runs, sizes)
         backend.record(self._masks[1], cursors, sizes[:, None])
 
+    def record_kept(self, backend: Backend, cursors: Tensor, marks: Tensor) -> None:
+        backend.record(self._kept, cursors, marks[:, None])
+
 
 class Drawn(NamedTuple):
     """The draws of one turn, row by row and within a row step by step. Read it once the device has
@@ -46,6 +51,15 @@ class Drawn(NamedTuple):
     ring: ResultRing
     records: NDArray[np.int64]
     has_extras: bool  # Whether there is more to them than a token and its logprob.
+
+    def kept_first(self, width: int, steps: int) -> tuple["Drawn", NDArray[np.int64]]:
+        """Where each row had so many entries: its draws with those that were kept in front, and
+        how many those were, [rows, steps]."""
+        by_step = self.records.reshape(-1, width, steps).transpose(0, 2, 1)
+        is_kept = self.ring.kept[by_step] > 0
+        order = np.argsort(~is_kept.reshape(len(by_step), -1), kind="stable")
+        records = np.take_along_axis(by_step.reshape(order.shape), order, 1)
+        return self._replace(records=records.ravel()), is_kept.sum(2)
 
     def tokens_and_logprobs(self) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
         report = self.ring.report

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rollout.kernels.backend import Backend
-from rollout.kernels.batch import LISTED_STOP_IDS
+from rollout.kernels.batch import LISTED_STOP_IDS, Draws, Processors
 from rollout.kernels.cuda.copies import upload, upload_into
 from rollout.kernels.history import history_hash, history_terms
 from rollout.sampling.buffers import Buffers, lay_out, named, plain_settings
@@ -65,7 +65,7 @@ class Sampler:
 
     def __init__(self, backend: Backend, buffers: Buffers, turn_draws: int) -> None:
         """A turn draws at most `turn_draws` tokens, and two turns may be in flight."""
-        self._backend, self._buffers, self._device = backend, buffers, buffers.state.device
+        self._backend, self.buffers, self._device = backend, buffers, buffers.state.device
         rows, self._vocab_size = buffers.counts.shape
         self._settings = plain_settings(rows)
         self._chosen = [np.empty(0, np.int32)] * rows
@@ -84,15 +84,29 @@ class Sampler:
             for row, sample, past in arrivals
         ]
         sent = upload(np.array(states, np.int64), self._device)
-        self._buffers.state.index_copy_(0, sent[:, 0], sent[:, 1:])
+        self.buffers.state.index_copy_(0, sent[:, 0], sent[:, 1:])
 
     def accept(
         self, rows: NDArray[np.int64], positions: NDArray[np.int64], tokens: NDArray[np.int32]
     ) -> None:
         """Takes the tokens that were drawn after accepted drafts, which the device passed over."""
         sent = upload(np.vstack((rows, history_terms(positions, tokens))), self._device)
-        self._buffers.state[:, 1].index_add_(0, sent[0], sent[1])
+        self.buffers.state[:, 1].index_add_(0, sent[0], sent[1])
         self._processors.accept(rows, tokens)
+
+    def keep(self, rows: Tensor, tokens: Tensor, is_kept: Tensor) -> None:
+        """After a draw from `LogitsRows.states`: counts the tokens that are kept, and marks them
+        for the host. All is by row of the logits, and on the device."""
+        counts, (draws, _) = self.buffers.counts, self.staged_columns(len(rows))
+        marks = is_kept.int()
+        counts.view(-1).index_add_(0, rows * self._vocab_size + tokens.clamp_min(0), 2 * marks)
+        self._ring.record_kept(self._backend, draws.cursors - draws.strides, marks)
+
+    def staged_columns(self, size: int) -> tuple[Draws, Processors]:
+        return named(self.buffers.columns, size, self.buffers.edits)[1:]
+
+    def settings_of(self, rows: NDArray[np.int64]) -> NDArray[np.void]:
+        return self._settings[rows]
 
     def needs_token_ids(self, rows: NDArray[np.int64]) -> bool:
         """Whether these rows' grammars or thinking budgets read their tokens on the host."""
@@ -104,7 +118,7 @@ class Sampler:
 
     def stage(self, batch: LogitsRows, size: int) -> StagedDraw:
         """The launches read the first `size` rows of the buffers' logits, and may change them."""
-        settings, count, edits = self._settings[batch.rows], len(batch.rows), self._buffers.edits
+        settings, count, edits = self._settings[batch.rows], len(batch.rows), self.buffers.edits
         variant, ring = self._variant(batch, settings, size), self._ring
         if not self._fits_ring(settings):
             ring = self._new_ring(count, variant.top, variant.chosen, masks=variant.masks)
@@ -117,27 +131,27 @@ class Sampler:
             elif len(own_edits):
                 upload_into(edits.view(-1), own_edits)
         advancing, cursors = batch.rows * (batch.depths == 0), ring.cursor + np.arange(count)
+        if batch.states is not None:
+            settings["row"] = advancing = batch.states
         draws = np.vstack((advancing, batch.positions, cursors, np.full(count, count)))
-        columns = upload_into(self._buffers.columns, lay_out(size, settings, draws, processors))
-        launch = partial(self._draw, variant, batch, columns, edits, ring)
+        upload_into(self.buffers.columns, lay_out(size, settings, draws, processors))
+        launch = partial(self._draw, variant, batch, edits, ring)
         return StagedDraw(launch, variant, ring, count)
 
     def warmups(self, size: int) -> Iterator[StagedDraw]:
         """A batch of nothing but padding, in each variant that a graph is captured for."""
-        none, buffers = np.empty(0, np.int64), self._buffers
+        none, buffers = np.empty(0, np.int64), self.buffers
         batch = LogitsRows(none, none, none, np.empty(0, np.int32))
         padding = lay_out(size, self._settings[none], np.empty((0, 0), int), np.empty((0, 0), int))
-        columns = upload_into(buffers.columns, padding)
+        upload_into(buffers.columns, padding)
         for processes, filters, top, masks in itertools.product((False, True), repeat=4):
             variant = Variant(size, processes, filters, top * self._ring_top, masks)
-            launch = partial(self._draw, variant, batch, columns, buffers.edits, self._ring)
+            launch = partial(self._draw, variant, batch, buffers.edits, self._ring)
             yield StagedDraw(launch, variant, self._ring, 0)
 
-    def _draw(
-        self, variant: Variant, batch: LogitsRows, columns: Tensor, edits: Tensor, ring: ResultRing
-    ) -> None:
-        backend, buffers, size = self._backend, self._buffers, variant.size
-        settings, draws, processors = named(columns, edits)
+    def _draw(self, variant: Variant, batch: LogitsRows, edits: Tensor, ring: ResultRing) -> None:
+        backend, buffers, size = self._backend, self.buffers, variant.size
+        settings, draws, processors = named(buffers.columns, size, edits)
         logits = allowed = buffers.logits[:size]
         if variant.processes:
             allowed = buffers.processed[:size]
@@ -179,7 +193,7 @@ class Sampler:
             chosen = upload(table, self._device)
         if cutoff is not None:
             cutoff = cutoff.masked_fill(settings["reports_filtered"] == 0, -torch.inf)
-        logits, scale = self._buffers.logits[: variant.size], settings["report_scale"]
+        logits, scale = self.buffers.logits[: variant.size], settings["report_scale"]
         result = report(
             self._backend, logits, scale, tokens, top=variant.top, chosen=chosen, cutoff=cutoff
         )
@@ -202,7 +216,7 @@ class Sampler:
             top=self._ring_top if top and self._fits_ring(settings) else top,
             masks=bool(settings["returns_mask"].any()),
             chosen=int(settings["chosen_count"].max()),
-            drafts=bool(batch.depths.any()),
+            drafts=batch.states is None and bool(batch.depths.any()),
             constrains=self.needs_token_ids(batch.rows),
             reports_processed=processes and bool(reports_filtered.any()),
             reports_certainty=bool((reports_filtered & (settings["draw_scale"] == 0)).any()),

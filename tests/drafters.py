@@ -1,8 +1,11 @@
 """Drafters that know the right answer, and so can be as good or as bad as a test likes."""
 
+from unittest.mock import patch
+
 import numpy as np
 
 from rollout.engine.drafting.cost import StepCost
+from rollout.engine.drafting.speculator import Speculator
 from rollout.engine.scheduling.drafts import DEPTH
 from tests.tiny import VOCAB, open_engine
 
@@ -20,7 +23,7 @@ class Oracle:
         self._error_rate, self._wrong, self._rows = error_rate, wrong, {}
         self._rng = np.random.default_rng(0)
 
-    def follow(self, plan, hidden):
+    def follow(self, plan):
         for row, sample, _ in plan.new_samples():
             key = tuple(sample.prompt.tolist()), sample.seed, sample.sample_index
             self._rows[row] = self._answers.get(key, [])
@@ -41,15 +44,27 @@ class Oracle:
         return drafts
 
 
+def fixed_costs(per_entry=0.02):
+    """Within it, no engine's drafts depend on the clock. A step of one entry costs 1, and a draft
+    model's or head's a tenth of that."""
+
+    def measured(time, sizes):
+        is_draft = len(sizes) == 1 or time.__name__ == "time_guess"
+        return StepCost(range(1, 65), (1 + per_entry * np.arange(64)) / (10 if is_draft else 1))
+
+    return patch.object(StepCost, "measured", measured)
+
+
 def open_speculating(model, device, drafter="suffix", **options):
     """An engine to which drafts seem nearly free, as they are not with so small a model."""
     is_ours = not isinstance(drafter, Oracle)
     engine = open_engine(model, device, speculation=drafter if is_ours else "suffix", **options)
 
     def install(core):
-        speculator = core._speculator
-        speculator._cost = StepCost(fixed=1, per_entry=1e-3)
+        with fixed_costs(1e-3):
+            core._speculator = speculator = Speculator.of(core.worker)
         speculator.drafter = speculator.drafter if is_ours else drafter
+        speculator.drafter.seconds_per_depth = 1e-3
 
     engine._loop.call(install)
     return engine

@@ -20,10 +20,10 @@ _RENAMES = tuple(
         r"(?<=\d\.)w2(?=\.weight$)": "down_proj",
     }.items()
 )
-# Vision towers, layers for multi-token prediction, value heads, and RoPE's frequencies.
+# Vision towers, a draft head's layers and tables of ids, value heads, and RoPE's frequencies.
 _UNUSED = re.compile(
     r"^(model\.)?(visual|vision_tower|multi_modal_projector|mtp|v_head|value_head)\."
-    r"|rotary_emb\.inv_freq$"
+    r"|rotary_emb\.inv_freq$|^(d2t|t2d)$"
 )
 _FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 

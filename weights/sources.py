@@ -65,6 +65,8 @@ def random_entries(store: WeightStore, seed: int) -> list[Entry]:
     def make(entry: Entry) -> Tensor:
         dtype = store.targets[entry.name].dtype
         tensor = torch.empty(entry.shape, dtype=dtype, device=store.device)
+        if not dtype.is_floating_point:
+            return tensor.zero_()
         is_norm = entry.name.endswith("norm.weight")
         return tensor.fill_(1) if is_norm else tensor.normal_(0, 0.02, generator=generator)
 

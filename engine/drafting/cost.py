@@ -1,47 +1,36 @@
-"""Estimates of a step's time, and from them which drafts are worth verifying."""
+"""A step's time as measured on this machine, and from it which drafts are worth verifying."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rollout.engine.models.layers import Decoder
-from rollout.weights.store import WeightStore
-
-_LEAST_GAIN = 1.05  # The estimates are rough, so a smaller one may be a loss.
-_HOST_SECONDS = 2e-3  # To stage a step on a GPU. Half of it comes after the model's launch.
+LEAST_GAIN = 1.05  # The estimates are rough, so a smaller one may be a loss.
+_REPEATS = 3
 
 
 @dataclass(frozen=True)
 class StepCost:
-    """In seconds, on an H100 or on two CPU cores. Only the ratios matter, and only to speed."""
+    """In seconds, for contexts of one token. Only the ratios matter, and only to speed."""
 
-    fixed: float
-    per_entry: float
-    tile: int = 1  # Entries are padded to a multiple of this.
-    per_tile: float = 0.0
+    sizes: Sequence[int]  # Entries are padded to one of these, or are more than all.
+    times: Sequence[float]
     stall: float = 0.0  # What the device idles for in a step that the host must stage first.
 
     @classmethod
-    def of(cls, model: Decoder, store: WeightStore) -> "StepCost":
-        """In an MoE layer, entries rarely share experts, so each pays for reading its own."""
-        layers, hidden = len(model.blocks), model.head.shape[1]
-        routed = sum(3 * hidden * each.inner * each.top_k for each in model.moe_layers)
-        dense = model.head, *(each.weight for each in model.linears)
-        weights = sum(store[spec].numel() for spec in dense)  # This rank's.
-        if store.device.type != "cuda":
-            fixed = weights * 4.5e-10 + layers * 5e-4
-            per_entry = model.vocab_size * 8e-9 + layers * 1e-5 + routed * 4e-10
-            return cls(fixed, per_entry, 16, weights * 3.5e-10)
-        per_weight = store.dtype.itemsize / 2.8e12
-        per_entry = weights * 1.3e-15 + model.vocab_size * 5e-12 + layers * 3e-7
-        device = weights * per_weight + layers * 22e-6
-        stall = _HOST_SECONDS - min(device, _HOST_SECONDS / 2)
-        return cls(device, per_entry + routed * per_weight, stall=stall)
+    def measured(
+        cls, time: Callable[[int], tuple[float, float]], sizes: Sequence[int]
+    ) -> "StepCost":
+        """`time` gives the seconds to stage a step of some size, and to run it. The host's other
+        work for a step is taken to be as much again as that staging."""
+        staging, running = np.min([[*map(time, sizes)] for _ in range(_REPEATS)], 0).T
+        return cls(sizes, np.maximum.accumulate(running).tolist(), 2 * staging[0])
 
-    def seconds(self, entries: NDArray[np.int64]) -> NDArray[np.float64]:
-        tiles = -(-entries // self.tile)
-        return np.asarray(self.fixed + self.per_entry * entries + self.per_tile * tiles)
+    def seconds(self, entries: NDArray[np.int64] | int) -> NDArray[np.float64]:
+        sizes, times = self.sizes, np.asarray(self.times)
+        beyond = np.maximum(entries - np.int64(sizes[-1]), 0) * (times[-1] - times[0]) / sizes[-1]
+        return np.asarray(times[np.searchsorted(sizes[:-1], entries)] + beyond)
 
 
 def worthwhile_counts(
@@ -56,5 +45,5 @@ def worthwhile_counts(
     row, depth = np.divmod(likeliest, chances.shape[1])
     seconds = cost.seconds(rows + np.arange(len(likeliest) + 1))
     seconds[1:] += stalls * cost.stall + per_depth * (np.maximum.accumulate(depth) + 1)
-    speeds = np.append(rows * _LEAST_GAIN, rows + chances[row, depth].cumsum()) / seconds
+    speeds = np.append(rows * LEAST_GAIN, rows + chances[row, depth].cumsum()) / seconds
     return np.bincount(row[: speeds.argmax()], minlength=rows)

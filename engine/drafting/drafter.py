@@ -1,10 +1,9 @@
-"""The interface of a drafter."""
+"""The interface of a drafter whose drafts pass through the host."""
 
 from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
 
 from rollout.engine.scheduling.plan import Plan
 
@@ -25,8 +24,8 @@ class Drafter(Protocol):
     def seconds_per_depth(self) -> float:
         """What `draft` takes for each token of its longest draft."""
 
-    def follow(self, plan: Plan, hidden: Tensor) -> None:
-        """Sees each step as it is launched, and the policy's hidden states for its tokens."""
+    def follow(self, plan: Plan) -> None:
+        """Sees each step as it is launched."""
 
     def learn(self, drawn: Tokens, logprobs: NDArray[np.float32]) -> None:
         """Sees every token that is committed. A row's come together and in order."""

@@ -9,7 +9,6 @@ from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
 
 from rollout.engine.drafting.cost import StepCost
 from rollout.engine.drafting.drafter import Tokens
@@ -31,15 +30,15 @@ _TRIALS_KEPT = 60
 class ModelDrafter:
     def __init__(self, runner: ModelRunner, limits: Limits) -> None:
         self._runner, self._limits = runner, limits
-        cost = StepCost.of(runner.model, runner.store)
-        self.seconds_per_depth = float(cost.seconds(np.array(1))) + cost.stall
+        cost = StepCost.measured(runner.time_step, [1])
+        self.seconds_per_depth = float(cost.seconds(1)) + cost.stall
         self._sequences: dict[int, Sequence] = {}
         self._computed = np.zeros(limits.table_rows, np.int64)  # Tokens whose KV this model has.
         self._drafted_at = np.zeros(limits.table_rows, np.int64)
         self._drafts = np.full((limits.table_rows, DEPTH + 1), -1, np.int32)
         self._tallies = np.zeros((limits.table_rows + 1, 2))  # (hits, trials) by row, then of all.
 
-    def follow(self, plan: Plan, hidden: Tensor) -> None:
+    def follow(self, plan: Plan) -> None:
         for row, sequence, _ in plan.new_samples():
             self._sequences[row], self._computed[row] = _without_processors(sequence), 0
             self._drafts[row], self._tallies[row] = -1, 0

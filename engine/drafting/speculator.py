@@ -2,7 +2,6 @@
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
 
 from rollout.engine.drafting.cost import StepCost, worthwhile_counts
 from rollout.engine.drafting.drafter import Drafter, Tokens
@@ -23,17 +22,17 @@ class Speculator:
         self._decoding: NDArray[np.int64] | None = None  # The rows, if the last step only decoded.
 
     @classmethod
-    def of(cls, worker: Worker) -> "Speculator | None":
-        if not (limits := worker.limits).speculates:
-            return None
+    def of(cls, worker: Worker) -> "Speculator":
+        """It times some steps, so the weights must be there and nothing staged."""
+        limits, policy = worker.limits, worker.policy
         drafter = (
             ModelDrafter(worker.draft, limits) if worker.draft else SuffixDrafter(limits.table_rows)
         )
-        return cls(drafter, StepCost.of(worker.model, worker.store), worker.policy.sampler)
+        return cls(drafter, StepCost.measured(policy.time_step, policy.timed_sizes), policy.sampler)
 
-    def follow(self, plan: Plan, hidden: Tensor) -> None:
+    def follow(self, plan: Plan) -> None:
         self._decoding = plan.rows[plan.depths == 0] if plan.only_decodes else None
-        self.drafter.follow(plan, hidden)
+        self.drafter.follow(plan)
 
     def learn(
         self,

@@ -7,7 +7,6 @@ import zlib
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
 
 from rollout.engine.drafting.corpus import ORDERS, Corpus, Found
 from rollout.engine.drafting.drafter import Tokens
@@ -38,7 +37,7 @@ class SuffixDrafter:
         self._hits, self._trials = np.zeros((2, 2, len(ORDERS), _KINDS))
         self._runs = np.empty((0, DEPTH), np.int64)
 
-    def follow(self, plan: Plan, hidden: Tensor) -> None:
+    def follow(self, plan: Plan) -> None:
         for row, sequence, past in plan.new_samples():
             self._scopes[row] = zlib.crc32(sequence.prompt.tobytes())
             self._is_greedy[row], self._newest[row] = sequence.params.temperature == 0, 0

@@ -2,14 +2,14 @@
 
 import torch
 
-from rollout.engine.models.layers import Decoder
+from rollout.engine.models.layers.decoder import Stack
 from rollout.engine.options import Options
 from rollout.errors import ModelError
 from rollout.kernels.backend import Backend
 from rollout.kernels.registry import backend_for
 
 
-def choose_backend(model: Decoder, options: Options) -> Backend:
+def choose_backend(model: Stack, options: Options) -> Backend:
     if options.device.type == "cuda":
         check_for_gpu(model, options.device, fp8=options.fp8)
     backend = backend_for(options.device)
@@ -32,14 +32,14 @@ def for_graphs(backend: Backend) -> Backend:
     return backend if Card.current().is_small else with_cublas(backend)
 
 
-def check_for_gpu(model: Decoder, device: torch.device, *, fp8: bool) -> None:
+def check_for_gpu(model: Stack, device: torch.device, *, fp8: bool) -> None:
     """The GPU's copy engine reads rows that start at multiples of 16 bytes."""
     if fp8 and (model.heads.dim % 16 or torch.cuda.get_device_capability(device) < (8, 9)):
         raise ModelError(
             'kv_dtype="fp8" needs an Ada or Hopper GPU or a later one, and a head_dim that is a '
             "multiple of 16"
         )
-    widths = [("hidden_size", model.head.shape[1]), ("head_dim", model.heads.dim)]
+    widths = [("hidden_size", model.width), ("head_dim", model.heads.dim)]
     for name, width in (*widths, *(("intermediate_size", each) for each in model.mlp_widths)):
         if width % 8:
             raise ModelError(f"on a GPU {name} must be a multiple of 8, not {width}")

@@ -1,14 +1,16 @@
 """Divides the memory budget between the weights, a step's working space and the caches."""
 
 from bisect import bisect
-from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
 from rollout.engine.cache.spec import CacheGroups
+from rollout.engine.execution.kv_pool import PAGES_COPIED_AT_ONCE, KVPool
 from rollout.engine.execution.regions import Carver
-from rollout.engine.execution.scratch import PAGES_COPIED_AT_ONCE, Scratch
+from rollout.engine.execution.scratch import HeadScratch, Scratch
+from rollout.engine.models.heads import Head
 from rollout.engine.models.layers import Decoder
 from rollout.engine.options import Options
 from rollout.engine.scheduling.scheduler import Limits
@@ -20,8 +22,17 @@ _CPU_POOL_BYTES = 4 << 30
 _LEAST_SNAPSHOTS = 16
 _GPU_OVERHEAD_BYTES = 384 << 20  # Compiled kernels, CUDA graphs and the allocator's rounding.
 
-Models = Sequence[tuple[Decoder, Backend]]
-"""The policy, and then any draft model. They have the same number of pages."""
+
+class Models(NamedTuple):
+    """They have the same number of pages."""
+
+    policy: Decoder
+    draft: Decoder | Head | None
+    backend: Backend
+
+    @property
+    def all(self) -> list[Decoder | Head]:
+        return [self.policy] if self.draft is None else [self.policy, self.draft]
 
 
 def scored_rows_at_once(device: torch.device) -> int:
@@ -30,7 +41,7 @@ def scored_rows_at_once(device: torch.device) -> int:
 
 
 def choose_limits(models: Models, weight_bytes: int, options: Options, ranks: int) -> Limits:
-    model_length = models[0][0].max_positions
+    model_length = models.policy.max_positions
     length = options.max_model_len or model_length
     if length > model_length:
         raise ModelError(f"max_model_len={length} exceeds the model's limit of {model_length}")
@@ -42,8 +53,8 @@ def choose_limits(models: Models, weight_bytes: int, options: Options, ranks: in
     groups = _cache_groups(models, length, options)
     limits = replace(limits, groups=groups, repeats_steps=options.attention != "flashinfer")
     if options.host_kv:
-        limits = _with_host_tier(models[0], limits, options, ranks)
-    if models[0][0].recurrent_layers:
+        limits = _with_host_tier(models, limits, options, ranks)
+    if models.policy.recurrent_layers:
         slots = _state_slots(models, weight_bytes, limits, options)
         limits = replace(limits, rows=min(rows, slots - slots // 5), state_slots=slots)
     if options.kv_tokens is not None:
@@ -66,16 +77,17 @@ def choose_limits(models: Models, weight_bytes: int, options: Options, ranks: in
     return replace(limits, length=longest, pages=pages)
 
 
-def _with_host_tier(
-    policy: tuple[Decoder, Backend], limits: Limits, options: Options, ranks: int
-) -> Limits:
+def _with_host_tier(models: Models, limits: Limits, options: Options, ranks: int) -> Limits:
     """Each tensor-parallel rank keeps its own shard, in its share of `host_kv`."""
-    one = Scratch.carve(Carver(), *policy, limits, fp8=options.fp8)
-    per_state = -(-one.states.slots.nbytes // one.pool_bytes) if one.states.layers else 0
-    if (blocks := options.host_kv // ranks // one.pool_bytes) < 1 + per_state:
+    page = _page_bytes(models._replace(draft=None), limits, options)
+    block = _page_bytes(models, limits, options) if isinstance(models.draft, Head) else page
+    per_state = (
+        -(-_slot_bytes(models, limits, options) // page) if models.policy.recurrent_layers else 0
+    )
+    if (blocks := options.host_kv // ranks // block) < 1 + per_state:
         raise ModelError(
             f"host_kv={options.host_kv} is in bytes, and must be at least "
-            f"{(1 + per_state) * one.pool_bytes * ranks} to hold anything of this model's"
+            f"{(1 + per_state) * block * ranks} to hold anything of this model's"
         )
     return replace(limits, host_blocks=blocks, blocks_per_state=per_state)
 
@@ -89,16 +101,16 @@ def _state_slots(models: Models, weight_bytes: int, limits: Limits, options: Opt
         return wanted
     pages = _pages_that_fit(models, weight_bytes, limits, options)
     spare = min(pages // 2, pages - 1 - -(-(options.max_model_len or 0) // PAGE))
-    slot_bytes = Scratch.carve(Carver(), *models[0], limits, fp8=options.fp8).states.slots.nbytes
+    slot_bytes = _slot_bytes(models, limits, options)
     return min(wanted, max(spare * _page_bytes(models, limits, options) // slot_bytes, 1))
 
 
 def _cache_groups(models: Models, length: int, options: Options) -> CacheGroups:
-    """A draft model catches up from a sequence's start, on the policy's page numbers, and
+    """A draft model or head keeps every token's KV, on the policy's page numbers, and
     FlashInfer takes whole block tables. With either, no page is freed early."""
-    if len(models) > 1 or options.attention == "flashinfer":
+    if models.draft or options.attention == "flashinfer":
         return CacheGroups()
-    ((model, _),) = models
+    model = models.policy
     specs = [layer.cache for layer in model.attention_layers]
     # Each token's experts are kept by its slot in the first group, which must then keep them all.
     whole = max(spec.window or length for spec in specs) if model.moe_layers else length
@@ -109,20 +121,29 @@ def _cache_groups(models: Models, length: int, options: Options) -> CacheGroups:
 
 def scratch_bytes(models: Models, limits: Limits, options: Options) -> int:
     carver = Carver()
-    for model, backend in models:
-        Scratch.carve(carver, model, backend, limits, fp8=options.fp8)
+    for model in models.all:
+        if isinstance(model, Head):
+            HeadScratch.carve(carver, model, models.backend, limits, fp8=options.fp8)
+        else:
+            Scratch.carve(carver, model, models.backend, limits, fp8=options.fp8)
     return carver.size
 
 
 def step_bytes(models: Models, limits: Limits, options: Options) -> int:
     """A bound on what a step's tensors hold at once: copied pages, then layers, then logits."""
     copied = PAGES_COPIED_AT_ONCE * _page_bytes(models, limits, options)
-    return max(copied, *(_forward_bytes(model, limits, options.device) for model, _ in models))
+    decoders = (each for each in models.all if isinstance(each, Decoder))
+    return max(copied, *(_forward_bytes(each, limits, options.device) for each in decoders))
 
 
 def _page_bytes(models: Models, limits: Limits, options: Options) -> int:
-    spare = replace(limits, pages=0)
-    return sum(Scratch.carve(Carver(), *each, spare, fp8=options.fp8).pool_bytes for each in models)
+    pools = (KVPool.carve(Carver(), m, models.backend, limits, fp8=options.fp8) for m in models.all)
+    return sum(each.page_bytes for each in pools)
+
+
+def _slot_bytes(models: Models, limits: Limits, options: Options) -> int:
+    scratch = Scratch.carve(Carver(), models.policy, models.backend, limits, fp8=options.fp8)
+    return scratch.states.slots[0].nbytes
 
 
 def _pages_that_fit(models: Models, weight_bytes: int, limits: Limits, options: Options) -> int:
@@ -135,7 +156,7 @@ def _pages_that_fit(models: Models, weight_bytes: int, limits: Limits, options: 
     else:
         return max(len(limits.groups), _CPU_POOL_BYTES // page_bytes)
     working = scratch_bytes(models, limits, options) + step_bytes(models, limits, options)
-    working += on_gpu * len(models) * _GPU_OVERHEAD_BYTES
+    working += on_gpu * len(models.all) * _GPU_OVERHEAD_BYTES
     most = max(budget - weight_bytes - working, 0) // page_bytes  # Attention's workspace grows too.
     growth = scratch_bytes(models, replace(limits, pages=most), options) - most * page_bytes
     working += max(growth - scratch_bytes(models, limits, options), 0)

@@ -4,7 +4,7 @@ logits, and graphs of the sampler, which start from them."""
 from bisect import bisect_left
 from collections.abc import Callable, Hashable
 from dataclasses import replace
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 
@@ -42,6 +42,13 @@ class Staged(Protocol[T]):
     @property
     def variant(self) -> Hashable:
         """Launches of one variant have the same kernels and addresses, so they share a graph."""
+
+
+class Launch(NamedTuple):
+    """The plainest `Staged`."""
+
+    launch: Callable[[], Any]
+    variant: Hashable
 
 
 class CudaGraphs:

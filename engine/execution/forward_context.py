@@ -24,9 +24,9 @@ class PagedContext:
     slot_mappings: Sequence[Tensor]  # By cache group.
     rope_tables: Mapping[RoPE, Tensor]
     attention: Attend
-    recurrence: Recur | None
-    adapters: tuple[Adapt, Mapping[str, LowRank]] | None
-    gather: Gather | None
+    recurrence: Recur | None = None
+    adapters: tuple[Adapt, Mapping[str, LowRank]] | None = None
+    gather: Gather | None = None
     experts: list[Tensor] = field(default_factory=list)  # Those that each MoE layer has chosen.
 
     def linear(self, x: Tensor, layer: Linear) -> Tensor:

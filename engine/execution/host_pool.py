@@ -1,25 +1,29 @@
 """The host tier's memory, and the stream that copies pages and states to it and from it."""
 
 from collections import deque
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from rollout.engine.cache.host import Batch, Transfer
-from rollout.engine.execution.scratch import Scratch
+from rollout.engine.execution.kv_pool import KVPool
+from rollout.engine.execution.state_pool import StatePool
 from rollout.engine.parallel.group import TPGroup
 
 
 class HostPool:
     """A page lies in a piece for each layer, which a kernel gathers so that one copy moves it."""
 
-    def __init__(self, memory: Tensor, scratch: Scratch, tp_group: TPGroup) -> None:
-        self._staging, self._states = scratch.staged_page, scratch.states
-        self._blocks, self._tp_group = memory.view(-1, len(self._staging)), tp_group
-        pools = [pool.view(torch.int64) for pool in scratch.pools_by_page()]
-        parts = self._staging.view(torch.int64).split([pool[0].numel() for pool in pools])
-        self._pools = [(a, part.view(a.shape[1:])) for a, part in zip(pools, parts, strict=True)]
-        self._stream = torch.cuda.Stream(priority=-1) if self._staging.is_cuda else None
+    def __init__(
+        self, memory: Tensor, pools: Sequence[KVPool], states: StatePool, tp_group: TPGroup
+    ) -> None:
+        """A block has a page of each pool: the policy's, and then any draft head's."""
+        sizes = [each.page_bytes for each in pools]
+        self._states, self._tp_group = states, tp_group
+        self._blocks = memory.view(-1, sum(sizes)).split(sizes, 1)
+        self._pools = [(each.staging_pairs(), each.staged_page) for each in pools]
+        self._stream = torch.cuda.Stream(priority=-1) if states.slots.is_cuda else None
         self._unawaited: deque[torch.cuda.Event] = deque()
 
     def running(self) -> int:
@@ -50,12 +54,14 @@ class HostPool:
 
     def _copy(self, transfers: list[Transfer]) -> None:
         for is_load, kind, number, blocks in transfers:
+            path: list[tuple[Tensor, Tensor]] = []  # The copies that save it.
             if kind == "state":
-                pieces = self._states.slots[number].split(len(self._staging))
-                by_block = zip(pieces, blocks, strict=True)
-                path = [(piece, self._blocks[block, : len(piece)]) for piece, block in by_block]
+                host = self._blocks[0]
+                pieces = zip(self._states.slots[number].split(host.shape[1]), blocks, strict=True)
+                path += [(piece, host[block, : len(piece)]) for piece, block in pieces]
             else:
-                path = [(pool[number], part) for pool, part in self._pools]
-                path.append((self._staging, self._blocks[blocks[0]]))
+                for (pairs, staged), host in zip(self._pools, self._blocks, strict=True):
+                    path += [(pool[number], part) for pool, part in pairs]
+                    path.append((staged, host[blocks[0]]))
             for source, target in [pair[::-1] for pair in reversed(path)] if is_load else path:
                 target.copy_(source, non_blocking=True)

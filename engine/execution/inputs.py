@@ -8,9 +8,10 @@ from numpy.typing import NDArray
 
 from rollout.engine.cache.pages import SPARE_PAGE
 from rollout.engine.scheduling.plan import NO_LORA, Plan
+from rollout.kernels.batch import LAST_DRAWN
 from rollout.kernels.layout import PAGE, Spans, unroll
 
-SHARED_COLUMNS, LORA_COLUMN = 4, 3
+SHARED_COLUMNS, POSITION_COLUMN, LORA_COLUMN = 4, 2, 3
 
 
 def slot_mapping(block_tables: NDArray[np.int32], entries: Any, positions: Any) -> NDArray[Any]:
@@ -32,6 +33,21 @@ class Inputs:
         inputs = cls._lay_out(spans, plan.token_ids, plan.rows, plan.lora_slots)
         if plan.states is not None:
             inputs.states[:2], inputs.states[2] = plan.states, plan.depths
+        return inputs
+
+    @classmethod
+    def of_drafts(cls, plan: Plan, width: int, states: NDArray[np.int64]) -> "Inputs":
+        """So many entries for each row, with their tokens in these sampler states. Their positions
+        and slots are left for the device to set, anywhere within the row's reach."""
+        assert plan.reach is not None
+        entry, depths = unroll(np.full(len(plan.rows), width))
+        starts, tables = plan.starts[entry], plan.block_tables[:, entry]
+        spans = Spans(starts, np.ones_like(entry), tables, plan.reach[entry] - starts)
+        inputs = cls._lay_out(
+            spans, np.full_like(entry, LAST_DRAWN), states, plan.lora_slots[entry]
+        )
+        if plan.states is not None:
+            inputs.states[:2], inputs.states[2] = plan.states[:, entry], depths
         return inputs
 
     @classmethod
@@ -76,7 +92,9 @@ class Inputs:
             extended(spans.starts, 0, 0),
             extended(spans.counts, 0, 1),
             extended(spans.block_tables, 1, SPARE_PAGE),
-            spans.horizon,
+            extended(spans.horizon, 0, 1)
+            if isinstance(spans.horizon, np.ndarray)
+            else spans.horizon,
         )
         columns = extended(self.columns, 1, 0)
         columns[LORA_COLUMN, self.tokens :] = NO_LORA

@@ -1,8 +1,9 @@
 """Runs one model on a plan: lays out its inputs, runs its layers, and samples or scores."""
 
+import time
 from collections import defaultdict
-from collections.abc import Callable, Hashable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -11,8 +12,10 @@ from torch import Tensor
 
 from rollout.engine.execution import budget
 from rollout.engine.execution.backends import for_graphs
-from rollout.engine.execution.cuda_graphs import CudaGraphs, batch_sizes, warmup_batches
+from rollout.engine.execution.cuda_graphs import CudaGraphs, Launch, batch_sizes, warmup_batches
+from rollout.engine.execution.draft_batch import DraftBatch
 from rollout.engine.execution.forward_context import PagedContext
+from rollout.engine.execution.head_runner import HeadRunner
 from rollout.engine.execution.inputs import LORA_COLUMN, Inputs, slot_mapping
 from rollout.engine.execution.lora_pool import LoraPool
 from rollout.engine.execution.scratch import Scratch
@@ -39,11 +42,6 @@ from rollout.sampling.sampler import Sampler, StagedDraw
 from rollout.weights.store import WeightStore
 
 
-class _StagedModel(NamedTuple):
-    launch: Callable[[], Tensor]
-    variant: Hashable
-
-
 class ModelRunner:
     """A turn is `forward` and then `sample`. Both queue work on the device, and neither waits.
 
@@ -51,8 +49,9 @@ class ModelRunner:
     to the next, so a plan that resumes it uploads nothing.
     """
 
-    _staged_model: _StagedModel
+    _staged_model: Launch
     _staged_draw: StagedDraw
+    _inputs: Inputs
 
     def __init__(
         self,
@@ -65,17 +64,20 @@ class ModelRunner:
         adapters: LoraPool | None,
         stream: torch.cuda.Stream | None,
         tp_group: TPGroup,
+        head: HeadRunner | None = None,
     ) -> None:
         self.model, self._backend, self._scratch, self._limits = model, backend, scratch, limits
         self._vocab_limit, self._stream, self._device = vocab_limit, stream, store.device
         self.store, self.adapters, self.tp_group = store, adapters, tp_group
-        self._caches = scratch.layer_caches()
+        self._caches = scratch.pool.layer_caches()
         layers = (each.index for each in model.recurrent_layers)
         self._states = dict(zip(layers, scratch.states.layers, strict=True))
         self._tables = dict(zip(model.ropes, scratch.rope_tables, strict=True))
         self._host_tables = model.rope_tables(limits.length)
         self._graphs = CudaGraphs([])
         self.sampler = Sampler(backend, scratch.sampler, limits.turn_draws)
+        self.head = head
+        self.drafts = DraftBatch(head, self.sampler, scratch.step.inputs) if head else None
 
     def forward(self, plan: Plan) -> Tensor:
         """The turn's first step. Returns each token's hidden state, valid until the next step."""
@@ -86,21 +88,21 @@ class ModelRunner:
         return self.run(Inputs.of(plan), plan.copies, plan.state_copies)
 
     def run(self, inputs: Inputs, copies: Copies, state_copies: Copies) -> Tensor:
-        """This and `run_again` are the parts of a step that every tensor-parallel rank takes."""
+        """This, `stage` and `run_again` are what every tensor-parallel rank does of a step."""
         with self.tp_group.collective_rpc_async(
             "run", inputs=inputs, copies=copies, state_copies=state_copies
         ):
-            if copies:
-                self._scratch.copy_pages(copies)
-            self._scratch.states.copy(state_copies)
-            if inputs.is_decode:
-                inputs = inputs.padded(self._graphs.padded_size(inputs.tokens))
-            self._staged_model = self._stage(self._backend, inputs)
-            return self._graphs.run(self._staged_model)
+            self._load(inputs, copies, state_copies)
+            return self._run_model()
+
+    def stage(self, inputs: Inputs, state_copies: Copies) -> None:
+        """Leaves the first step to `run_again` too."""
+        with self.tp_group.collective_rpc_async("stage", inputs=inputs, state_copies=state_copies):
+            self._load(inputs, (), state_copies)
 
     def run_again(self) -> Tensor:
         with self.tp_group.collective_rpc_async("run_again"):
-            return self._graphs.run(self._staged_model)
+            return self._run_model()
 
     def sample(self, plan: Plan, hidden: Tensor, token_ids: NDArray[np.int32]) -> StepOutput:
         """Draws and scores, and takes the turn's other steps. `token_ids` is as in `LogitsRows`."""
@@ -108,25 +110,68 @@ class ModelRunner:
         for run in plan.scoring:
             by_settings[run.sequence.params].append(run)
         scored = [(runs, self._score(plan, hidden, runs)) for runs in by_settings.values()]
-        drawn = nearly_done = None
-        if len(plan.drawing):
-            if not plan.resumes:
-                self._stage_draw(plan, hidden, token_ids)
-            drawn = self._staged_draw.results(plan.steps)
-            self._graphs.run(self._staged_draw)
-            for step in range(1, plan.steps):
-                if step == plan.steps * 2 // 3 and self._stream is not None:
-                    nearly_done = self._stream.record_event()
+        if self.head is not None and not plan.resumes:
+            self.head.stage(plan, self._inputs, token_ids, self.sampler.buffers.state)
+        if len(plan.drawing) and not plan.resumes:
+            self._stage_draw(plan, hidden, token_ids)
+
+        def step(nth: int) -> None:
+            if nth:
                 self.run_again()
+            if len(plan.drawing):
                 self._graphs.run(self._staged_draw)
-        experts = self._experts(plan) if np.count_nonzero(plan.expert_counts) else None
-        return StepOutput(plan, drawn, scored, experts, self._stream, nearly_done)
+            if self.head is not None:
+                self.head.follow()
+
+        return self._take_steps(plan, step, scored)
+
+    def speculate(self, plan: Plan, token_ids: NDArray[np.int32]) -> StepOutput:
+        """A whole turn under the draft head."""
+        drafts, width = self.drafts, plan.width
+        assert drafts is not None
+        if not plan.resumes:
+            entry, depths = unroll(np.full(len(plan.rows), width))
+            states = drafts.first_state + np.arange(len(entry))
+            self.stage(Inputs.of_drafts(plan, width, states), plan.state_copies)
+            rows = LogitsRows(plan.rows[entry], plan.ends[entry], depths, token_ids, states)
+            self._staged_draw = self.sampler.stage(rows, self._inputs.tokens)
+            drafts.stage(plan, self._inputs)
+
+        def step(nth: int) -> None:
+            drafts.propose(width)
+            self.run_again()
+            self._graphs.run(self._staged_draw)
+            drafts.accept()
+
+        return self._take_steps(plan, step, [])
+
+    @property
+    def timed_sizes(self) -> list[int]:
+        return self._graphs.sizes or sorted({min(n, self._limits.entries) for n in (1, 16, 32, 64)})
+
+    def time_step(self, size: int) -> tuple[float, float]:
+        """The seconds to stage a decode step and to run it. Whatever was staged is lost. Its tokens
+        differ, so that they go to different experts."""
+        idle, began = Inputs.idle(len(self._limits.groups), [1] * size), time.perf_counter()
+        columns = idle.columns.copy()
+        columns[0], columns[1] = np.arange(size) * 7919 % self.model.vocab_size, 1
+        self.stage(replace(idle, columns=columns), ())
+        draw, staging = next(self.sampler.warmups(size)), time.perf_counter() - began
+        of_head = self.drafts.rehearsal(idle, guesses=False) if self.drafts else []
+        return staging, self._seconds([self.run_again, lambda: self._graphs.run(draw), *of_head])
+
+    def time_guess(self, size: int) -> tuple[float, float]:
+        assert self.drafts is not None
+        idle = Inputs.idle(len(self._limits.groups), [1] * size)
+        return 0.0, self._seconds(self.drafts.rehearsal(idle, guesses=True))
 
     def restore(self) -> None:
         """Fills in what a step needs of the scratch, whose contents a sleep loses."""
         self._scratch.rope_tables.copy_(self._host_tables)
         if self.adapters is not None:
             self.adapters.restore()
+        if self.head is not None:
+            self.head.restore()
 
     def capture_graphs(self) -> None:
         sizes = batch_sizes(self._limits)
@@ -139,9 +184,49 @@ class ModelRunner:
         for size in reversed(sizes) if self.tp_group.rank == 0 else ():
             for draw in self.sampler.warmups(size):
                 self._graphs.capture(draw)
+        if self.drafts is not None:
+            self.drafts.capture_graphs(sizes, warmup_batches(self._limits, False))
 
     def drop_graphs(self) -> None:
         self._graphs = CudaGraphs([])
+        if self.head is not None:
+            self.head.graphs = CudaGraphs([])
+
+    def _load(self, inputs: Inputs, copies: Copies, state_copies: Copies) -> None:
+        self._scratch.pool.copy(copies)
+        self._scratch.states.copy(state_copies)
+        if inputs.is_decode:
+            inputs = inputs.padded(self._graphs.padded_size(inputs.tokens))
+        self._inputs, self._staged_model = inputs, self._stage(self._backend, inputs)
+
+    def _run_model(self) -> Tensor:
+        hidden: Tensor = self._graphs.run(self._staged_model)
+        return hidden
+
+    def _take_steps(
+        self, plan: Plan, step: Callable[[int], None], scored: list[tuple[list[ScoredRun], Report]]
+    ) -> StepOutput:
+        drawn, nearly_done = (
+            self._staged_draw.results(plan.steps) if len(plan.drawing) else None,
+            None,
+        )
+        for nth in range(plan.steps):
+            if nth and nth == plan.steps * 2 // 3 and self._stream is not None:
+                nearly_done = self._stream.record_event()
+            step(nth)
+        experts = self._experts(plan) if np.count_nonzero(plan.expert_counts) else None
+        return StepOutput(plan, drawn, scored, experts, self._stream, nearly_done)
+
+    def _seconds(self, launches: Iterable[Callable[[], object]]) -> float:
+        def now() -> float:
+            if self._stream is not None:
+                self._stream.synchronize()
+            return time.perf_counter()
+
+        began = now()
+        for launch in launches:
+            launch()
+        return now() - began
 
     def _compile(self, decodes: list[Inputs]) -> None:
         """Goes through warm-up batches without launching, so that their kernels compile at once."""
@@ -156,13 +241,13 @@ class ModelRunner:
             for inputs in (*decodes, *(Inputs.idle(len(limits.groups), n) for n in prefills)):
                 self._stage(backend, inputs).launch()
 
-    def _stage(self, backend: Backend, inputs: Inputs) -> _StagedModel:
+    def _stage(self, backend: Backend, inputs: Inputs) -> Launch:
         """Uploads the inputs. A decode step ends with the head, as all its tokens usually draw."""
         scratch, tp_group, is_decode = self._scratch, self.tp_group, inputs.is_decode
         gather = tp_group.gather if tp_group.size > 1 else None
-        columns = upload_into(scratch.step_inputs, inputs.columns)
+        columns = upload_into(scratch.step.inputs, inputs.columns)
         attend = backend.plan_attention(
-            inputs.spans, self.model.heads, scratch.attention_workspace, self._limits.length
+            inputs.spans, self.model.heads, scratch.step.attention, self._limits.length
         )
         runs, counts = None, inputs.spans.counts
         if self._states:
@@ -171,7 +256,7 @@ class ModelRunner:
 
         def launch() -> Tensor:
             current = backend.next_inputs(columns, scratch.sampler.state)
-            tp_group.broadcast(current[:2])  # Only rank 0 draws.
+            tp_group.broadcast(current)  # Only rank 0 draws.
             tokens, is_live, positions, *slots = current
             adapters = recurrence = None
             if runs is not None:
@@ -183,15 +268,18 @@ class ModelRunner:
                 backend, self.store, self._caches, self._states, positions, slots, self._tables,
                 attend.at(positions, is_live), recurrence, adapters, gather,
             )  # fmt: skip
-            hidden = self.model(self.store[self.model.embedding].index_select(0, tokens), step)
+            taps = self.head.taps(len(tokens)) if self.head else ()
+            hidden = self.model(
+                self.store[self.model.embedding].index_select(0, tokens), step, taps
+            )
             if step.experts:
-                chosen = torch.stack(step.experts, 1).to(scratch.routes.dtype)
-                scratch.routes.flatten(0, 1).index_copy_(0, slots[0].long(), chosen)
+                chosen = torch.stack(step.experts, 1).to(scratch.pool.routes.dtype)
+                scratch.pool.routes.flatten(0, 1).index_copy_(0, slots[0].long(), chosen)
             if is_decode and tp_group.rank == 0 and not self.model.has_scalar_head:
                 self._logits(hidden, scratch.sampler.logits[: len(hidden)])
             return hidden
 
-        return _StagedModel(launch, (inputs.tokens, attend.variant, inputs.has_lora, is_decode))
+        return Launch(launch, (inputs.tokens, attend.variant, inputs.has_lora, is_decode))
 
     def _logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
         head = self.store[self.model.head]
@@ -231,11 +319,13 @@ class ModelRunner:
 
     def _experts(self, plan: Plan) -> Tensor:
         """They are kept by slot, as KV is, so a prefix hit brings its tokens' experts too."""
-        row, nth = unroll(plan.experts_reported())
+        row, nth = unroll(replace(plan, steps=plan.steps * plan.width).experts_reported())
         entry = plan.drawing[row]
         positions = plan.ends[entry] - plan.expert_counts[row] + nth
+        if plan.reach is not None:
+            positions = np.minimum(positions, plan.reach[entry] - 1)
         slots = upload(slot_mapping(plan.block_tables, entry, positions)[0], self._device)
-        return self._scratch.routes.flatten(0, 1).index_select(0, slots)
+        return self._scratch.pool.routes.flatten(0, 1).index_select(0, slots)
 
 
 def _chosen_ids(plan: Plan, runs: list[ScoredRun]) -> NDArray[np.int32]:

@@ -50,6 +50,12 @@ class StepOutput:
         if self._nearly_done is not None:
             self._nearly_done.synchronize()
 
+    def keep_accepted(self) -> NDArray[np.int64]:
+        """Under a draft head. Returns how many tokens each entry drew in each step."""
+        assert self.drawn is not None
+        self.drawn, runs = self.drawn.kept_first(self.plan.width, self.plan.steps)
+        return runs
+
     def append_extras(self, sequences: list[Sequence | None], kept: NDArray[np.int64]) -> None:
         """Gives each drawing entry's sequence what else it asked for, at the draws kept."""
         if not self.has_extras or self.drawn is None:

@@ -2,15 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from rollout.engine.execution.regions import Carver, HostRegion
+from rollout.engine.models.heads import Head
 from rollout.engine.models.layers import Decoder
-from rollout.engine.models.registry import build_model
-from rollout.errors import ModelError
 from rollout.weights.sources import Entries, random_entries
 from rollout.weights.spec import WeightSpec
 from rollout.weights.store import WeightStore
@@ -25,19 +23,17 @@ def host_store(specs: Sequence[WeightSpec]) -> tuple[HostRegion, WeightStore]:
 
 @dataclass(frozen=True)
 class StoredModel:
-    model: Decoder
+    model: Decoder | Head
     data: Tensor  # uint8, as a `WeightStore` lays it out from the start of a region.
 
     @classmethod
-    def load(cls, config: Any, entries: Entries | None, dtype: torch.dtype) -> "StoredModel":
+    def load(cls, model: Decoder | Head, entries: Entries | None) -> "StoredModel":
         """Without `entries` the weights are random."""
-        model = build_model(config, dtype)
-        if model.recurrent_layers:
-            raise ModelError("a draft model cannot have recurrent layers")
         region, store = host_store(model.specs)
         entries = random_entries(store, seed=1) if entries is None else entries
         update = Update(store, UpdateOptions())
         update.check_source(entries)
         with torch.no_grad():
             update.write_source(entries)
+        update.check_complete()
         return cls(model, region.data)

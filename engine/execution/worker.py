@@ -9,14 +9,17 @@ import torch
 
 from rollout.engine.adapters import Joined
 from rollout.engine.execution import budget
-from rollout.engine.execution.backends import choose_backend
+from rollout.engine.execution.backends import check_for_gpu, choose_backend
+from rollout.engine.execution.head_runner import HeadRunner
 from rollout.engine.execution.host_pool import HostPool
 from rollout.engine.execution.lora_pool import LoraPool
 from rollout.engine.execution.memory import KV_CACHE, Memory
 from rollout.engine.execution.model_runner import ModelRunner
 from rollout.engine.execution.regions import Carver
-from rollout.engine.execution.scratch import Scratch
+from rollout.engine.execution.scratch import HeadScratch, Scratch
 from rollout.engine.execution.stored import StoredModel
+from rollout.engine.models.heads import Head
+from rollout.engine.models.layers import Decoder
 from rollout.engine.options import Options
 from rollout.engine.parallel.group import TPGroup
 from rollout.engine.parallel.shard import build_shard, check_cpu_products
@@ -29,9 +32,9 @@ from rollout.weights.store import WeightStore
 class Worker:
     """Create and use it on one thread, whose current device and stream it sets.
 
-    No update brings a draft model's weights. So they lie in the KV region, with all else that the
+    No update brings a drafter's weights. So they lie in the KV region, with all else that the
     engine restores by itself. Under tensor parallelism every rank has a worker, and rank 0's has
-    the others repeat its calls. A draft model is rank 0's alone.
+    the others repeat its calls. A draft model or head is rank 0's alone.
     """
 
     def __init__(
@@ -49,8 +52,11 @@ class Worker:
         if tp_group.size > 1 and options.device.type == "cpu":
             check_cpu_products(self.model, tp_group.rank, tp_group.size)
         self._carve(weights, rest, options)
-        decoders = [self.model] if draft is None else [self.model, draft.model]
-        models = [(each, choose_backend(each, options)) for each in decoders]
+        models = budget.Models(
+            self.model, draft.model if draft else None, choose_backend(self.model, options)
+        )
+        if draft is not None and self._stream is not None:
+            check_for_gpu(draft.model, options.device, fp8=options.fp8)
         self.limits = tp_group.decided(
             Limits,
             partial(budget.choose_limits, models, weights.size + rest.size, options, tp_group.size),
@@ -89,7 +95,7 @@ class Worker:
 
     @property
     def draft(self) -> ModelRunner | None:
-        return None if self._stored_draft is None else self._runners[1]
+        return self._runners[1] if len(self._runners) > 1 else None
 
     def synchronize(self) -> None:
         if self._stream is not None:
@@ -133,6 +139,16 @@ class Worker:
         ):
             self.policy.adapters.store(slot, joined, is_awake=is_awake)
 
+    def store_draft(self, draft: StoredModel, is_awake: bool) -> None:
+        self._stored_draft = draft
+        if is_awake:
+            self.memory.kv.data[: len(draft.data)].copy_(draft.data)
+        self.note_new_weights()
+
+    def note_new_weights(self) -> None:
+        if self.policy.head is not None:
+            self.policy.head.weights_changed = True
+
     def close(self) -> None:
         """After a device error every CUDA call raises, and only the process's end frees memory."""
         with suppress(RuntimeError):
@@ -160,18 +176,29 @@ class Worker:
         rest = Carver(self.memory.kv)
         stores, pool = self._carve(Carver(self.memory.weights), rest, options)
         self.store = stores[0]
-        for (model, backend), store in zip(models, stores, strict=True):
-            scratch = Scratch.carve(rest, model, backend, self.limits, fp8=options.fp8)
-            limit, own, tp_group = options.vocab_limit, pool, self.tp_group
-            if model is not self.model:  # A draft model must propose no id that the policy lacks.
-                limit, own, tp_group = limit or self.model.vocab_size, None, TPGroup()
-            elif blocks := self.limits.host_blocks:
-                memory = self.memory.on_host(blocks * len(scratch.staged_page))
-                self.host_pool = HostPool(memory, scratch, tp_group)
-            parts = model, store, backend, scratch
-            self._runners.append(
-                ModelRunner(*parts, self.limits, limit, own, self._stream, tp_group)
+        (model, draft, backend), limits = models, self.limits
+        scratch = Scratch.carve(rest, model, backend, limits, fp8=options.fp8)
+        head, paged = None, [scratch.pool]
+        if isinstance(draft, Head):
+            own = HeadScratch.carve(rest, draft, backend, limits, fp8=options.fp8)
+            tables = self.store[model.embedding], self.store[model.head]
+            head, paged = (
+                HeadRunner(draft, stores[1], backend, own, limits, tables),
+                [*paged, own.pool],
             )
+        if limits.host_blocks:
+            memory = self.memory.on_host(
+                limits.host_blocks * sum(each.page_bytes for each in paged)
+            )
+            self.host_pool = HostPool(memory, paged, scratch.states, self.tp_group)
+        parts = model, self.store, backend, scratch, limits, options.vocab_limit
+        self._runners.append(ModelRunner(*parts, pool, self._stream, self.tp_group, head))
+        if isinstance(draft, Decoder):
+            backend = choose_backend(draft, options)
+            scratch = Scratch.carve(rest, draft, backend, limits, fp8=options.fp8)
+            limit = options.vocab_limit or model.vocab_size  # It may propose no other id.
+            parts = draft, stores[1], backend, scratch, limits, limit
+            self._runners.append(ModelRunner(*parts, None, self._stream, TPGroup()))
 
     def _restore(self) -> None:
         if (draft := self._stored_draft) is not None:

@@ -67,9 +67,9 @@ def run(tp_group: TPGroup, device: torch.device) -> None:
             store = worker.store
             assert isinstance(store, ShardedStore)
             tp_group.serve(
-                worker.policy.run, worker.policy.run_again, worker.offload, worker.discard,
-                worker.wake, worker.store_adapter, store.spread, store.read, store.wait_for_copies,
-                *([worker.host_pool.transfer] if worker.host_pool else []),
+                worker.policy.run, worker.policy.stage, worker.policy.run_again, worker.offload,
+                worker.discard, worker.wake, worker.store_adapter, store.spread, store.read,
+                store.wait_for_copies, *([worker.host_pool.transfer] if worker.host_pool else []),
             )  # fmt: skip
     finally:
         tp_group.close() if worker is None else worker.close()

@@ -31,6 +31,7 @@ class Scope:
         shard: Sequence[Section] = (),
         tied_to: str | None = None,
         stored: tuple[int, ...] | None = None,  # The parameter's shape, if that differs.
+        dtype: torch.dtype | None = None,  # By default the model's.
     ) -> WeightSpec:
         """By default it is the parameter of this name, and every rank holds all of it.
 
@@ -44,5 +45,5 @@ class Scope:
         parts = parts or {name: Part(stored or shape, [range(row_count(shape))])}
         height = shape[1] if len(shape) == 3 else shape[0]
         shard = shard or [Section(height, unit=height)]
-        self.declared.append(WeightSpec(name, shape, self.dtype, parts, shard, tied_to))
+        self.declared.append(WeightSpec(name, shape, dtype or self.dtype, parts, shard, tied_to))
         return self.declared[-1]

@@ -14,6 +14,27 @@ from rollout.engine.scheduling.plan import Plan
 DEPTH = 15
 """The most tokens drafted for a row in one step. With the row's own they fill a matmul tile."""
 
+HEAD_DEPTH, HEAD_HORIZON = 7, 128
+"""The most tokens that a draft head guesses in a step, and the tokens that a row has pages for."""
+
+
+class Lookahead:
+    """How far the rows may have come in a batch that drafts on the device."""
+
+    def __init__(self, plan: Plan, reach: NDArray[np.int64], lasts: NDArray[np.int64]) -> None:
+        """A row whose reach is its last position needs no more pages."""
+        self.starts, self._reach, self._goes_on = plan.starts, reach, reach < lasts
+        self.in_flight = 0  # The most tokens that the turns since `starts` draw for a row.
+
+    @property
+    def ends(self) -> NDArray[np.int64]:
+        return np.minimum(self.starts + self.in_flight, self._reach)
+
+    @property
+    def room(self) -> int:
+        """The tokens that every row surely has pages for."""
+        return int((self._reach - self.ends)[self._goes_on].min(initial=HEAD_HORIZON))
+
 
 def with_drafts(plan: Plan, counts: NDArray[np.int64], token_ids: NDArray[np.int32]) -> Plan:
     """Follows each entry of a decode step with the next `counts` of its row's `token_ids`."""

@@ -52,6 +52,11 @@ class Plan:
     steps: int = 1
     horizon: int = 1  # The block tables cover so many steps, of this turn and those that resume it.
     resumes: bool = False  # Whether it goes on from the turn before, which the device still holds.
+    # Under a draft head, each entry draws from 1 to `width` tokens a step, and computes none from
+    # position `reach` on. Once the turn has ended, it is restated as one that had no drafts.
+    width: int = 1
+    reach: NDArray[np.int64] | None = None
+    taken: NDArray[np.int64] | None = None  # Then: how many of the steps each entry really took.
 
     @property
     def ends(self) -> NDArray[np.int64]:

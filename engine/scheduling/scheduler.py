@@ -102,6 +102,7 @@ class Scheduler:
         self._is_steady = False  # Whether the last plan's rows all decode, and nothing else is due.
         self._resumable: Plan | None = None  # The batch on the device, while it may go on as it is.
         self._steps_left = 0  # Of its horizon.
+        self._lookahead: drafts.Lookahead | None = None
 
     @property
     def running(self) -> list[Sequence]:
@@ -114,6 +115,12 @@ class Scheduler:
     @property
     def is_empty(self) -> bool:
         return not self._waiting and not self._rows.sequences
+
+    @property
+    def needs_results(self) -> bool:
+        """Whether only the turns in flight can tell where the next plan starts."""
+        is_ahead = self._lookahead is not None and self._lookahead.in_flight > 0
+        return is_ahead and not (self._resumable is not None and self._steps_left)
 
     @property
     def token_ids(self) -> NDArray[np.int32]:
@@ -201,25 +208,39 @@ class Scheduler:
         self._is_steady = may_admit and not (forming.rows or forming.fetching)
         return self._finish_plan(active[decoding], forming)
 
-    def lengthen(self, plan: Plan, steps: int) -> Plan:
-        """Makes the last plan a turn of up to so many steps, if all its rows decode.
+    def lengthen(self, plan: Plan, steps: int, width: int = 1) -> Plan:
+        """Makes the last plan a turn of up to so many steps, if all its rows decode. With a `width`
+        a draft head adds entries to each row, and `settle` must come before the commit.
 
-        Their pages are found for a whole horizon, which ends before any row reaches its length. The
-        plans until then resume this one, unless a sequence comes or goes.
+        Their pages are found for a whole horizon. The plans until its end resume this one, unless a
+        sequence comes or goes.
         """
         if not plan.resumes:
             if not (self._is_steady and self.limits.repeats_steps):
                 return plan
-            wanted = min(self.limits.page_size, (self._rows.limit[plan.rows] - plan.ends).min())
-            reach = self._cache.grow_all(plan.rows, plan.starts + wanted) - plan.starts
-            horizon, tables = int(min(wanted, reach.min())), self._cache.block_tables(plan.rows)
-            plan = replace(plan, horizon=horizon, block_tables=tables)
-            self._resumable, self._steps_left = replace(plan, state_copies=()), horizon - 1
-        steps = min(steps, 1 + self._steps_left, self.limits.turn_draws // len(plan.rows))
+            plan = self._with_horizon(plan) if width == 1 else self._with_reach(plan, width)
+            self._resumable = replace(plan, state_copies=())
+        most = self.limits.turn_draws // (len(plan.rows) * plan.width)
+        steps = min(steps, 1 + self._steps_left, most)
         if plan.states is not None and plan.states[1].any():
             steps = min(steps, STEPS_WITH_A_LAG)
         self._advance(plan, steps - 1)
+        # The experts are read back by position, which the host must know when it launches.
+        if plan.width > 1 and (not self._steps_left or plan.expert_counts.any()):
+            self._resumable = None
         return replace(plan, steps=steps)
+
+    def settle(self, plan: Plan, runs: NDArray[np.int64]) -> Plan:
+        """Takes how many tokens each entry drew in each step of a turn under a draft head."""
+        ahead, draws, taken = self._lookahead, plan.steps * plan.width, runs.sum(1)
+        assert ahead is not None
+        plan = replace(plan, starts=ahead.starts, steps=draws, taken=taken)
+        ahead.starts = ahead.starts + taken
+        self._look_ahead(plan, -draws)
+        runs = runs[self._rows.epoch[plan.rows] == plan.epochs]
+        self.counters["drafted_tokens"] += int(np.count_nonzero(runs)) * (plan.width - 1)
+        self.counters["accepted_tokens"] += int(np.maximum(runs - 1, 0).sum())
+        return plan
 
     def reserve(self, plan: Plan, wanted: NDArray[np.int64]) -> tuple[Plan, NDArray[np.int64]]:
         """Finds pages for drafts after a decode step's tokens, and preempts nobody for them.
@@ -257,6 +278,9 @@ class Scheduler:
         rows, is_broken, (entries, positions) = self._rows, np.isnan(logprobs), plan.draws()
         owners, has_drafts = plan.rows[entries], plan.has_drafts
         holds = rows.epoch[owners] == plan.epochs[entries]
+        if plan.taken is not None:
+            is_taken = positions < (plan.ends + plan.taken)[entries]
+            holds, is_broken = holds & is_taken, is_broken & is_taken
         if has_drafts:
             holds &= drafts.confirmed(plan, tokens, is_broken)
         broken = []
@@ -315,11 +339,46 @@ class Scheduler:
         kept = np.where(self._rows.epoch[rows] == plan.epochs[entries], rows, -1)
         return [self._rows.sequences.get(row) for row in kept.tolist()]
 
+    def _with_horizon(self, plan: Plan) -> Plan:
+        """It ends before any row reaches its length."""
+        wanted = min(self.limits.page_size, (self._rows.limit[plan.rows] - plan.ends).min())
+        reach = self._cache.grow_all(plan.rows, plan.starts + wanted) - plan.starts
+        self._steps_left = (horizon := int(min(wanted, reach.min()))) - 1
+        return replace(plan, horizon=horizon, block_tables=self._cache.block_tables(plan.rows))
+
+    def _with_reach(self, plan: Plan, width: int) -> Plan:
+        """Each row has its own, and the device stops it there."""
+        lasts, size = self._rows.limit[plan.rows] - 1, self.limits.page_size
+        wanted = np.minimum(plan.starts + drafts.HEAD_HORIZON, lasts)
+        for _ in range(-(-drafts.HEAD_HORIZON // size)):
+            reach = np.minimum(wanted, self._cache.grow_all(plan.rows, wanted))
+        tables, self._lookahead = (
+            self._cache.block_tables(plan.rows),
+            drafts.Lookahead(plan, reach, lasts),
+        )
+        self._look_ahead(
+            plan := replace(plan, width=width, reach=reach, block_tables=tables), width
+        )
+        return plan
+
     def _advance(self, plan: Plan, steps: int) -> None:
-        self._rows.computed[plan.rows] += steps
-        self._rows.length[plan.rows] += steps
-        self._steps_left -= steps
         self.counters["steps"] += steps
+        if plan.width > 1:
+            self._look_ahead(plan, steps * plan.width)
+        else:
+            self._rows.computed[plan.rows] += steps
+            self._rows.length[plan.rows] += steps
+            self._steps_left -= steps
+
+    def _look_ahead(self, plan: Plan, tokens: int) -> None:
+        """Until its results come, a row counts as having had every draft accepted."""
+        rows, ahead = self._rows, self._lookahead
+        assert ahead is not None
+        ahead.in_flight += tokens
+        stays = rows.epoch[plan.rows] == plan.epochs
+        at, ends = plan.rows[stays], ahead.ends[stays]
+        rows.computed[at], rows.length[at] = ends, ends + 1
+        self._steps_left = ahead.room // plan.width
 
     def _grow(self) -> None:
         """Frees the pages that windows have left, and finds one for each row's next token."""

@@ -31,6 +31,6 @@ def advance(state: Tensor, draws: Draws, tokens: Tensor, counts: Tensor | None) 
     state[rows, 1] += torch.from_numpy(history_terms(positions.numpy(), tokens.numpy()))
     state[rows, 2] = tokens.masked_fill(is_done, DONE).long()
     if counts is not None:
-        counts[rows, tokens] += 2
+        counts[rows[rows < len(counts)], tokens[rows < len(counts)]] += 2
     positions += 1
     cursors += strides

@@ -61,12 +61,13 @@ def _record(
 
 
 @triton.jit(
-    do_not_specialize=["size", "vocab"],
+    do_not_specialize=["size", "counted", "vocab"],
     do_not_specialize_on_alignment=["rows", "positions", "cursors", "strides", "stop_ids"],
 )
 def _advance(
     state: tl.tensor, rows: tl.tensor, positions: tl.tensor, cursors: tl.tensor, strides: tl.tensor,
-    stop_ids: tl.tensor, tokens: tl.tensor, counts: tl.tensor, size: tl.tensor, vocab: tl.tensor,
+    stop_ids: tl.tensor, tokens: tl.tensor, counts: tl.tensor, size: tl.tensor,
+    counted: tl.tensor, vocab: tl.tensor,
 ) -> None:  # fmt: skip
     await_inputs()
     nth = tl.program_id(0) * _WARP + tl.arange(0, _WARP)
@@ -84,8 +85,8 @@ def _advance(
     tl.store(at + 1, tl.load(at + 1) + (word ^ word >> 31).to(tl.int64, bitcast=True), exists)
     tl.store(at + 2, tl.where(is_done, _DONE, token), exists)
     if counts is not None:
-        count = counts + row * vocab + token
-        tl.store(count, tl.load(count, exists) + 2, exists)
+        count, is_counted = counts + row * vocab + token, exists & (row < counted)
+        tl.store(count, tl.load(count, is_counted) + 2, is_counted)
     tl.store(positions + nth, position + 1, exists)
     tl.store(cursors + nth, cursor, exists)
 
@@ -104,6 +105,6 @@ def record(ring: Tensor, cursors: Tensor, values: Tensor, lengths: Tensor | None
 
 
 def advance(state: Tensor, draws: Draws, tokens: Tensor, counts: Tensor | None) -> None:
-    size, vocab = len(tokens), 0 if counts is None else counts.shape[1]
+    size, shape = len(tokens), (0, 0) if counts is None else counts.shape
     grid = (triton.cdiv(size, _WARP.value),)
-    launch(_advance, grid, state, *draws, tokens, counts, size, vocab, num_warps=1)
+    launch(_advance, grid, state, *draws, tokens, counts, size, *shape, num_warps=1)

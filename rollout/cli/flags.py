@@ -41,7 +41,7 @@ ENGINE: Flags = {
     "max_running": {"type": int, "help": "the most samples in a step"},
     "max_step_tokens": {"type": int, "help": "the most tokens in a step"},
     "tensor_parallel": {"type": int, "help": "the number of devices that share the model"},
-    "speculation": {"help": "suffix, or a draft model"},
+    "speculation": {"help": "suffix, mtp, or a draft head or model"},
     "vocab_limit": {"type": int, "help": "ids from this one up have no probability"},
 }
 

@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing
 
 import torch
 
+from rollout.drafts import load_draft
 from rollout.engine.loop import Loop
 from rollout.engine.options import resolve_dtype
 from rollout.errors import ModelError
@@ -43,8 +44,10 @@ def assemble(found: FoundModel, options: PoolOptions) -> Supervisor:
         dispatcher = Dispatcher(engine["max_running"], prefix_cache=engine["prefix_cache"])
         loop = stack.enter_context(closing(Loop(lambda: dispatcher)))
         spawn = functools.partial(cluster.spawn, gpus=gpus)
-        # "random" also stands for a draft model's weights.
-        load = "random" if engine["load"] == "random" else "empty"
-        theirs = {**engine, "device": device.type, "load": load}
+        draft = load_draft(
+            engine["speculation"], found, dtype, is_random=engine["load"] == "random"
+        )
+        theirs = {**engine, "device": device.type, "load": "empty"}
+        theirs["speculation"] = draft or engine["speculation"]
         spec = EngineSpec(found.config, found.tokenizer, found.end_ids, theirs, secret)
         return Supervisor(spawn, options, spec, loop, weights, broadcaster, stack.pop_all())

@@ -12,6 +12,7 @@ from torch import nn
 
 from rollout.api import Engine
 from rollout.engine.adapters import Joined
+from rollout.engine.execution.stored import StoredModel
 from rollout.errors import RolloutError
 from rollout.pool.messages import (
     Breakdown,
@@ -106,6 +107,9 @@ class Replica:
 
     def load_adapter(self, name: str, joined: Joined, version: int) -> None:
         self._engine._lifecycle.store_adapter(name, joined, version)
+
+    def store_draft(self, draft: StoredModel) -> None:
+        self._engine._lifecycle.store_draft(draft)
 
     def call(self, method: str, *arguments: object) -> Any:
         return getattr(self._engine, method)(*arguments)

@@ -11,6 +11,7 @@ from typing import Any
 
 from rollout.engine.adapters import Adapter, Adapters, Joined
 from rollout.engine.execution.memory import TAGS
+from rollout.engine.execution.stored import StoredModel
 from rollout.engine.loop import Loop
 from rollout.errors import EngineStateError, ModelError, RolloutError, TransferError
 from rollout.pool.broadcast import Broadcaster
@@ -48,6 +49,8 @@ class Supervisor:
         self._resources, self.adapters = resources, Adapters(options.engine["max_adapters"])
         self.loop, self._weights, self._broadcaster = loop, weights, broadcaster
         self.store, self.model = weights.store, weights.model
+        drafter = spec.options["speculation"]
+        self.draft = drafter if isinstance(drafter, StoredModel) else None
         self._slots: dict[int, ReplicaHandle] = {}
         self._monitors: list[threading.Thread] = []
         self._closing = threading.Event()
@@ -123,6 +126,10 @@ class Supervisor:
             self._ask("call", "unload_adapter", adapter.name)
         else:
             self._ask("load_adapter", adapter.name, factors, version)
+
+    def store_draft(self, draft: StoredModel) -> None:
+        self.draft = draft
+        self._ask("store_draft", draft)
 
     def checksums(self) -> dict[str, str]:
         found = self._ask("call", "checksums")
@@ -240,6 +247,8 @@ class Supervisor:
                     self._broadcaster.send([replica], self._weights.tensors(), loop.state.version)
                 for name, adapter in self.adapters.by_name.items():
                     replica.call("load_adapter", name, adapter.factors, adapter.version)
+                if self.draft and self.draft is not spec.options["speculation"]:
+                    replica.call("store_draft", self.draft)
                 self._register(replica)
         finally:
             with self.exclusively():

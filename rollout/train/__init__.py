@@ -2,6 +2,7 @@
 
 from rollout.train.alignment import align, unalign
 from rollout.train.diagnosis import diagnose
+from rollout.train.draft_head import DraftHead
 from rollout.train.scoring import Outputs, forward, logprob, value
 
-__all__ = ["Outputs", "align", "diagnose", "forward", "logprob", "unalign", "value"]
+__all__ = ["DraftHead", "Outputs", "align", "diagnose", "forward", "logprob", "unalign", "value"]

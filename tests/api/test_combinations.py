@@ -1,7 +1,7 @@
 """The one random test that combines features. A new feature joins `settings` or `play`.
 
 Each rollout must equal the same request run alone, on an engine with no cache, graph or drafter.
-On a CPU, speculation runs with the cost model that ships.
+Drafts are chosen as they ship, from step times that are given rather than measured.
 """
 
 import copy
@@ -12,10 +12,11 @@ from dataclasses import replace
 import pytest
 
 from rollout import SamplingParams, train
-from rollout.engine.drafting import cost
 from rollout.engine.execution.step_output import StepOutput
 from tests.api.test_adapters import adapted
 from tests.api.test_grammar import CHOICES, REGEX, SCHEMA, SOMETIMES_TOO_WIDE
+from tests.drafters import fixed_costs
+from tests.heads import good_head, guessable_model
 from tests.tiny import (
     EOS,
     advance,
@@ -98,7 +99,7 @@ def play(engine, rng, policies, adapters, has_experts):
         (0, "qwen3", "suffix", {}),
         (1, "gemma3", "suffix", {"kv_dtype": "fp8"}),
         (2, "qwen3-moe-some-layers", "model", {"vocab_limit": 270}),
-        (3, "qwen3.5-moe", "suffix", {"kv_dtype": "fp8"}),
+        (3, "qwen3.5-moe", "head", {"kv_dtype": "fp8"}),
     ],
 )
 def test_each_rollout_equals_the_same_request_alone(
@@ -106,8 +107,9 @@ def test_each_rollout_equals_the_same_request_alone(
 ):
     pytest.importorskip("llguidance")
     monkeypatch.setattr(StepOutput, "is_ready", lambda self: False)  # A step stays in flight.
-    monkeypatch.setattr(cost, "_HOST_SECONDS", 0)  # Or on a GPU no draft pays for so tiny a model.
-    policies = [variant_model(variant, each) for each in (0, 1)]
+    policies = [
+        (guessable_model if drafter == "head" else variant_model)(variant, each) for each in (0, 1)
+    ]
     targets = {"target_modules": ["q_proj", "o_proj", "in_proj_qkv", "in_proj_a"]}
     adapters = {name: adapted(policies[0], at, r=4, **targets) for at, name in enumerate("ab")}
     common = {"tokenizer": tiny_tokenizer(), "max_adapters": 2, **arithmetic}
@@ -122,8 +124,10 @@ def test_each_rollout_equals_the_same_request_alone(
         drafter = copy.deepcopy(policies[0])
         del drafter.model.layers[1:]
         drafter.config.num_hidden_layers = 1
+    elif drafter == "head":
+        drafter = good_head(policies[0])
     tight = {"kv_tokens": 384, "max_running": 6, "max_step_tokens": 50, "speculation": drafter}
-    with start(policies[0], **tight, host_kv=(seed > 0) << 20) as engine:
+    with fixed_costs(), start(policies[0], **tight, host_kv=(seed > 0) << 20) as engine:
         requests = play(engine, random.Random(seed), policies, adapters, "moe" in variant)
         results = [request.result() for *_, request in requests]
         stats = engine.stats()
@@ -131,8 +135,7 @@ def test_each_rollout_equals_the_same_request_alone(
         check_scores(engine, model, [params for _, params, *_ in requests], results)
     assert min(stats["preemptions"], stats["cached_tokens"]) > 0
     assert (stats["restored_tokens"] > 0) == (seed > 0)
-    if drafter == "suffix" or device == "cpu":  # On a GPU, a tiny draft model saves no time.
-        assert stats["drafted_tokens"] > stats["accepted_tokens"] > 0
+    assert stats["drafted_tokens"] > stats["accepted_tokens"] > 0
 
     plain = {"max_running": 1, "prefix_cache": False, "cuda_graphs": False, "max_model_len": 384}
     endings = Counter()

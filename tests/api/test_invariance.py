@@ -207,8 +207,8 @@ def test_control_transformers_does_differ_between_batch_sizes(wide_model, device
 def test_free_pages_and_padding_rows_full_of_nan(model, device, alone):
     def poison(core):
         scratch = core.worker.policy._scratch
-        scratch.kv.fill_(torch.nan)
-        scratch.attention_workspace.fill_(-1)  # NaN, as a float.
+        scratch.pool.kv.fill_(torch.nan)
+        scratch.step.attention.fill_(-1)  # NaN, as a float.
 
     with open_engine(model, device, prefix_cache=False) as engine:
         engine._loop.call(poison)

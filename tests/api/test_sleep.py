@@ -131,7 +131,7 @@ def test_a_cpu_engine_gives_memory_back(tmp_path):
 
     tiny_config(vocab_size=400_000, head_dim=128, num_hidden_layers=8).save_pretrained(tmp_path)
     with open_engine(tmp_path, load="random", kv_tokens=16_000) as engine:  # 195 and 250 MiB.
-        engine._loop.call(lambda core: core.worker.policy._scratch.kv.fill_(1))
+        engine._loop.call(lambda core: core.worker.policy._scratch.pool.kv.fill_(1))
         awake = resident_mib()
         engine.sleep(1)
         assert awake - resident_mib() > 240

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 from rollout import ModelError, SamplingParams
 from rollout.engine.execution.step_output import StepOutput
 from tests.api.test_grammar import SCHEMA
-from tests.drafters import Oracle, open_speculating
+from tests.drafters import Oracle, fixed_costs, open_speculating
 from tests.tiny import (
     EOS,
     SMOL,
@@ -181,10 +181,10 @@ def test_a_broken_draft_or_policy_harms_no_other_token(device):
             assert engine.generate([[1], [6]], params) == expected
 
 
-def test_the_shipped_cost_model_drafts_for_a_few_sure_rows_and_not_for_a_full_batch(device):
+def test_it_drafts_for_a_few_sure_rows_and_not_for_a_full_batch(device):
     cycle = scripted_model({token: (token + 1) % 20 for token in range(20)})
     prompt, params = [*range(20)] * 2, SamplingParams(temperature=0, max_tokens=80)
-    with open_engine(cycle, device, speculation="suffix", max_running=64) as engine:
+    with fixed_costs(), open_engine(cycle, device, speculation="suffix", max_running=64) as engine:
         full = engine.generate([prompt], replace(params, n=64))
         assert engine.stats()["drafted_tokens"] == 0
         assert steps_of(engine, [prompt], params) < 25

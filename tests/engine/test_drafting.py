@@ -1,14 +1,17 @@
 """The suffix drafter's memory, and the choice of how much to draft."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 from rollout.engine.drafting.corpus import Corpus
 from rollout.engine.drafting.cost import StepCost, worthwhile_counts
 from rollout.engine.drafting.drafter import Tokens
+from rollout.engine.drafting.head import DraftLengths
 from rollout.engine.scheduling.drafts import DEPTH
 
-COST = StepCost(fixed=6e-3, per_entry=2e-5, stall=7e-4)
+COST = StepCost(range(1, 513), 6e-3 + 2e-5 * np.arange(1, 513), stall=7e-4)
 
 
 def counts(rates, spare=256, per_depth=0.0):
@@ -23,6 +26,27 @@ def test_drafts_lengthen_with_acceptance_and_shorten_with_load():
     assert counts([0.3] * 250) == [0] * 250
     assert counts([0.92, 0.0, 0.99], spare=10) == [1, 0, 9]
     assert 0 < counts([0.7], per_depth=1e-3)[0] < counts([0.7])[0]
+
+
+def test_a_cost_is_the_least_time_seen_at_the_padded_size():
+    times = iter([(9, 9), (9, 9), (9, 9), (1, 4), (1, 3), (2, 8), (2, 5), (1, 6), (1, 9)])
+    cost = StepCost.measured(lambda size: next(times), [1, 16, 32])
+    assert cost.seconds(np.array([1, 2, 16, 17, 32, 64])).tolist() == [4, 4, 4, 8, 8, 12]
+    assert cost.stall == 2
+
+
+def test_a_heads_drafts_lengthen_with_acceptance_and_context_and_shorten_with_load():
+    def width(rows, runs, step_seconds=0.0):
+        lengths = DraftLengths(COST, StepCost([1], [4e-4]), 512)
+        plan = SimpleNamespace(rows=[1] * rows, ends=np.ones(rows), steps=1, width=1, resumes=True)
+        for _ in range(30):
+            lengths.note_time(plan, step_seconds)
+        lengths.note_runs(np.tile(runs, 500), 4)
+        return lengths.width(plan)
+
+    assert 1 == width(1, [1]) < width(1, [1, 1, 2]) < width(1, [1, 2, 3, 4]) < width(1, [4]) == 8
+    assert width(1, [1, 2, 3, 4]) > width(100, [1, 2, 3, 4]) > width(300, [4]) == 1
+    assert width(170, [1, 1, 2], step_seconds=0.1) > width(170, [1, 1, 2])
 
 
 @pytest.mark.parametrize("seed", range(3))

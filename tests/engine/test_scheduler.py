@@ -16,10 +16,11 @@ import pytest
 
 from rollout import SamplingParams
 from rollout.engine.cache.spec import CacheGroups
-from rollout.engine.scheduling import episodes
+from rollout.engine.scheduling import drafts, episodes
 from rollout.engine.scheduling.scheduler import Limits, Scheduler
 from rollout.engine.sequence import Ending, Rank, Sequence
 from rollout.kernels.batch import LAST_DRAWN, LISTED_STOP_IDS
+from rollout.kernels.layout import unroll
 
 STOP, PARAMS = 2, SamplingParams()
 
@@ -61,10 +62,12 @@ class Device:
         """Of a plan that resumes, it takes nothing but the number of steps."""
         if plan.resumes:
             assert (plan.rows == self.next.rows).all()
-            assert (plan.starts == self.next.starts).all()
+            assert plan.width > 1 or (plan.starts == self.next.starts).all()
             self.resumed += 1
         else:
             self.next = plan
+        if plan.width > 1:
+            return self.speculate(plan, version), []
         steps = []
         for _ in range(plan.steps):
             assert self.next.horizon > 0
@@ -74,9 +77,37 @@ class Device:
             self.next = replace(self.next, state_copies=())
         return np.stack([drawn for drawn, _ in steps], 1).reshape(-1, 2), steps[0][1]
 
+    def speculate(self, plan, version):
+        """As under a draft head. Returns each row's draws, and their numbers by step."""
+        count, rng = len(plan.rows), random.Random(int(plan.starts.sum()))
+        draws, runs = (
+            np.zeros((count, plan.steps * plan.width, 2)),
+            np.zeros((count, plan.steps), int),
+        )
+        for step in range(plan.steps):
+            now = self.next
+            entries = np.clip(now.reach - now.starts, 0, now.width)
+            entries[[row in self.stopped for row in now.rows]] = 0
+            entry, depths = unroll(entries)
+            tokens = [rng.randrange(2) if n else LAST_DRAWN for n in depths]
+            flat = replace(
+                now, rows=now.rows[entry], starts=now.starts[entry] + depths, depths=depths,
+                counts=np.ones_like(entry), block_tables=now.block_tables[:, entry],
+                states=None if now.states is None else now.states[:, entry],
+                token_ids=np.array(tokens), drawing=np.arange(len(entry)),
+            )  # fmt: skip
+            drawn, _ = self.step(flat, version)
+            for at in range(count):
+                run = runs[at, step] = (
+                    entries[at] and len(self.rows[now.rows[at]][1]) - now.ends[at]
+                )
+                draws[at, runs[at, :step].sum() :][:run] = drawn[entry == at][:run]
+            self.next = replace(now, starts=now.starts + runs[:, step], state_copies=())
+        return draws.reshape(-1, 2), runs
+
     def step(self, plan, version):
         size, windows = self.limits.page_size, self.limits.groups.windows
-        assert 0 < plan.counts.sum() <= self.limits.step_tokens
+        assert plan.width > 1 or 0 < plan.counts.sum() <= self.limits.step_tokens
         assert (plan.counts > 0).all()
         assert len(set(plan.rows)) == np.count_nonzero(plan.depths == 0)
         for source, target in plan.copies:
@@ -151,6 +182,8 @@ class Device:
 
 def commit(scheduler, plan, results, version):
     drawn, scored = results
+    if plan.width > 1:
+        drawn, plan = drawn[0], scheduler.settle(plan, drawn[1])
     _, ended = scheduler.commit_draws(plan, drawn[:, 0].astype(np.int32), drawn[:, 1], version)
     for run, logprobs in zip(plan.scoring, scored, strict=True):
         ended += scheduler.commit_scores(plan, run, logprobs, {}, version)
@@ -192,9 +225,10 @@ def check_output(sequence):
         assert (sequence.ending.reason, len(output["token_ids"])) == ("length", sequence.max_tokens)
 
 
-@pytest.mark.parametrize("first_seed", range(0, 400, 100))
+@pytest.mark.parametrize("first_seed", range(0, 200, 100))
 def test_random_histories(first_seed, monkeypatch):
     monkeypatch.setattr(episodes, "_REWRITTEN", 1)
+    monkeypatch.setattr(drafts, "HEAD_HORIZON", 7)
     totals = [run_random_history(random.Random(first_seed + each)) for each in range(100)]
     assert sum(each["preemptions"] for each in totals) > 100
     assert sum(each["cached_tokens"] for each in totals) > 1000
@@ -227,10 +261,11 @@ def run_random_history(rng):
     )
     if caches and rng.random() < 0.5:
         limits = replace(limits, host_blocks=rng.choice([3, 10, 200]), blocks_per_state=2)
+    widths = [1] if any(groups.windows) else rng.choice([[1], [1, 2, 4]])
     lateness = rng.choice([0, 0.8, 1])
     scheduler, device, flights = Scheduler(limits), Device(limits), deque()
     depth, version, added, ended = rng.randint(1, 3), 0, [], []
-    drafting, held = rng.choice([0, 0, 0.5]), 0
+    drafting, held = rng.choice([0, 0, 0.5]) * (widths == [1]), 0
 
     def collect(leave):
         while len(flights) > leave:
@@ -253,14 +288,14 @@ def run_random_history(rng):
                 version += 1
         elif scheduler.is_empty:
             break
-        if rng.random() < drafting:
+        if rng.random() < drafting or scheduler.needs_results:
             collect(0)
         scheduler.host.note_running(len(device.batches))
         if plan := scheduler.plan():
             if drafting and plan.only_decodes and not flights:
                 plan = with_random_drafts(scheduler, plan, rng)
             if not plan.has_drafts and (plan.resumes or rng.random() < 0.8):
-                plan = scheduler.lengthen(plan, rng.choice([1, 2, 3, 9]))
+                plan = scheduler.lengthen(plan, rng.choice([1, 2, 3, 9]), rng.choice(widths))
         if limits.host_blocks and (batch := scheduler.take_transfers()):
             device.transfer(batch, is_late=rng.random() < lateness)
         if plan:

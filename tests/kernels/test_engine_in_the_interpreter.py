@@ -12,7 +12,8 @@ from rollout.engine.execution.cuda_graphs import CudaGraphs
 from rollout.engine.execution.model_runner import ModelRunner
 from rollout.train import arithmetic
 from tests.api.test_adapters import adapted
-from tests.drafters import open_speculating
+from tests.drafters import fixed_costs, open_speculating
+from tests.heads import good_head, guessable_model, widths
 from tests.kernels.conftest import INTERPRETED, _target
 from tests.tiny import (
     exact_logprobs,
@@ -89,6 +90,21 @@ def test_drafts_are_checked_under_graphs_with_every_report():
     assert (drafted.token_ids, drafted.mask) == (plain.token_ids, plain.mask)
     assert drafted.mask[8].tolist() == list(range(265, 272))
     assert drafted.chosen_logprobs == pytest.approx(plain.chosen_logprobs, abs=1e-4)
+
+
+def test_a_head_drafts_under_graphs():
+    model = guessable_model("qwen3", num_hidden_layers=1)
+    params = SamplingParams(seed=0, max_tokens=7, top_k=9, frequency_penalty=0.5)
+    options, prompt = {"max_running": 1, "max_step_tokens": 3, "max_model_len": 128}, [5, 6]
+    with open_engine(model, speculation=good_head(model), **options) as engine:
+        engine._loop.call(add_graphs)
+        with widths(3), fixed_costs():
+            (drafted,) = engine.generate([prompt], params)
+        assert engine.stats()["accepted_tokens"] > 1
+    with open_engine(model, **options) as engine:
+        (plain,) = engine.generate([prompt], params)
+    assert drafted.token_ids == plain.token_ids
+    assert drafted.logprobs == pytest.approx(plain.logprobs, abs=1e-4)
 
 
 @pytest.mark.parametrize("variant", ["qwen3", "granitemoe", "qwen3.5"])

@@ -6,10 +6,10 @@ from rollout.engine.models.settings import window_by_layer_type
 
 
 def build(model: Scope) -> Decoder:
-    return Decoder(model, _block)
+    return Decoder(model, block)
 
 
-def _block(layer: Scope, index: int) -> Block:
+def block(layer: Scope, index: int) -> Block:
     window, bias = window_by_layer_type(layer.config, index), layer.config.attention_bias
     return Block(
         RMSNorm(layer / "input_layernorm"),

@@ -21,18 +21,23 @@ def build(model: Scope) -> Decoder:
     return Decoder(model, _block, norm=_norm)
 
 
-def _block(layer: Scope, index: int) -> Block:
+def mtp_block(layer: Scope) -> Block:
+    """Of the checkpoint's layer for multi-token prediction."""
+    return _block(layer, 0, "full_attention")
+
+
+def _block(layer: Scope, index: int, kind: str | None = None) -> Block:
     return Block(
         _norm(layer / "input_layernorm"),
-        _attention(layer, index),
+        _attention(layer, index, kind or layer.config.layer_types[index]),
         _norm(layer / "post_attention_layernorm"),
         _mlp(layer / "mlp", index),
     )
 
 
-def _attention(layer: Scope, index: int) -> Attention | GatedDeltaNet:
+def _attention(layer: Scope, index: int, kind: str) -> Attention | GatedDeltaNet:
     config = layer.config
-    if config.layer_types[index] == "linear_attention":
+    if kind == "linear_attention":
         is_next = config.model_type == "qwen3_next"
         return GatedDeltaNet(layer / "linear_attn", index, by_key_head=is_next)
     return Attention(

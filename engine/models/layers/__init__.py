@@ -1,11 +1,21 @@
 """The layers that families compose. They hold `WeightSpec`s; a forward context has the tensors."""
 
 from rollout.engine.models.layers.attention import Attention
-from rollout.engine.models.layers.decoder import Block, Decoder
+from rollout.engine.models.layers.decoder import Block, Decoder, ForwardContext
 from rollout.engine.models.layers.delta_net import GatedDeltaNet
 from rollout.engine.models.layers.linear import Linear
 from rollout.engine.models.layers.mlp import GatedMLP
 from rollout.engine.models.layers.moe import MoE
 from rollout.engine.models.layers.norm import RMSNorm
 
-__all__ = ["Attention", "Block", "Decoder", "GatedDeltaNet", "GatedMLP", "Linear", "MoE", "RMSNorm"]
+__all__ = [
+    "Attention",
+    "Block",
+    "Decoder",
+    "ForwardContext",
+    "GatedDeltaNet",
+    "GatedMLP",
+    "Linear",
+    "MoE",
+    "RMSNorm",
+]

@@ -34,6 +34,7 @@ class Attention:
         fused: bool = False,  # Whether transformers has one qkv_proj too.
         partial_rope: bool = False,  # Whether the family honours `partial_rotary_factor`.
         gated: bool = False,  # Whether each head's rows of q_proj are followed by an output gate's.
+        inputs: int | None = None,  # By default the config's hidden_size.
     ) -> None:
         self.index, self.window = index, window
         config, hidden = scope.config, scope.config.hidden_size
@@ -58,7 +59,7 @@ class Attention:
             parts["q_proj"] = [range(first, first + dim) for first in firsts]
             shard.append(shard[0])
         fuses, self.gated = {} if fused else parts, gated
-        self.qkv = Linear(scope, "qkv_proj", hidden, shard, bias or qkv_bias, fuses)
+        self.qkv = Linear(scope, "qkv_proj", inputs or hidden, shard, bias or qkv_bias, fuses)
         self.output = Linear(scope, "o_proj", heads * dim, [Section(hidden)], bias)
         self.linears = self.qkv, self.output
         self.qk_norms = [qk_norm(scope / name, dim) for name in ("q_norm", "k_norm") if qk_norm]

@@ -1,6 +1,6 @@
 """A pre-norm decoder: the embedding, a stack of blocks, a last norm and the head."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -16,6 +16,9 @@ from rollout.engine.models.layers.norm import RMSNorm
 from rollout.engine.models.scope import Scope
 from rollout.engine.models.settings import scalar_head
 from rollout.errors import ModelError
+
+FINAL = -1
+"""As a tap: the normed hidden states. Any other is the residual stream after so many blocks."""
 
 
 class ForwardContext(AttentionContext, MoEContext, RecurrentContext, Protocol):
@@ -59,33 +62,11 @@ class Block:
         return scaled(context.add_rms_norm(x, None, norm)[0] if norm else x, self.residual_scale)
 
 
-class Decoder:
-    def __init__(
-        self,
-        scope: Scope,
-        block: Callable[[Scope, int], Block],
-        *,
-        norm: Callable[[Scope], RMSNorm] = RMSNorm,
-        embedding_scale: float = 1.0,
-        logit_scale: float = 1.0,
-    ) -> None:
-        config, layers = scope.config, scope / "model.layers"
-        self.vocab_size: int = config.vocab_size
-        table = config.vocab_size, config.hidden_size
-        self.embedding = scope.weight("model.embed_tokens.weight", *table)
-        self.blocks = [block(layers / index, index) for index in range(config.num_hidden_layers)]
-        self.has_scalar_head, self.head_bias = scalar_head(config) is not None, None
-        if self.has_scalar_head:
-            self.head, logit_scale = scope.weight("score.weight", 1, config.hidden_size), 1.0
-            is_by_token = scalar_head(config) == "ForTokenClassification"
-            if is_by_token and getattr(config, "token_classification_bias", True):
-                self.head_bias = scope.weight("score.bias", 1)
-        else:
-            tied_to = self.embedding.name if config.tie_word_embeddings else None
-            self.head = scope.weight("lm_head.weight", *table, tied_to=tied_to)
-        self.norm = norm(scope / "model.norm")
-        self.embedding_scale, self.logit_scale = embedding_scale, logit_scale
+class Stack:
+    """Some blocks, and what the engine must know of them to keep their caches."""
 
+    def __init__(self, scope: Scope, blocks: list[Block]) -> None:
+        self.blocks, self.dtype, self.width = blocks, scope.dtype, scope.config.hidden_size
         self.specs = scope.declared
         self.linears = [linear for each in self.blocks for linear in each.linears]
         self.moe_layers = [each.mlp for each in self.blocks if isinstance(each.mlp, MoE)]
@@ -106,18 +87,58 @@ class Decoder:
     def rope_tables(self, positions: int) -> Tensor:
         return torch.stack([each.table(positions) for each in self.ropes])
 
+
+class Decoder(Stack):
+    def __init__(
+        self,
+        scope: Scope,
+        block: Callable[[Scope, int], Block],
+        *,
+        norm: Callable[[Scope], RMSNorm] = RMSNorm,
+        embedding_scale: float = 1.0,
+        logit_scale: float = 1.0,
+    ) -> None:
+        config, layers = scope.config, scope / "model.layers"
+        self.vocab_size: int = config.vocab_size
+        table = config.vocab_size, config.hidden_size
+        self.embedding = scope.weight("model.embed_tokens.weight", *table)
+        super().__init__(scope, [block(layers / n, n) for n in range(config.num_hidden_layers)])
+        self.has_scalar_head, self.head_bias = scalar_head(config) is not None, None
+        if self.has_scalar_head:
+            self.head, logit_scale = scope.weight("score.weight", 1, config.hidden_size), 1.0
+            is_by_token = scalar_head(config) == "ForTokenClassification"
+            if is_by_token and getattr(config, "token_classification_bias", True):
+                self.head_bias = scope.weight("score.bias", 1)
+        else:
+            tied_to = self.embedding.name if config.tie_word_embeddings else None
+            self.head = scope.weight("lm_head.weight", *table, tied_to=tied_to)
+        self.norm = norm(scope / "model.norm")
+        self.embedding_scale, self.logit_scale = embedding_scale, logit_scale
+
     def scaled_embeddings(self, x: Tensor) -> Tensor:
         """The factor is rounded to the dtype, as it was when Gemma was trained."""
         if self.embedding_scale == 1:
             return x
         return x * torch.tensor(self.embedding_scale, dtype=x.dtype, device="cpu").item()
 
-    def __call__(self, embeddings: Tensor, context: ForwardContext) -> Tensor:
-        """From rows of `embedding` to the normed hidden states, which `head` turns into logits."""
+    def __call__(
+        self, embeddings: Tensor, context: ForwardContext, taps: Sequence[tuple[int, Tensor]] = ()
+    ) -> Tensor:
+        """From rows of `embedding` to the normed hidden states, which `head` turns into logits.
+        Each of the `taps` gets a copy of a state on the way, for a draft head."""
+
+        def tap(number: int, x: Tensor, residual: Tensor | None) -> None:
+            for copy in (copy for wanted, copy in taps if wanted == number):
+                copy.copy_(x) if residual is None else torch.add(x, residual, out=copy)
+
         x, residual = self.scaled_embeddings(embeddings), None
-        for block in self.blocks:
+        tap(0, x, residual)
+        for number, block in enumerate(self.blocks, 1):
             x, residual = block(x, residual, context)
-        return scaled(context.add_rms_norm(x, residual, self.norm)[0], self.logit_scale)
+            tap(number, x, residual)
+        hidden = scaled(context.add_rms_norm(x, residual, self.norm)[0], self.logit_scale)
+        tap(FINAL, hidden, None)
+        return hidden
 
 
 def scaled(x: Tensor, factor: float) -> Tensor:

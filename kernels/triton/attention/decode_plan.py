@@ -117,7 +117,7 @@ def _items(
     """Returns the items' tokens end to end; for each item where its tokens start, how many they
     are, its first chunk, its end and whether it is wide; and each token's first state's chunk."""
     positions, (token, chunk) = spans.starts, unroll(chunks)
-    end = np.minimum(positions[token] + spans.horizon, (chunk + 1) * CHUNK)
+    end = np.minimum((positions + spans.horizon)[token], (chunk + 1) * CHUNK)
     # Equal keys mark the tokens that may be in one item. A chunk that is not full has its own.
     key, full = -1 - token, np.flatnonzero((chunk + 1) * CHUNK <= positions[token] + 1)
     deepest = np.maximum(chunk[full], folded[token[full]] - 1)

@@ -1,0 +1,155 @@
+"""Trains a draft head for a chat model and times it, or times a step with drafts at some shape."""
+
+import argparse
+import random
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM
+
+from rollout import Engine, Rollout, SamplingParams, train
+from rollout.benchmarks.speculation import deepen
+from rollout.benchmarks.systems import model_path
+from rollout.engine.drafting.head import DraftLengths
+
+_HELD_OUT, _BATCH = 64, 16
+_SUBJECTS = (
+    "history", "cooking", "physics", "travel", "programming", "music", "gardening", "law", "chess",
+    "medicine", "economics", "poetry", "geometry", "sport", "biology", "teaching", "film", "space",
+)  # fmt: skip
+_TASKS = (
+    "question",
+    "request for a story",
+    "request for a plan",
+    "problem to solve",
+    "essay topic",
+)
+
+
+def own_prompts(engine: Engine, count: int) -> list[list[dict[str, str]]]:
+    """Varied and distinct, and written by the model itself."""
+    asks = [f"Write one {task} about {subject}." for task in _TASKS for subject in _SUBJECTS]
+    chats = [[{"role": "user", "content": random.Random(n).choice(asks)}] for n in range(count)]
+    written = engine.generate(chats, SamplingParams(max_tokens=48), progress=False)
+    texts = dict.fromkeys(f"{each.text}\n\nAnswer in detail." for each in written)
+    return [[{"role": "user", "content": text}] for text in texts]
+
+
+def fit(head: train.DraftHead, rollouts: list[Rollout], epochs: int, rate: float) -> float:
+    """Returns the last epoch's loss."""
+    optimizer, batches = torch.optim.AdamW(head.parameters(), rate), -(-len(rollouts) // _BATCH)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(
+        optimizer, rate, total_steps=epochs * batches, pct_start=0.1
+    )
+    losses = []
+    for epoch in range(epochs):
+        shuffled = random.Random(epoch).sample(rollouts, len(rollouts))
+        for nth in range(batches):
+            (loss := head(shuffled[nth::batches])).backward()
+            torch.nn.utils.clip_grad_norm_(head.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+            schedule.step()
+            losses.append(loss.detach())
+    return float(torch.stack(losses[-batches:]).mean())
+
+
+@contextmanager
+def fixed_drafts(count: int) -> Iterator[None]:
+    with patch.object(DraftLengths, "width", lambda *_: 1 + count):
+        yield
+
+
+def timed(engine: Engine, calls: list[tuple[Any, Any]]) -> tuple[list[Rollout], float, float]:
+    """The rollouts, the seconds, and the tokens that a row drew in a step."""
+    accepted, start = engine.stats()["accepted_tokens"], time.perf_counter()
+    rollouts = [each for call in calls for each in engine.generate(*call, progress=False)]
+    seconds, tokens = time.perf_counter() - start, sum(len(each.token_ids) for each in rollouts)
+    return rollouts, seconds, tokens / (tokens + accepted - engine.stats()["accepted_tokens"])
+
+
+def on_real_weights(arguments: argparse.Namespace) -> None:
+    model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
+    model = train.align(model.to("cuda" if torch.cuda.is_available() else "cpu"))
+    head, most, options = (
+        train.DraftHead(model),
+        arguments.max_tokens,
+        {"tokenizer": arguments.model},
+    )
+    with Engine(model, kv_tokens=256 * (most + 128), **options) as engine:
+        prompts = own_prompts(engine, _HELD_OUT + arguments.prompts)
+        held_out, prompts = prompts[:_HELD_OUT], prompts[_HELD_OUT:]
+        rollouts, seconds, _ = timed(engine, [(prompts, SamplingParams(max_tokens=most))])
+    tokens, start = sum(len(each.token_ids) for each in rollouts), time.perf_counter()
+    loss = fit(head, rollouts, arguments.epochs, arguments.learning_rate)
+    print(f"{tokens:,} tokens sampled in {seconds:.0f} s, and learnt in ", end="")
+    print(f"{time.perf_counter() - start:.0f} s to a loss of {loss:.3f}", flush=True)
+
+    params = SamplingParams(seed=1, max_tokens=most)
+    options["kv_tokens"] = _HELD_OUT * (most + 256)
+    with Engine(model, speculation=head, **options) as engine, fixed_drafts(1):
+        rollouts, _, per_step = timed(engine, [(held_out, params)])
+    overlap = np.mean([head.overlap(rollouts[n::4]) for n in range(4)])
+    print(
+        f"A first draft is accepted at {per_step - 1:.3f}; by rejection sampling at {overlap:.3f}"
+    )
+
+    deepen(train.unalign(model), arguments.layers)
+    print("| Rows | Tokens a step | Off, s | On, s | Speed-up |\n" + "|---" * 5 + "|")
+    with Engine(model, **options) as plain, Engine(model, speculation=head, **options) as drafting:
+        timed(drafting, [(prompts[:8], SamplingParams(max_tokens=32))])  # It measures its costs.
+        for rows, calls in ((1, 4), (8, 2), (64, 1)):
+            batches = [(held_out[n * rows :][:rows], params) for n in range(calls)]
+            (expected, off, _), (found, on, per_step) = (
+                timed(e, batches) for e in (plain, drafting)
+            )
+            if found != expected:
+                raise SystemExit("speculation changed the output")
+            print(
+                f"| {rows} | {per_step:.2f} | {off:.3g} | {on:.3g} | {off / on:.2f} |", flush=True
+            )
+
+
+def step_costs(arguments: argparse.Namespace) -> None:
+    """With random weights, after prompts of 1,024 tokens that are in the cache."""
+    seconds: dict[int, list[float]] = {1: [], 32: []}
+    params = SamplingParams(max_tokens=arguments.max_tokens, ignore_eos=True)
+    for speculation in (None, "mtp"):
+        options: dict[str, Any] = {
+            "load": "random",
+            "kv_tokens": 65_536,
+            "speculation": speculation,
+        }
+        with Engine(model_path(arguments.model), **options) as engine, fixed_drafts(3):
+            for rows, times in seconds.items():
+                prompts = np.random.default_rng(rows).integers(engine.vocab_size, size=(rows, 1024))
+                timed(engine, [(prompts.tolist(), SamplingParams(max_tokens=16))])
+                _, spent, per_step = timed(engine, [(prompts.tolist(), params)])
+                times.append(spent * per_step / arguments.max_tokens * 1e3)
+    print("| Rows | A plain step, ms | With three drafts | Ratio |\n" + "|---" * 4 + "|")
+    for rows, (plain, drafting) in seconds.items():
+        print(f"| {rows} | {plain:.2f} | {drafting:.2f} | {drafting / plain:.2f} |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m rollout.benchmarks.draft_head", description=__doc__)
+    parser.add_argument(
+        "model", help="a hub id or a folder; with --step-costs, as for rollout bench"
+    )
+    parser.add_argument("--step-costs", action="store_true", help="of the model's own MTP layer")
+    parser.add_argument("--prompts", type=int, default=4000, help="to train on")
+    parser.add_argument("--epochs", type=int, default=3)
+    parser.add_argument("--learning-rate", type=float, default=2e-3)
+    parser.add_argument("--max-tokens", type=int, default=512)
+    parser.add_argument("--layers", type=int, default=0, help="pads the model with idle ones")
+    arguments = parser.parse_args()
+    step_costs(arguments) if arguments.step_costs else on_real_weights(arguments)
+
+
+if __name__ == "__main__":
+    main()
