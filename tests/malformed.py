@@ -4,7 +4,11 @@ import json
 
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
+from hypothesis.internal.conjecture import providers
 
+# Hypothesis also draws the constants of whichever modules are imported. A seeded test would then
+# depend on the tests that ran before it in its process.
+providers._get_local_constants = lambda: providers._local_constants
 SEEDED = settings(
     derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )

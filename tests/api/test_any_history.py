@@ -10,7 +10,7 @@ from functools import partial
 from unittest import mock
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -24,6 +24,7 @@ from rollout import EngineStateError, SamplingParams, WeightError, WeightSender
 from rollout.engine.execution.model_runner import ModelRunner
 from rollout.engine.execution.step_output import StepOutput
 from tests.drafters import open_speculating
+from tests.malformed import SEEDED
 from tests.pool.replicas import open_pool, processes, wait_for
 from tests.tiny import open_engine, random_ids, trace
 from tests.variants import variant_model
@@ -212,11 +213,8 @@ def run_histories(kind, start, models, device, examples):
     ):
         run_state_machine_as_test(
             lambda: kind(models, (first, second), partial(start, device=device)),
-            settings=settings(
-                max_examples=examples, stateful_step_count=40, derandomize=True,
-                deadline=None, database=None, suppress_health_check=list(HealthCheck),
-            ),
-        )  # fmt: skip
+            settings=settings(SEEDED, max_examples=examples, stateful_step_count=40),
+        )
 
 
 @pytest.mark.parametrize("speculation", [None, "suffix", "model"])

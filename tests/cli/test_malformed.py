@@ -53,6 +53,7 @@ def test_a_damaged_line_harms_no_other(line):
 @given(st.sampled_from(["generate", "score"]), st.lists(with_one_change(ROW), min_size=25))
 def test_each_row_is_answered_or_named(command, name, rows):
     flags = ["--max-tokens", 1] * (name == "generate")
+    rows = [ROW, *rows]  # A file that began with a list would be read as one JSON array.
     rows = [row | {"id": at} if isinstance(row, dict) else [row] for at, row in enumerate(rows)]
     status, found, errors = command(name, rows, *flags, "--skip-bad-rows", "--overwrite")
     answered = {line["id"] for line in found}

@@ -4,10 +4,11 @@ import io
 import json
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from rollout.cli import rows as reader
+from tests.malformed import SEEDED
 
 ROWS = [{"prompt": "caf\u00e9\u2028 \U0001f600\r\n]", "id": 10**20}, {"prompt": [1, 2], "x": None}]
 LINES = [json.dumps(each, ensure_ascii=False) for each in ROWS]
@@ -74,7 +75,7 @@ VALUES = st.recursive(
 )
 
 
-@settings(derandomize=True, database=None, deadline=None)
+@SEEDED
 @given(st.lists(VALUES, max_size=6), st.integers(1, 9), st.booleans())
 def test_an_array_may_be_cut_anywhere(values, chunk, escapes):
     with pytest.MonkeyPatch.context() as patch:

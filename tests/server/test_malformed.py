@@ -12,6 +12,7 @@ from rollout.server import adapters, tokenizer
 from rollout.server.openai.bodies import Chat, Completion
 from rollout.server.sglang import bodies
 from rollout.server.vllm import bodies as vllm
+from tests.malformed import SEEDED
 from tests.server.serving import sampling, traced
 from tests.tiny import VOCAB
 
@@ -69,7 +70,7 @@ SETTINGS = (
     "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty",
     "frequency_penalty", "stop", "stop_token_ids",
 )  # fmt: skip
-SEEDED = settings(derandomize=True, database=None, deadline=None, phases=[Phase.generate])
+UNSHRUNK = settings(SEEDED, phases=[Phase.generate])
 
 
 def fields(kind):
@@ -137,7 +138,7 @@ def checked_status(http, path, body):
 def test_one_changed_field_is_refused_if_it_is_wrong(http):
     statuses = set()
 
-    @settings(SEEDED, max_examples=700)
+    @settings(UNSHRUNK, max_examples=700)
     @given(changed_calls())
     def check(changed):
         statuses.add(checked_status(http, *changed))
@@ -164,7 +165,7 @@ def test_bodies_that_are_no_json_object(http):
     cut = st.integers(1, 50).map(lambda size: json.dumps(PROBE).encode()[:size])
     odd = st.sampled_from([b"[" * 100_000, b"[]", b"null", b'{"a":"\xff"}', b"\x80\x04N."])
 
-    @settings(SEEDED, max_examples=100)
+    @settings(UNSHRUNK, max_examples=100)
     @given(st.sampled_from(list(CALLS)), st.binary(min_size=3) | cut | odd)
     def check(path, body):
         response = http.post(path, content=body)
