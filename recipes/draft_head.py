@@ -1,4 +1,4 @@
-"""GRPO that also trains a draft head on its own rollouts. The policy ends as recipes.grpo's does."""
+"""GRPO that also trains a draft head on its own rollouts. The policy is the same without it."""
 
 import time
 
@@ -20,10 +20,8 @@ def main() -> None:
         for step in range(1, arguments.steps + 1):
             start, accepted = time.perf_counter(), engine.stats()["accepted_tokens"]
             rollouts, rewards = grpo.sample_step(engine, step)
-            seconds, accepted = (
-                time.perf_counter() - start,
-                engine.stats()["accepted_tokens"] - accepted,
-            )
+            seconds = time.perf_counter() - start
+            accepted = engine.stats()["accepted_tokens"] - accepted
             gap = grpo.train_step(model, optimizer, rollouts, rewards)
             engine.update_weights(model)
 
@@ -32,9 +30,8 @@ def main() -> None:
                 grpo.optimise(head, head_optimizer, loss)
             engine.update_draft_weights(head)
             tokens = sum(len(each.token_ids) for each in rollouts)
-            note = (
-                f"  head loss {loss.item():.2f}  {tokens / (tokens - accepted):.2f} tokens a step"
-            )
+            per_step = tokens / (tokens - accepted)
+            note = f"  head loss {loss.item():.2f}  {per_step:.2f} tokens a step"
             grpo.log_step(step, rollouts, rewards, seconds, gap, note)
         print(f"held-out reward {before:.2f} -> {grpo.held_out_reward(engine):.2f}")
         print("weights", grpo.digest(engine))

@@ -45,6 +45,8 @@ class DraftHead(nn.Module):
             checkpoint. By default the head is new.
     """
 
+    _policy: nn.Module
+
     def __init__(self, model: nn.Module, start: str | os.PathLike[str] | None = None) -> None:
         super().__init__()
         config = find_model(model, None, needs_weights=False).config

@@ -71,10 +71,8 @@ class UnrolledContext:
         if self._depth:
             earlier = torch.arange(passes[0].shape[1], device=query.device) <= anchors[:, None]
             mask = torch.cat((earlier, *[anchors == anchors[:, None]] * self._depth), 1)
-        by_head = (each.transpose(0, 1)[None] for each in (query, key, value))
-        attended: Tensor = F.scaled_dot_product_attention(
-            *by_head, attn_mask=mask, is_causal=mask is None
-        )
+        query, key, value = (each.transpose(0, 1)[None] for each in (query, key, value))
+        attended = F.scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None)
         return attended[0].transpose(0, 1)
 
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
@@ -83,7 +81,8 @@ class UnrolledContext:
         )
 
     def gated_linear(self, x: Tensor, layer: Linear, gelu: bool) -> Tensor:
-        gate, up = self.linear(x, layer).unflatten(1, (-1, 2)).unbind(2)
+        both = self.linear(x, layer)
+        gate, up = both[:, 0::2], both[:, 1::2]
         return (F.gelu(gate, approximate="tanh") if gelu else F.silu(gate)) * up
 
     def sigmoid_gate(self, x: Tensor, gates: Tensor, added: Tensor | None = None) -> Tensor:

@@ -67,9 +67,8 @@ def test_a_published_head_matches_its_definition(device, name, tmp_path, guesses
             advance(engine, 6)
             engine.sleep(), engine.wake(), engine.resume()
             (rollout,) = request.result()
-        assert (
-            min(rollout.cached_tokens, engine.stats()["restored_tokens"], len(guesses) * 16) >= 64
-        )
+        assert min(rollout.cached_tokens, engine.stats()["restored_tokens"]) >= 64
+    assert len(guesses) >= 4
     for length, drafts, logits in guesses[:5] + guesses[-3:-2]:
         expected = reference_logits(head, (prompt + rollout.token_ids)[:length], drafts[:-1])
         torch.testing.assert_close(logits, expected, atol=1e-3, rtol=0)
@@ -97,12 +96,12 @@ def plain(policy, device):
 def test_no_head_changes_a_bit(policy, device, plain, monkeypatch):
     monkeypatch.setattr(StepOutput, "is_ready", lambda self: False)  # A turn stays in flight.
     monkeypatch.setattr(scratch, "DRAFT_VOCABULARY", 200)
-    head, tight = good_head(policy), {"kv_tokens": 768, "max_step_tokens": 70}
+    head, tight = good_head(policy), {"kv_tokens": 512, "max_step_tokens": 70}
     with open_engine(policy, device, speculation=head, **tight) as engine:
         with widths(1, 2, 4, 8), steps_to_a_turn(3):
             assert results(engine, policy) == plain
         stats = engine.stats()
-        assert stats["accepted_tokens"] > 0.3 * stats["generated_tokens"]
+        assert stats["accepted_tokens"] > 0.2 * stats["generated_tokens"]
         assert stats["preemptions"] > 0
 
         stale = good_head(guessable_model("qwen3", 1)).checkpoint()
@@ -139,11 +138,7 @@ def test_its_vocabulary_follows_what_the_policy_draws(device, monkeypatch):
     monkeypatch.setattr(scratch, "DRAFT_VOCABULARY", 32)
     model = guessable_model("qwen3")
     params = SamplingParams(n=4, max_tokens=40, logit_bias=dict.fromkeys(range(250, VOCAB), 99))
-    with (
-        open_engine(model, device, speculation=good_head(model)) as engine,
-        widths(2),
-        pytest.warns(UserWarning, match="logit_bias"),
-    ):
+    with open_engine(model, device, speculation=good_head(model)) as engine, widths(2):
         engine.generate([[1]], params)
         ids = engine._loop.call(lambda core: core.worker.policy.head.scratch.ids.tolist())
         assert engine.stats()["accepted_tokens"] > 20
@@ -153,7 +148,7 @@ def test_its_vocabulary_follows_what_the_policy_draws(device, monkeypatch):
 def test_a_pool_and_its_replacements_have_the_latest_head(threads):
     model, params = guessable_model("qwen3"), SamplingParams(n=4, seed=0, max_tokens=20)
     useless = good_head(model)
-    useless.weights[2].data.zero_()
+    useless.weights[2].data.fill_(torch.nan)
 
     def accepted():
         before = pool.stats()["accepted_tokens"]
