@@ -101,7 +101,7 @@ def test_no_head_changes_a_bit(policy, device, plain, monkeypatch):
         with widths(1, 2, 4, 8), steps_to_a_turn(3):
             assert results(engine, policy) == plain
         stats = engine.stats()
-        assert stats["accepted_tokens"] > 0.2 * stats["generated_tokens"]
+        assert stats["accepted_tokens"] > 50
         assert stats["preemptions"] > 0
 
         stale = good_head(guessable_model("qwen3", 1)).checkpoint()

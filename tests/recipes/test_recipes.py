@@ -64,12 +64,11 @@ def test_a_recipe_trains(recipe, guesser, device):
     assert {gap for _, gap in fresh} == {"0"}
     assert re.search(r"held-out reward \S+ -> \S+", output)
     if (recipe, device) == ("grpo", "cpu"):
-        again, shorter = (
-            run(device, "recipes.grpo", "--model", guesser, "--steps", n) for n in (3, 1)
-        )
-        assert (
-            output.split("weights")[1] == again.split("weights")[1] != shorter.split("weights")[1]
-        )
+        drafted = run(device, "recipes.draft_head", "--model", guesser, "--steps", 3)
+        shorter = run(device, "recipes.grpo", "--model", guesser, "--steps", 1)
+        assert drafted.count("tokens a step") == 3
+        plain, drafted, shorter = (each.split("weights")[1] for each in (output, drafted, shorter))
+        assert plain == drafted != shorter
 
 
 @pytest.mark.slow
