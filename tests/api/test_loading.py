@@ -15,8 +15,9 @@ from transformers import AutoModelForCausalLM
 
 import rollout
 from rollout import ModelError, WeightError, train
+from rollout.drafts import load_draft
 from rollout.engine.models.registry import build_model
-from rollout.loading import checkpoint_folder, find_model, load_draft
+from rollout.loading import checkpoint_folder, find_model
 from rollout.weights.checkpoint import shards
 from tests.tiny import EOS, SMOL, fresh_probe, open_engine, tiny_config, tiny_model, tiny_tokenizer
 from tests.weights.test_peft import edit_settings, lora
