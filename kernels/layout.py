@@ -5,7 +5,7 @@ The constants are part of the arithmetic: changing one changes the bits of every
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -77,7 +77,7 @@ class Spans:
     counts: NDArray[np.int64]
     block_tables: NDArray[np.int32]
     # The tables cover so many positions from a row's start, under a chunk: of all rows, or of each.
-    horizon: int | NDArray[np.int64] = 1
+    horizon: NDArray[np.int64] = field(default_factory=lambda: np.ones(1, np.int64))
 
     @property
     def leading_singles(self) -> int:

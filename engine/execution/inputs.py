@@ -29,7 +29,7 @@ class Inputs:
 
     @classmethod
     def of(cls, plan: Plan) -> "Inputs":
-        spans = Spans(plan.starts, plan.counts, plan.block_tables, plan.horizon)
+        spans = Spans(plan.starts, plan.counts, plan.block_tables, np.array([plan.horizon]))
         inputs = cls._lay_out(spans, plan.token_ids, plan.rows, plan.lora_slots)
         if plan.states is not None:
             inputs.states[:2], inputs.states[2] = plan.states, plan.depths
@@ -92,9 +92,7 @@ class Inputs:
             extended(spans.starts, 0, 0),
             extended(spans.counts, 0, 1),
             extended(spans.block_tables, 1, SPARE_PAGE),
-            extended(spans.horizon, 0, 1)
-            if isinstance(spans.horizon, np.ndarray)
-            else spans.horizon,
+            spans.horizon if len(spans.horizon) == 1 else extended(spans.horizon, 0, 1),
         )
         columns = extended(self.columns, 1, 0)
         columns[LORA_COLUMN, self.tokens :] = NO_LORA
