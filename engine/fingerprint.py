@@ -12,9 +12,13 @@ from rollout.engine.options import Options
 from rollout.errors import ModelError
 from rollout.version import __version__
 
+TRAINER_SETTINGS = ("dtype", "weight_dtype", "kv_dtype", "vocab_limit")
+"""The options of an engine that decide the bits, and that `train.align` has too."""
+
 _PARTS = re.compile(
     r"rollout-engine (?P<version>[^;]+); (?P<device>[^;]+); (?P<dtype>\w+); "
-    r"(?P<libraries>[^;]+; [^;]+)(?:; (?P<kv_dtype>fp8) KV)?(?:; vocab_limit (?P<vocab_limit>\d+))?"
+    r"(?P<libraries>[^;]+; [^;]+)(?:; (?P<weight_dtype>fp8) weights)?"
+    r"(?:; (?P<kv_dtype>fp8) KV)?(?:; vocab_limit (?P<vocab_limit>\d+))?"
     r"(?:; (?P<attention>flashinfer) .*)?"
 )
 
@@ -24,6 +28,7 @@ class Numerics(NamedTuple):
 
     device: torch.device
     dtype: torch.dtype
+    fp8_weights: bool
     fp8: bool
     vocab_limit: int | None
     attention: str = "invariant"
@@ -39,6 +44,8 @@ def fingerprint(options: Options | Numerics) -> str:
         f"rollout-engine {__version__}; {options.device.type} {hardware}; {dtype}; "
         f"torch {torch.__version__}; {library} {version(library)}"
     )
+    if options.fp8_weights:
+        named += "; fp8 weights"
     if options.fp8:
         named += "; fp8 KV"
     if options.vocab_limit is not None:
@@ -51,7 +58,7 @@ def fingerprint(options: Options | Numerics) -> str:
 def settings_in(named: str) -> dict[str, Any]:
     """The arguments of `train.align` that a fingerprint names."""
     parts = _parts(named)
-    return {name: parts[name] for name in ("dtype", "kv_dtype", "vocab_limit")}
+    return {name: parts[name] for name in TRAINER_SETTINGS}
 
 
 def differences(trainers: str, engines: str) -> list[str]:
@@ -67,6 +74,7 @@ def _parts(named: str) -> dict[str, Any]:
     if not (match := _PARTS.fullmatch(named)):
         raise ModelError(f"{named[:200]!r} is not an engine's fingerprint")
     return match.groupdict() | {
+        "weight_dtype": match["weight_dtype"] or "auto",
         "kv_dtype": match["kv_dtype"] or "auto",
         "vocab_limit": match["vocab_limit"] and int(match["vocab_limit"]),
         "attention": match["attention"] or "invariant",

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from rollout import checks
+from rollout.engine.models.settings import is_block_fp8
 from rollout.errors import ModelError
 
 
@@ -29,6 +30,7 @@ class Options:
     max_adapter_rank: int
     vocab_limit: int | None = None
     host_kv: int = 0
+    fp8_weights: bool = False
 
     def __post_init__(self) -> None:
         memory = checks.plain(self.memory)
@@ -71,6 +73,11 @@ class Options:
 
 def is_fp8(kv_dtype: object) -> bool:
     return checks.choice("kv_dtype", kv_dtype, ("auto", "fp8"), ModelError) == "fp8"
+
+
+def has_fp8_weights(weight_dtype: object, config: Any) -> bool:
+    is_asked = checks.choice("weight_dtype", weight_dtype, ("auto", "fp8"), ModelError) == "fp8"
+    return is_asked or is_block_fp8(config)
 
 
 def check_vocab_limit(limit: object, vocab_size: int) -> int | None:

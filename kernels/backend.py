@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rollout.kernels.batch import Draws, Processors
+from rollout.kernels.fp8 import Matrix
 from rollout.kernels.layout import Adapt, Attend, Gather, HeadNorm, Heads, LayerCache, Spans
 from rollout.kernels.recurrent import Recur, Runs
 from rollout.kernels.tree import AttendTree, PrefixTree
@@ -29,10 +30,13 @@ class Backend(Protocol):
     def kv_dtype(self, dtype: torch.dtype, *, fp8: bool) -> torch.dtype:
         """In which the KV pool holds the keys and values of a model of this dtype."""
 
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, /) -> Tensor:
-        """x [tokens, in] @ weight [out, in].T + bias [out], summed in float32 and rounded once."""
+    def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None, /) -> Tensor:
+        """x [tokens, in] @ weight [out, in].T + bias [out], summed in float32 and rounded once.
 
-    def gated_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool, /) -> Tensor:
+        For an FP8 weight, here and in `moe`, `x` is quantised as `kernels/fp8.py` says.
+        """
+
+    def gated_linear(self, x: Tensor, weight: Matrix, bias: Tensor | None, gelu: bool, /) -> Tensor:
         """`gate(linear(...))`, with the same bits: [tokens, out / 2]."""
 
     def gate(self, both: Tensor, gelu: bool = False) -> Tensor:
@@ -67,8 +71,8 @@ class Backend(Protocol):
         x: Tensor,  # [tokens, hidden]
         experts: Tensor,  # [tokens, top_k]
         routing_weights: Tensor,  # [tokens, top_k]
-        gate_up: Tensor,  # [experts, 2 * inner, hidden], the gates above the ups
-        down: Tensor,  # [experts, hidden, inner]
+        gate_up: Matrix,  # [experts, 2 * inner, hidden], the gates above the ups
+        down: Matrix,  # [experts, hidden, inner]
         gather: Gather | None = None,  # Between the GEMMs, if the weights are one rank's rows.
     ) -> Tensor:
         """Rounds each expert's output, and adds them by weight in float32, first choice first."""

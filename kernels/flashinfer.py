@@ -62,6 +62,7 @@ class _Attention:
     def __call__(
         self, queries: Tensor, cache: LayerCache, window: int | None, out: Tensor, group: int = 0
     ) -> None:
+        out = out.view_as(queries)
         if singles := self.singles:
             self.decoders[singles, window].run(queries[:singles], cache[:2], out=out[:singles])
         if singles < len(queries):

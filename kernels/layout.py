@@ -99,8 +99,8 @@ class Attend(Protocol):
     def __call__(
         self, queries: Tensor, cache: LayerCache, window: int | None, out: Tensor, group: int = 0
     ) -> None:
-        """`queries` and `out` are [tokens, heads, dim]. A query sees its last `window` keys, which
-        lie where the block table of this cache group says."""
+        """`queries` are [tokens, heads, dim], and so is `out`, or it has the heads side by side. A
+        query sees its last `window` keys, which lie where this cache group's block table says."""
 
     def at(self, positions: Tensor, is_live: Tensor) -> "Attend":
         """The same for any step within the horizon, by int32 [tokens] on the device. The output of

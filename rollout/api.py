@@ -24,7 +24,13 @@ from rollout.engine.executor import Executor, LocalExecutor
 from rollout.engine.lifecycle import Lifecycle
 from rollout.engine.loop import Batcher
 from rollout.engine.models.heads import Head
-from rollout.engine.options import Options, check_vocab_limit, resolve_devices, resolve_dtype
+from rollout.engine.options import (
+    Options,
+    check_vocab_limit,
+    has_fp8_weights,
+    resolve_devices,
+    resolve_dtype,
+)
 from rollout.engine.parallel.group import TPGroup
 from rollout.engine.recorder import Trace
 from rollout.engine.sequence import Output, Rank
@@ -61,6 +67,8 @@ class Engine:
         max_model_len: By default, the smaller of the model's limit and the KV pool.
         max_running, max_step_tokens, prefix_cache, cuda_graphs: These affect speed only.
         attention: "flashinfer" uses that library's attention, which gives up the fixed bits.
+        weight_dtype: "fp8" quantises the projections as they are loaded or updated. "auto" does
+            so only for an FP8 checkpoint.
         kv_dtype: "fp8" rounds the keys and values, so that the pool holds twice the tokens.
         speculation: "suffix", "mtp", or a draft head or model given as `model` is. It affects
             speed only.
@@ -98,6 +106,7 @@ class Engine:
         prefix_cache: bool = True,
         cuda_graphs: bool = True,
         attention: Literal["invariant", "flashinfer"] = "invariant",
+        weight_dtype: Literal["auto", "fp8"] = "auto",
         kv_dtype: Literal["auto", "fp8"] = "auto",
         speculation: str | os.PathLike[str] | nn.Module | None = None,
         vocab_limit: int | None = None,
@@ -133,7 +142,8 @@ class Engine:
             )
         found = find_model(model, tokenizer, needs_weights=load == "checkpoint", revision=revision)
         vocab_limit = check_vocab_limit(vocab_limit, found.config.vocab_size)
-        options = replace(options, vocab_limit=vocab_limit)
+        fp8_weights = has_fp8_weights(weight_dtype, found.config)
+        options = replace(options, vocab_limit=vocab_limit, fp8_weights=fp8_weights)
         draft = load_draft(speculation, found, options.dtype, is_random=load == "random")
         if attention == "flashinfer" and draft and isinstance(draft.model, Head):
             raise ModelError('attention="flashinfer" does not take a draft head')

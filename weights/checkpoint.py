@@ -9,13 +9,15 @@ from safetensors import SafetensorError, safe_open
 from rollout.errors import WeightError
 from rollout.weights import files
 from rollout.weights.entry import Entry, tensor_entry
+from rollout.weights.fp8 import with_scales_applied
 from rollout.weights.hub import base_folder
 from rollout.weights.names import is_used, plain_name
 
 
 def checkpoint_entries(folder: Path) -> list[Entry]:
     """Opens every shard, so that a missing or truncated one is found before any tensor is read."""
-    return [entry for path in files.weight_files(folder) for entry in stored_entries(path).values()]
+    stored = (each for path in files.weight_files(folder) for each in stored_entries(path).values())
+    return list(with_scales_applied(stored))
 
 
 def shards(folder: Path) -> list[Path]:
@@ -41,8 +43,8 @@ def stored_entries(path: Path) -> dict[str, Entry]:
         header = shard.get_slice(name)
         if is_used(plain_name(name)) and not header.get_dtype().startswith(("F", "BF")):
             raise WeightError(f"{name} in {path} is {header.get_dtype()}; weights are floats")
-        shape = tuple(header.get_shape())
-        entries[name] = Entry(plain_name(name), shape, partial(shard.get_tensor, name))
+        shape, load = tuple(header.get_shape()), partial(shard.get_tensor, name)
+        entries[name] = Entry(plain_name(name), shape, load, is_fp8=header.get_dtype() == "F8_E4M3")
     return entries
 
 

@@ -20,6 +20,7 @@ class Entry:
     shape: tuple[int, ...]
     load: Callable[[], Tensor]
     collective: bool = False  # Every rank must call `load`, in the same order.
+    is_fp8: bool = False  # If so, its scales may be another entry.
 
 
 def tensor_entry(name: object, tensor: object, read: Reader | None = None) -> Entry:
@@ -31,9 +32,8 @@ def tensor_entry(name: object, tensor: object, read: Reader | None = None) -> En
         raise WeightError(f"{name} is {tensor.dtype}, {tensor.layout}; weights are dense floats")
     if tensor.is_meta or is_lazy(tensor):
         raise WeightError(f"{name} is lazy or on the meta device, so it has no values to copy")
-    return Entry(
-        plain_name(name), tuple(tensor.shape), partial(read or whole, tensor), is_sharded(tensor)
-    )
+    load, is_fp8 = partial(read or whole, tensor), tensor.dtype == torch.float8_e4m3fn
+    return Entry(plain_name(name), tuple(tensor.shape), load, is_sharded(tensor), is_fp8)
 
 
 def is_sharded(tensor: Tensor) -> bool:

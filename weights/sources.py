@@ -14,6 +14,7 @@ from rollout.errors import WeightError
 from rollout.weights.checkpoint import checkpoint_entries
 from rollout.weights.entry import Entry, tensor_entry
 from rollout.weights.files import has_adapter
+from rollout.weights.fp8 import with_scales_applied
 from rollout.weights.hub import base_folder
 from rollout.weights.modules import policy_entries
 from rollout.weights.names import is_used
@@ -41,13 +42,13 @@ def read_source(source: Source) -> Entries:
     elif isinstance(source, Iterable) and not isinstance(source, Tensor):
         entries = map(_pair_entry, source.items() if isinstance(source, Mapping) else source)
         if not isinstance(source, Collection):
-            return filter(_is_weight, entries)
+            return with_scales_applied(filter(_is_weight, entries), is_stream=True)
     else:
         raise WeightError(
             "weights come from a module, a mapping, (name, tensor) pairs or a checkpoint folder, "
             f"not from a {type(source).__name__}"
         )
-    return list(filter(_is_weight, entries))
+    return list(with_scales_applied(filter(_is_weight, entries)))
 
 
 def join_gathers(entries: Iterator[Entry]) -> None:

@@ -51,6 +51,7 @@ class WeightSpec:
     parts: Mapping[str, Part]  # By transformers' name.
     shard: Sequence[Section]  # From the top down, and the same for each expert.
     tied_to: str | None = None  # The weight whose memory it shares.
+    fp8: bool = False  # Whether it is stored in FP8 blocks, once rounded to `dtype`.
 
     def rank_rows(self, rank: int, tp_size: int) -> NDArray[np.int64]:
         """The rows that a rank holds, of each expert alike, in ascending order."""

@@ -39,6 +39,7 @@ class Update:
         self._store = store
         self._partial = options.partial
         self._rows_written: dict[str, int] = {}
+        self._held: dict[str, Tensor] = {}  # The first rows of an FP8 block, until the rest come.
         self._writer: dict[str, str] = {}  # By target. Of tied names, the first to come writes.
 
     @property
@@ -98,7 +99,7 @@ class Update:
             for target in self._store.covered(name):
                 self._writer.setdefault(target, name)
         if (writer := self._writer.get(self._store.ties.get(name, name), name)) == name:
-            self._store.write(name, first, rows)
+            self._write_whole_blocks(name, first, rows)
         elif not same_values(self._store.read(name)[first : first + len(rows)], rows):
             self._rows_written.clear()  # Neither copy can be trusted, nor can what came with them.
             raise _tie_error(writer, name)
@@ -112,6 +113,13 @@ class Update:
         """The names that must be written before the weights are all of one version again."""
         names = frozenset(self._store.targets)
         return names - self.complete_targets or names
+
+    def _write_whole_blocks(self, name: str, first: int, rows: Tensor) -> None:
+        if (held := self._held.pop(name, None)) is not None:
+            first, rows = first - len(held), torch.cat((held, rows))
+        if (count := self._store.writable_rows(name, first + len(rows)) - first) < len(rows):
+            rows, self._held[name] = rows[:count], rows[count:].clone()
+        self._store.write(name, first, rows)
 
     def _has_come(self, name: str) -> bool:
         return name in self._rows_written or self._writer.get(name) in self._store.fused

@@ -12,7 +12,7 @@ from rollout.kernels.registry import backend_for
 def choose_backend(model: Stack, options: Options) -> Backend:
     if options.device.type == "cuda":
         check_for_gpu(model, options.device, fp8=options.fp8)
-    backend = backend_for(options.device)
+    backend = backend_for(options.device, fp8_weights=model.fp8_weights)
     if options.attention != "flashinfer":
         return backend
     if model.heads.dim not in (64, 128, 256):
@@ -34,7 +34,13 @@ def for_graphs(backend: Backend) -> Backend:
 
 def check_for_gpu(model: Stack, device: torch.device, *, fp8: bool) -> None:
     """The GPU's copy engine reads rows that start at multiples of 16 bytes."""
-    if fp8 and (model.heads.dim % 16 or torch.cuda.get_device_capability(device) < (8, 9)):
+    lacks_fp8 = torch.cuda.get_device_capability(device) < (8, 9)
+    if model.fp8_weights and lacks_fp8:
+        raise ModelError(
+            f"FP8 weights need an Ada or Hopper GPU or a later one, not a "
+            f"{torch.cuda.get_device_name(device)}"
+        )
+    if fp8 and (model.heads.dim % 16 or lacks_fp8):
         raise ModelError(
             'kv_dtype="fp8" needs an Ada or Hopper GPU or a later one, and a head_dim that is a '
             "multiple of 16"

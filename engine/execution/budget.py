@@ -176,6 +176,7 @@ def _forward_bytes(model: Decoder, limits: Limits, device: torch.device) -> int:
         widths = max(2 * widths, 4 * sum(each.heads.columns))
     widths += max(each.mlps_per_token * (2 * each.mlp.inner + hidden) for each in model.blocks)
     widths += 6 * sum(each.top_k for each in model.moe_layers)  # The experts chosen, and stacked.
+    widths *= 2 if model.fp8_weights else 1  # FP8 copies, and gates that are not fused.
     # A grammar's mask takes copies of its rows' logits, outside the sampler's own buffers.
     logit_rows = max(2 * limits.entries, min(scored_rows_at_once(device), limits.step_tokens))
     return 5 * hidden * column + max(widths * column, 4 * logit_rows * model.vocab_size)

@@ -8,6 +8,7 @@ from torch import Tensor
 from rollout.engine.models.layers import Attention, GatedDeltaNet, Linear, MoE, RMSNorm
 from rollout.engine.models.layers.rope import RoPE
 from rollout.kernels.backend import Backend
+from rollout.kernels.fp8 import Matrix
 from rollout.kernels.layout import Adapt, Attend, Gather, LayerCache, LowRank
 from rollout.kernels.recurrent import DeltaWeights, LayerState, Recur
 from rollout.weights.spec import WeightSpec
@@ -47,7 +48,7 @@ class PagedContext:
         return self.backend.logits(x, self.store[spec])
 
     def moe(self, x: Tensor, logits: Tensor, layer: MoE) -> Tensor:
-        gate_up, down = self.store[layer.gate_up], self.store[layer.down]
+        gate_up, down = self.store.matrix(layer.gate_up), self.store.matrix(layer.down)
         experts, routing_weights = self.backend.route(logits, layer.top_k, layer.normalise, None)
         self.experts.append(experts)
         return self.backend.moe(x, experts, routing_weights, gate_up, down, self.gather)
@@ -63,7 +64,7 @@ class PagedContext:
         norm = layer.head_norm(*[self.store[each.weight] for each in layer.qk_norms])
         slots = self.slot_mappings[group]
         queries = self.backend.rotate_and_store(qkv, table, self.positions, slots, cache, norm)
-        out = queries.new_empty(queries.shape)
+        out = queries.new_empty(queries.flatten(1).shape)
         self.attention(queries, cache, layer.window, out, group)
         return out
 
@@ -80,5 +81,5 @@ class PagedContext:
         adapt, by_linear = self.adapters
         return adapt(x, by_linear[layer.weight.name], base, gelu, overlap=True)
 
-    def _weight_and_bias(self, layer: Linear) -> tuple[Tensor, Tensor | None]:
-        return self.store[layer.weight], self.store[layer.bias] if layer.bias else None
+    def _weight_and_bias(self, layer: Linear) -> tuple[Matrix, Tensor | None]:
+        return self.store.matrix(layer.weight), self.store[layer.bias] if layer.bias else None

@@ -48,7 +48,9 @@ class Worker:
             torch.cuda.set_stream(self._stream)
 
         weights, rest = Carver(), Carver()
-        self.model = build_shard(config, options.dtype, tp_group.size)
+        self.model = build_shard(
+            config, options.dtype, tp_group.size, fp8_weights=options.fp8_weights
+        )
         if tp_group.size > 1 and options.device.type == "cpu":
             check_cpu_products(self.model, tp_group.rank, tp_group.size)
         self._carve(weights, rest, options)

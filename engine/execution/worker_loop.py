@@ -68,7 +68,7 @@ def run(tp_group: TPGroup, device: torch.device) -> None:
             assert isinstance(store, ShardedStore)
             tp_group.serve(
                 worker.policy.run, worker.policy.stage, worker.policy.run_again, worker.offload,
-                worker.discard, worker.wake, worker.store_adapter, store.spread, store.read,
+                worker.discard, worker.wake, worker.store_adapter, store.spread, store.read_stored,
                 store.wait_for_copies, *([worker.host_pool.transfer] if worker.host_pool else []),
             )  # fmt: skip
     finally:

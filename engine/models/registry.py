@@ -22,7 +22,7 @@ from rollout.engine.models.families import (
 )
 from rollout.engine.models.layers import Decoder
 from rollout.engine.models.scope import Scope
-from rollout.engine.models.settings import require_unset, scalar_head
+from rollout.engine.models.settings import is_block_fp8, require_unset, scalar_head
 from rollout.errors import ModelError
 
 FAMILIES: Mapping[str, Callable[[Scope], Decoder]] = MappingProxyType(
@@ -45,7 +45,7 @@ MULTIMODAL = ("gemma3", "llava", "mistral3", "qwen3_5", "qwen3_5_moe")
 """Given only text, these compute what the model of their `text_config` does."""
 
 # Settings that change the mathematics of any family, and that none implements.
-_MUST_BE_UNSET = ("quantization_config", "per_layer_config", "rope_interleaved")
+_MUST_BE_UNSET = ("per_layer_config", "rope_interleaved")
 _SIZES = (
     "hidden_size", "max_position_embeddings", "num_attention_heads", "num_hidden_layers",
     "num_key_value_heads", "vocab_size",
@@ -62,8 +62,9 @@ def text_config(config: Any) -> Any:
     if config.model_type not in MULTIMODAL:
         return config
     _check_head(config, "Generation")
-    require_unset(config, "quantization_config")
     text = copy.deepcopy(config.text_config)
+    if quantisation := getattr(config, "quantization_config", None):
+        text.quantization_config = quantisation
     text.architectures, text.name_or_path = None, config.name_or_path
     text.tie_word_embeddings = getattr(config, "tie_word_embeddings", False)
     if scalar_head(config):
@@ -84,12 +85,14 @@ def live_config(model: Any) -> Any:
     return config
 
 
-def build_model(config: Any, dtype: torch.dtype = torch.float32, tp_size: int = 1) -> Decoder:
+def build_model(
+    config: Any, dtype: torch.dtype = torch.float32, tp_size: int = 1, *, fp8_weights: bool = False
+) -> Decoder:
     """Checks the config, and returns the layers and their weights' specs. It allocates nothing."""
     try:
         _check_config(config := text_config(config))
         with torch.device("cpu"):  # For RoPE's frequencies, whatever the caller's default is.
-            return FAMILIES[config.model_type](Scope(config, dtype, tp_size))
+            return FAMILIES[config.model_type](Scope(config, dtype, tp_size, fp8_weights))
     except ModelError:
         raise
     except Exception as error:
@@ -114,6 +117,7 @@ def _check_config(config: Any) -> None:
     check_model_type(config.model_type)
     _check_head(config, "ForCausalLM")
     require_unset(config, *_MUST_BE_UNSET)
+    is_block_fp8(config)
     if config.to_dict().get("is_causal") is False:
         raise ModelError("is_causal=False is not supported")
     for name in _SIZES:

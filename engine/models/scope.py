@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from rollout.errors import ModelError
 from rollout.weights.entry import row_count
 from rollout.weights.spec import Part, Section, WeightSpec
 
@@ -17,6 +18,7 @@ class Scope:
     config: Any
     dtype: torch.dtype
     tp_size: int
+    fp8_weights: bool = False
     prefix: str = ""
     declared: list[WeightSpec] = field(default_factory=list)  # The whole model's, in memory order.
 
@@ -32,6 +34,7 @@ class Scope:
         tied_to: str | None = None,
         stored: tuple[int, ...] | None = None,  # The parameter's shape, if that differs.
         dtype: torch.dtype | None = None,  # By default the model's.
+        fp8: bool = False,  # Whether it is in FP8 in a model that has such weights.
     ) -> WeightSpec:
         """By default it is the parameter of this name, and every rank holds all of it.
 
@@ -45,5 +48,10 @@ class Scope:
         parts = parts or {name: Part(stored or shape, [range(row_count(shape))])}
         height = shape[1] if len(shape) == 3 else shape[0]
         shard = shard or [Section(height, unit=height)]
-        self.declared.append(WeightSpec(name, shape, dtype or self.dtype, parts, shard, tied_to))
-        return self.declared[-1]
+        if (fp8 := fp8 and self.fp8_weights) and shape[-1] % 16:
+            raise ModelError(
+                f"FP8 weights need their inputs in multiples of 16, and {name} has {shape[-1]}"
+            )
+        spec = WeightSpec(name, shape, dtype or self.dtype, parts, shard, tied_to, fp8)
+        self.declared.append(spec)
+        return spec

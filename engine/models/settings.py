@@ -4,12 +4,39 @@ from typing import Any
 
 from rollout.errors import ModelError
 
+_BLOCK_FP8 = {
+    "weight_block_size": [128, 128],
+    "activation_scheme": "dynamic",
+    "fmt": "e4m3",
+    "scale_fmt": "float",
+    "expert_dtype": "fp8",
+}
+
 
 def require_unset(config: Any, *names: str) -> None:
     settings = config.to_dict()
     for name in names:
         if settings.get(name):
             raise ModelError(f"the config sets {name}, which is not supported")
+
+
+def is_block_fp8(config: Any) -> bool:
+    """Whether the checkpoint is quantised, which it may be in only that one way."""
+    if not (given := config.to_dict().get("quantization_config")):
+        return False
+    if given.get("quant_method") != "fp8":
+        raise ModelError(
+            f"the config's quantization_config has quant_method={given.get('quant_method')!r}, "
+            "which is not supported; 'fp8' is"
+        )
+    for name, wanted in _BLOCK_FP8.items():
+        found = given.get(name, None if name == "weight_block_size" else wanted)
+        if (list(found) if isinstance(found, tuple) else found) != wanted:
+            raise ModelError(
+                f"the config's quantization_config has {name}={found!r}, which is not supported; "
+                f"{wanted!r} is"
+            )
+    return True
 
 
 def scalar_head(config: Any) -> str | None:

@@ -14,9 +14,11 @@ from rollout.errors import ModelError
 from rollout.kernels.registry import backend_for
 
 
-def build_shard(config: Any, dtype: torch.dtype, size: int) -> Decoder:
+def build_shard(
+    config: Any, dtype: torch.dtype, size: int, *, fp8_weights: bool = False
+) -> Decoder:
     """With fewer KV heads than ranks, ranks share one."""
-    model, problems = build_model(config, dtype, size), []
+    model, problems = build_model(config, dtype, size, fp8_weights=fp8_weights), []
     if config.num_attention_heads % size:
         problems.append(f"the {config.num_attention_heads} attention heads")
     if (kv := config.num_key_value_heads) % size and size % kv:

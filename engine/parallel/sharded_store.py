@@ -19,41 +19,47 @@ class ShardedStore(WeightStore):
         super().__init__(specs, allocate, tp_group.size)
         self._tp_group = tp_group
 
-    def write(self, name: str, first: int, rows: Tensor) -> None:
+    def write_stored(self, name: str, scales: bool, first: int, rows: Tensor) -> None:
         for some in rows.split(max(_BYTES_AT_ONCE // rows[:1].nbytes, 1)):
-            sent = some.to(self._own(name)).reshape(len(some), -1).contiguous()
-            self.spread(name, first, len(some), sent)
+            sent = some.to(self._own(name, scales)).reshape(len(some), -1).contiguous()
+            self.spread(name, scales, first, len(some), sent)
             first += len(some)
 
-    def spread(self, name: str, first: int, count: int, rows: Tensor | None = None) -> None:
+    def spread(
+        self, name: str, scales: bool, first: int, count: int, rows: Tensor | None = None
+    ) -> None:
         """Rank 0 sends the rows to all, and each keeps its own."""
-        with self._tp_group.collective_rpc_async("spread", name=name, first=first, count=count):
-            own = self._own(name)
+        with self._tp_group.collective_rpc_async(
+            "spread", name=name, scales=scales, first=first, count=count
+        ):
+            own = self._own(name, scales)
             rows = self._tp_group.broadcast(
                 own.new_empty(count, own.shape[1]) if rows is None else rows
             )
             held, local = self._held(name, self._tp_group.rank, slice(first, first + count))
             own.index_copy_(0, local, rows.index_select(0, held))
 
-    def read(self, name: str) -> Tensor:
+    def read_stored(self, name: str, scales: bool) -> Tensor:
         """Each rank in turn sends its rows."""
-        (spec, part), own, tp_group = self._parts[name], self._own(name), self._tp_group
-        if self[spec].shape == spec.shape:
-            return super().read(name)
-        with tp_group.collective_rpc_async("read", name=name):
-            whole = own.new_empty(row_count(part.shape), own.shape[1])
+        if self[spec := self._parts[name][0]].shape == spec.shape:
+            return super().read_stored(name, scales)
+        own, shape = self._own(name, scales), self._stored(name, scales)[1].shape
+        with (tp_group := self._tp_group).collective_rpc_async(
+            "read_stored", name=name, scales=scales
+        ):
+            whole = own.new_empty(row_count(shape), own.shape[1])
             for rank in range(tp_group.size):
                 held, local = self._held(name, rank, slice(None))
                 whole.index_copy_(0, held, tp_group.broadcast(own.index_select(0, local), rank))
-        return whole.view(part.shape)
+        return whole.view(shape)
 
     def wait_for_copies(self) -> None:
         with self._tp_group.collective_rpc("wait_for_copies"):
             super().wait_for_copies()
         self._tp_group.check()
 
-    def _own(self, name: str) -> Tensor:
-        own = self[self._parts[name][0]]
+    def _own(self, name: str, scales: bool) -> Tensor:
+        own = self._stored(name, scales)[0]
         return own.view(row_count(own.shape), -1)
 
     def _held(self, name: str, rank: int, some: slice) -> tuple[Tensor, Tensor]:

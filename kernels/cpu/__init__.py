@@ -24,6 +24,7 @@ from rollout.kernels.cpu import (
     top_k,
     tree_attention,
 )
+from rollout.kernels.fp8 import Matrix
 
 
 @dataclass(frozen=True)
@@ -58,11 +59,11 @@ class CpuBackend:
     def kv_dtype(self, dtype: torch.dtype, *, fp8: bool) -> torch.dtype:
         return torch.float32  # It holds keys and values however they were rounded.
 
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
         return self.products.linear(x, weight, bias)
 
     def gated_linear(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool = False
+        self, x: Tensor, weight: Matrix, bias: Tensor | None, gelu: bool = False
     ) -> Tensor:
         return self.products.gated_linear(x, weight, bias, gelu)
 

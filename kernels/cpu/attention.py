@@ -56,7 +56,7 @@ class _Attention:
         if (window, group) not in self._plans:
             self._plans[window, group] = list(self._plan(window, self.spans.block_tables[group]))
         for visits in self._plans[window, group]:
-            out[visits.tokens] = _attend(queries[visits.tokens], cache, visits)
+            out.view_as(queries)[visits.tokens] = _attend(queries[visits.tokens], cache, visits)
 
     def at(self, positions: Tensor, is_live: Tensor) -> Attend:
         firsts = np.cumsum(self.spans.counts) - self.spans.counts

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from rollout.errors import EngineStateError
 from rollout.kernels.cpu.activation import gated
+from rollout.kernels.fp8 import Fp8Weight, Matrix, dequantise, quantise_rows
 
 _TILE = 16
 _HEIGHTS = (256, 128, 64, 48, 32, _TILE)
@@ -20,11 +21,11 @@ class Matmul:
     def __init__(self) -> None:
         self._verified: dict[tuple[object, ...], bool] = {}
 
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
         return self._transposed(x, weight, bias).T.contiguous().to(x.dtype)
 
     def gated_linear(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool = False
+        self, x: Tensor, weight: Matrix, bias: Tensor | None, gelu: bool = False
     ) -> Tensor:
         both = self._transposed(x, weight, bias).to(x.dtype)
         return gated(both[0::2], both[1::2], gelu).T.contiguous().to(x.dtype)
@@ -33,7 +34,9 @@ class Matmul:
         product = self._transposed(x, weight, None).T
         return product.contiguous() if out is None else out.copy_(product)
 
-    def _transposed(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def _transposed(self, x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
+        if isinstance(weight, Fp8Weight):
+            x, weight = dequantise(*quantise_rows(x)), dequantise(weight.codes, weight.scales)
         rest, weight, parts = x.float(), weight.float(), []
         if len(x) % _TILE:
             rest = F.pad(rest, (0, 0, 0, -len(x) % _TILE))

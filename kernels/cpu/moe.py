@@ -5,6 +5,7 @@ from torch import Tensor
 
 from rollout.kernels.backend import Backend
 from rollout.kernels.cpu.activation import gated
+from rollout.kernels.fp8 import Matrix
 from rollout.kernels.layout import Gather
 
 
@@ -24,15 +25,15 @@ def moe(
     x: Tensor,
     experts: Tensor,
     routing_weights: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
+    gate_up: Matrix,
+    down: Matrix,
     gather: Gather | None = None,
 ) -> Tensor:
     top_k, chosen = experts.shape[1], experts.flatten()
     listed = enumerate(chosen.argsort().split(chosen.bincount().tolist()))
     used = [(expert, assigned) for expert, assigned in listed if len(assigned)]
 
-    def grouped(rows: Tensor, weight: Tensor) -> Tensor:
+    def grouped(rows: Tensor, weight: Matrix) -> Tensor:
         out = x.new_empty(len(chosen), weight.shape[1])
         for expert, assigned in used:
             out[assigned] = backend.linear(

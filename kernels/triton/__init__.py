@@ -8,16 +8,19 @@ import torch
 from torch import Tensor
 
 from rollout.kernels.backend import Backend
+from rollout.kernels.fp8 import Matrix
 from rollout.kernels.layout import Attend, Gather, Heads, Spans
 from rollout.kernels.recurrent import Recur, Runs
 from rollout.kernels.tree import AttendTree, PrefixTree
 from rollout.kernels.triton import activation, batch, launch, lora, norm, rope
 from rollout.kernels.triton.attention import paged
 from rollout.kernels.triton.attention.tree import TreeAttention
+from rollout.kernels.triton.gemm.fp8_matmul import fp8_matmul
 from rollout.kernels.triton.gemm.matmul import Matmul
 from rollout.kernels.triton.gemm.tiling import Card
 from rollout.kernels.triton.moe import routing
 from rollout.kernels.triton.moe.experts import fused_moe
+from rollout.kernels.triton.quantise import quantised
 from rollout.kernels.triton.recurrent import delta_net
 from rollout.kernels.triton.sampling import (
     filters,
@@ -33,16 +36,15 @@ from rollout.kernels.triton.sampling import (
 class TritonBackend:
     products: Matmul
     # cuBLAS may stand in for the first two of these, and FlashInfer for the others.
-    linear: Callable[[Tensor, Tensor, Tensor | None], Tensor]
-    gated_linear: Callable[[Tensor, Tensor, Tensor | None, bool], Tensor]
+    linear: Callable[[Tensor, Matrix, Tensor | None], Tensor]
+    gated_linear: Callable[[Tensor, Matrix, Tensor | None, bool], Tensor]
     workspace_words: Callable[[Heads, int, int, int, int], int]
     plan_attention: Callable[[Spans, Heads, Tensor, int], Attend]
+    feeds_fp8: bool  # Whether a kernel whose output goes to a GEMM also quantises it.
 
     compile_only = staticmethod(launch.compile_only)
     gate = staticmethod(activation.gate)
     gate_gradient = staticmethod(activation.gate_gradient)
-    sigmoid_gate = staticmethod(activation.sigmoid_gate)
-    add_rms_norm = staticmethod(norm.add_rms_norm)
     route = staticmethod(routing.route)
     plan_adapters = staticmethod(lora.plan_adapters)
     rotate_and_store = staticmethod(rope.rotate_and_store)
@@ -64,6 +66,14 @@ class TritonBackend:
     def logits(self, x: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
         return self.products.logits(x, weight, out)
 
+    def sigmoid_gate(self, x: Tensor, gates: Tensor, added: Tensor | None = None) -> Tensor:
+        return activation.sigmoid_gate(x, gates, added, feeds_fp8=self.feeds_fp8)
+
+    def add_rms_norm(
+        self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, offset: float = 0.0
+    ) -> tuple[Tensor, Tensor]:
+        return norm.add_rms_norm(x, residual, weight, eps, offset, feeds_fp8=self.feeds_fp8)
+
     def plan_tree_attention(
         self, tree: PrefixTree, heads: Heads, device: torch.device
     ) -> AttendTree:
@@ -79,16 +89,25 @@ class TritonBackend:
         x: Tensor,
         experts: Tensor,
         routing_weights: Tensor,
-        gate_up: Tensor,
-        down: Tensor,
+        gate_up: Matrix,
+        down: Matrix,
         gather: Gather | None = None,
     ) -> Tensor:
         return fused_moe(self.products.card, x, experts, routing_weights, gate_up, down, gather)
 
 
-def backend(card: Card | None = None) -> Backend:
+def backend(card: Card | None = None, *, fp8_weights: bool = False) -> Backend:
     products = Matmul(card or Card.current())
-    plan = partial(paged.plan_attention, card=products.card)
-    return TritonBackend(
-        products, products.linear, products.gated_linear, paged.workspace_words, plan
-    )
+
+    def linear(x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
+        if isinstance(weight, Tensor):
+            return products.linear(x, weight, bias)
+        return fp8_matmul(products.card, quantised(x), weight, bias, x.dtype)
+
+    def gated_linear(x: Tensor, weight: Matrix, bias: Tensor | None, gelu: bool = False) -> Tensor:
+        if isinstance(weight, Tensor):
+            return products.gated_linear(x, weight, bias, gelu)
+        return activation.gate_for_fp8(linear(x, weight, bias), gelu)
+
+    plan = partial(paged.plan_attention, card=products.card, feeds_fp8=fp8_weights)
+    return TritonBackend(products, linear, gated_linear, paged.workspace_words, plan, fp8_weights)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from rollout.kernels import layout
 from rollout.kernels.triton.launch import await_inputs, launch
+from rollout.kernels.triton.quantise import attach_fp8, store_row_fp8
 
 _PAIRS = tl.constexpr(1024)
 _LINEAR, _CUBIC = tl.constexpr(layout.GELU_LINEAR), tl.constexpr(layout.GELU_CUBIC)
@@ -27,6 +28,7 @@ def sigmoid(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def _sigmoid_gate(
     x: tl.tensor, gates: tl.tensor, added: tl.tensor, out: tl.tensor,
+    codes: tl.tensor, scales: tl.tensor,
     WIDTH: tl.constexpr, GATES_STRIDE: tl.constexpr, ONE_GATE: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs()
@@ -37,6 +39,9 @@ def _sigmoid_gate(
     if added is not None:
         product += tl.load(added + at, live).to(tl.float32)
     tl.store(out + at, product, live)
+    if codes is not None:
+        first = tl.program_id(1) * _PAIRS
+        store_row_fp8(codes, scales, product.to(out.dtype.element_ty), row, first, WIDTH)
 
 
 @triton.jit
@@ -56,6 +61,20 @@ def _gate(both: tl.tensor, out: tl.tensor, pairs: tl.tensor, GELU: tl.constexpr)
 
 
 @triton.jit
+def _gate_for_fp8(
+    both: tl.tensor, out: tl.tensor, codes: tl.tensor, scales: tl.tensor,
+    WIDTH: tl.constexpr, GELU: tl.constexpr,
+) -> None:  # fmt: skip
+    await_inputs()
+    at, live, both_at, both_live = _offsets(WIDTH)
+    gates, ups = tl.load(both + both_at, both_live).reshape(_PAIRS, 2).split()
+    inner = gated(gates, ups, GELU).to(out.dtype.element_ty)
+    tl.store(out + at, inner, live)
+    row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * _PAIRS
+    store_row_fp8(codes, scales, inner, row, first, WIDTH)
+
+
+@triton.jit
 def _gate_gradient(
     both: tl.tensor, gradient: tl.tensor, out: tl.tensor, pairs: tl.tensor, GELU: tl.constexpr
 ) -> None:
@@ -72,10 +91,13 @@ def _gate_gradient(
     tl.store(out + both_at, result, both_live)
 
 
-def sigmoid_gate(x: Tensor, gates: Tensor, added: Tensor | None = None) -> Tensor:
+def sigmoid_gate(
+    x: Tensor, gates: Tensor, added: Tensor | None = None, *, feeds_fp8: bool = False
+) -> Tensor:
     (rows, width), out = x.shape, torch.empty_like(x)
     grid, shape = (rows, triton.cdiv(width, _PAIRS.value)), (gates.stride(0), gates.shape[1] == 1)
-    launch(_sigmoid_gate, grid, x, gates, added, out, width, *shape, num_warps=4)
+    copy = attach_fp8(out, feeds_fp8 and added is None)  # A sum goes to the residual stream.
+    launch(_sigmoid_gate, grid, x, gates, added, out, *copy, width, *shape, num_warps=4)
     return out
 
 
@@ -83,6 +105,14 @@ def gate(both: Tensor, gelu: bool = False) -> Tensor:
     rows, pairs = len(both), both.shape[1] // 2
     out = both.new_empty(rows, pairs)
     launch(_gate, (rows, triton.cdiv(pairs, _PAIRS.value)), both, out, pairs, gelu, num_warps=4)
+    return out
+
+
+def gate_for_fp8(both: Tensor, gelu: bool) -> Tensor:
+    """A block of the result spans 256 of `both`'s columns, which is more than a GEMM's tile."""
+    rows, pairs = len(both), both.shape[1] // 2
+    out, grid = both.new_empty(rows, pairs), (rows, triton.cdiv(pairs, _PAIRS.value))
+    launch(_gate_for_fp8, grid, both, out, *attach_fp8(out, True), pairs, gelu, num_warps=4)
     return out
 
 

@@ -5,7 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rollout.kernels import fp8
 from rollout.kernels.triton.launch import await_inputs, launch
+from rollout.kernels.triton.quantise import attach_fp8, store_row_fp8
 
 
 @triton.jit
@@ -17,6 +19,7 @@ def load_gain(at: tl.tensor, live: tl.tensor, OFFSET: tl.constexpr) -> tl.tensor
 @triton.jit
 def _add_rms_norm(
     x: tl.tensor, residual: tl.tensor, weight: tl.tensor, normed: tl.tensor, summed: tl.tensor,
+    codes: tl.tensor, scales: tl.tensor,
     eps: tl.tensor, OFFSET: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs()
@@ -30,17 +33,27 @@ def _add_rms_norm(
         tl.store(summed + at, row, live)
     wide = row.to(tl.float32)
     inverse = tl.rsqrt(tl.sum(wide * wide) / WIDTH + eps)
-    tl.store(normed + at, wide * inverse * gain, live)
+    result = (wide * inverse * gain).to(row.dtype)
+    tl.store(normed + at, result, live)
+    if codes is not None:
+        store_row_fp8(codes, scales, result, tl.program_id(0).to(tl.int64), 0, WIDTH)
 
 
 def add_rms_norm(
-    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, offset: float = 0.0
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    eps: float,
+    offset: float = 0.0,
+    *,
+    feeds_fp8: bool = False,
 ) -> tuple[Tensor, Tensor]:
     rows, width = x.shape
     normed = torch.empty_like(x)
     summed = x if residual is None else torch.empty_like(x)
     block = triton.next_power_of_2(width)
     warps = min(max(block // 512, 1), 16)
-    arguments = (x, residual, weight, normed, summed, eps, offset, width, block)
+    copy = attach_fp8(normed, feeds_fp8 and block >= fp8.BLOCK)
+    arguments = (x, residual, weight, normed, summed, *copy, eps, offset, width, block)
     launch(_add_rms_norm, (rows,), *arguments, num_warps=warps)
     return normed, summed

@@ -13,6 +13,7 @@ import torch
 from rollout import train
 from rollout.api import Engine
 from rollout.cli import flags
+from rollout.engine.fingerprint import TRAINER_SETTINGS
 from rollout.engine.options import resolve_device
 from rollout.errors import ModelError
 from rollout.loading import checkpoint_folder
@@ -149,9 +150,7 @@ def _trainer(folder: Path, options: dict[str, Any]) -> Callable[[Rollout, float]
 
     model = AutoModelForCausalLM.from_pretrained(folder)
     model.to(resolve_device(options.get("device", "auto")))
-    train.align(
-        model, **{n: options[n] for n in ("dtype", "kv_dtype", "vocab_limit") if n in options}
-    )
+    train.align(model, **{n: options[n] for n in TRAINER_SETTINGS if n in options})
 
     def logprobs(rollout: Rollout, temperature: float) -> list[float]:
         with torch.no_grad():

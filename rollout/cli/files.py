@@ -16,11 +16,12 @@ from rollout.cli.output import Output, open_output, run_id
 from rollout.cli.rows import Row
 from rollout.cli.sources import Source
 from rollout.cli.summary import Answers, Summary
+from rollout.engine.fingerprint import TRAINER_SETTINGS
 from rollout.errors import RequestError
 from rollout.loading import checkpoint_folder
 from rollout.results import Rollout, Score, Value
 
-_CHANGE_RESULTS = ("dtype", "kv_dtype", "tokenizer", "max_model_len", "vocab_limit")
+_CHANGE_RESULTS = (*TRAINER_SETTINGS, "tokenizer", "max_model_len")
 
 
 @dataclass

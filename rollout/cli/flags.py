@@ -33,6 +33,7 @@ ENGINE: Flags = {
     "revision": {"help": "a branch, tag or commit of the model's hub id"},
     "device": {"help": "cpu, cuda or cuda:N; by default a GPU if there is one"},
     "dtype": {"choices": ["auto", "bfloat16", "float16", "float32"]},
+    "weight_dtype": {"choices": ["auto", "fp8"]},
     "kv_dtype": {"choices": ["auto", "fp8"]},
     "memory": {"type": _memory, "help": "a share of the free GPU memory, or bytes"},
     "kv_tokens": {"type": int, "help": "the KV pool's size, overriding --memory"},

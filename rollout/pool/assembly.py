@@ -8,7 +8,7 @@ import torch
 
 from rollout.drafts import load_draft
 from rollout.engine.loop import Loop
-from rollout.engine.options import resolve_dtype
+from rollout.engine.options import has_fp8_weights, resolve_dtype
 from rollout.errors import ModelError
 from rollout.loading import FoundModel
 from rollout.pool.broadcast import Broadcaster
@@ -30,7 +30,8 @@ def assemble(found: FoundModel, options: PoolOptions) -> Supervisor:
         device = torch.device("cuda" if gpus else "cpu")
 
         dtype = resolve_dtype(engine["dtype"], device)
-        weights = stack.enter_context(closing(HostWeights(found.config, dtype)))
+        fp8_weights = has_fp8_weights(engine["weight_dtype"], found.config)
+        weights = stack.enter_context(closing(HostWeights(found.config, dtype, fp8_weights)))
         own_gpu = None
         if gpus and options.transport != "gloo" and torch.cuda.is_available():
             weights.pin(own_gpu := torch.device("cuda", torch.cuda.current_device()))

@@ -11,13 +11,14 @@ from torch import Tensor
 from rollout.engine.execution.stored import host_store
 from rollout.engine.models.registry import build_model
 from rollout.kernels.cuda import driver
+from rollout.weights.checksums import checksums
 from rollout.weights.entry import row_count
 from rollout.weights.spec import Part, WeightSpec
 
 
 class HostWeights:
-    def __init__(self, config: Any, dtype: torch.dtype) -> None:
-        self.model = build_model(config, dtype)
+    def __init__(self, config: Any, dtype: torch.dtype, fp8_weights: bool) -> None:
+        self.model = build_model(config, dtype, fp8_weights=fp8_weights)
         with torch.inference_mode(False):  # The tensors outlive the caller's mode.
             self._region, self.store = host_store([_stacked(each) for each in self.model.specs])
             self._views = {name: self.store.read(name) for name in self.store.targets}
@@ -33,6 +34,12 @@ class HostWeights:
     def tensors(self, names: Collection[str] | None = None) -> dict[str, Tensor]:
         return {name: each for name, each in self._views.items() if names is None or name in names}
 
+    def checksums(self) -> dict[str, str]:
+        """As a replica's would be."""
+        return checksums(
+            self._views, self.store.dtype, weight_dtype="fp8" if self.model.fp8_weights else "auto"
+        )
+
     def close(self) -> None:
         if self._pinned_for is not None:
             with driver.context_of(self._pinned_for):
@@ -41,9 +48,10 @@ class HostWeights:
 
 
 def _stacked(spec: WeightSpec) -> WeightSpec:
-    """No kernel reads this copy, so each part can be one run of bytes, which copies fastest."""
+    """No kernel reads this copy, so each part can be one run of bytes, which copies fastest.
+    The replicas quantise for themselves."""
     start, parts = 0, {}
     for name, (shape, _) in spec.parts.items():
         parts[name] = Part(shape, [range(start, start + row_count(shape))])
         start += row_count(shape)
-    return replace(spec, parts=parts)
+    return replace(spec, parts=parts, fp8=False)

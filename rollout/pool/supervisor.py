@@ -20,7 +20,6 @@ from rollout.pool.handle import Process, ReplicaHandle, ReplicaLostError
 from rollout.pool.host_weights import HostWeights
 from rollout.pool.messages import EngineSpec, Piece, ReplicaInfo
 from rollout.pool.options import PoolOptions
-from rollout.weights.checksums import checksums
 from rollout.weights.update import Update
 
 _log = logging.getLogger("rollout")
@@ -135,7 +134,7 @@ class Supervisor:
         found = self._ask("call", "checksums")
         if any(each != found[0] for each in found):
             raise EngineStateError("the replicas' weights differ: call update_weights()")
-        return found[0] if found else checksums(self._weights.tensors(), self.store.dtype)
+        return found[0] if found else self._weights.checksums()
 
     def owns(self, thread: threading.Thread) -> bool:
         readers = [each.reader for each in list(self._slots.values())]

@@ -13,7 +13,7 @@ from rollout.api import Engine
 from rollout.engine.fingerprint import settings_in
 from rollout.engine.models.layers import Block
 from rollout.engine.models.registry import build_model, live_config
-from rollout.engine.options import resolve_dtype
+from rollout.engine.options import has_fp8_weights, resolve_dtype
 from rollout.errors import ModelError
 from rollout.train import forwards
 from rollout.train.arithmetic import Arithmetic
@@ -29,6 +29,7 @@ def align(
     *,
     like: Engine | str | None = None,
     dtype: str | torch.dtype = "auto",
+    weight_dtype: Literal["auto", "fp8"] = "auto",
     kv_dtype: Literal["auto", "fp8"] = "auto",
     vocab_limit: int | None = None,
     lora: Literal["merged", "adapter"] = "merged",
@@ -40,21 +41,33 @@ def align(
     Args:
         model: A transformers causal language model, or a reward or value model, bare or inside DDP,
             FSDP2 or PEFT. Of a multimodal one, only the text model then runs.
-        like: An engine or its `fingerprint`, which gives the next three. A pass on another kind of
+        like: An engine or its `fingerprint`, which gives the next four. A pass on another kind of
             device, or with other library versions, is then refused.
         dtype: The engine's. "auto" is bfloat16 on a GPU and float32 on a CPU, as it is there.
-        kv_dtype: The engine's too. Gradients pass straight through the rounding to FP8.
+        weight_dtype, kv_dtype: The engine's too. Gradients pass straight through the rounding to
+            FP8.
         vocab_limit: The engine's too. The logits of ids from this one up are -inf.
         lora: How the engine gets a PEFT model's adapter: "merged" by `update_weights`, or as an
             "adapter" by `load_adapter`. The two round differently.
     """
     resolve_dtype(dtype, torch.device("cpu"))
     checks.choice("lora", lora, ("merged", "adapter"), ModelError)
-    settings: dict[str, Any] = {"dtype": dtype, "kv_dtype": kv_dtype, "vocab_limit": vocab_limit}
+    settings: dict[str, Any] = {
+        "dtype": dtype,
+        "weight_dtype": weight_dtype,
+        "kv_dtype": kv_dtype,
+        "vocab_limit": vocab_limit,
+    }
     if (named := like.fingerprint if isinstance(like, Engine) else like) is not None:
         settings = _settings_like(named, settings)
     root, text = aligned_parts(model)
-    decoder = build_model(live_config(root))
+    if any(each.dtype == torch.float8_e4m3fn for each in root.parameters()):
+        raise ModelError(
+            "the model's parameters are in FP8, and a trainer needs master weights: load it with "
+            'FineGrainedFP8Config(dequantize=True), and align it with weight_dtype="fp8"'
+        )
+    fp8_weights = has_fp8_weights(settings.pop("weight_dtype"), config := live_config(root))
+    decoder = build_model(config, fp8_weights=fp8_weights)
     check_adapters(model)
     if not all(hasattr(text, name) for name in ("embed_tokens", "layers", "norm")):
         raise ModelError(f"a {type(text).__name__} is not the decoder that its config names")

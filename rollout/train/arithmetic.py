@@ -43,7 +43,8 @@ class Arithmetic:
         return resolve_dtype(self._dtype, device)
 
     def fingerprint(self, device: torch.device) -> str:
-        return fingerprint(Numerics(device, self.dtype(device), self._fp8, self.vocab_limit))
+        settings = self.dtype(device), self.model.fp8_weights, self._fp8, self.vocab_limit
+        return fingerprint(Numerics(device, *settings))
 
     def backend(self, device: torch.device) -> Backend:
         if device not in self._backends:

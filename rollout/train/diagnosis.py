@@ -105,8 +105,9 @@ def _adapter_causes(root: Any, arithmetic: Arithmetic, adapter: str | None) -> I
 
 def _weight_causes(root: Any, arithmetic: Arithmetic, engine: Engine) -> Iterator[str]:
     entries = policy_entries(root, merge=arithmetic.merges)
-    dtype = getattr(torch, settings_in(engine.fingerprint)["dtype"])
-    both = checksums(((each.name, each.load()) for each in entries), dtype), engine.checksums()
+    settings, tensors = settings_in(engine.fingerprint), ((e.name, e.load()) for e in entries)
+    dtype, weight_dtype = getattr(torch, settings["dtype"]), settings["weight_dtype"]
+    both = checksums(tensors, dtype, weight_dtype=weight_dtype), engine.checksums()
     for digests in () if arithmetic.model.has_scalar_head else both:
         digests.setdefault("lm_head.weight", digests["model.embed_tokens.weight"])  # If it is tied.
     if names := {name for name, _ in both[0].items() ^ both[1].items()}:
@@ -122,8 +123,9 @@ def _odd_layers(
     """Those whose output was not what the engine's layer makes of the same input. It is computed
     here, by the engine's config and with no hook, as the weights are known to be equal."""
     device, merge = outputs[0].device, arithmetic.merges
-    decoder, dtype = build_model(engine._config), arithmetic.dtype(device)
-    like = Arithmetic(decoder, **settings_in(engine.fingerprint), merges=merge)
+    settings, dtype = settings_in(engine.fingerprint), arithmetic.dtype(device)
+    decoder = build_model(engine._config, fp8_weights=settings.pop("weight_dtype") == "fp8")
+    like = Arithmetic(decoder, **settings, merges=merge)
     context = like.context(PrefixTree.packed(np.array([len(ids)])), device)
 
     def read(parameter: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from rollout.kernels.layout import LowRank
 from rollout.train.attention import TreeAttention
 from rollout.train.delta_net import TreeRecurrence
 from rollout.train.experts import moe_formula
-from rollout.train.fusion import Unfused, fuse
+from rollout.train.fusion import Unfused, fuse_matrix
 from rollout.train.gradients import Exact, Fuse, Gate, Gemm
 from rollout.weights.spec import WeightSpec
 
@@ -62,8 +62,8 @@ class TrainingContext:
         experts, weights = backend.route(logits.detach(), layer.top_k, layer.normalise, given)
 
         def kernel(x: Tensor, _: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
-            fused = fuse(layer.gate_up, [gate_up], x.dtype), fuse(layer.down, [down], x.dtype)
-            return backend.moe(x, experts, weights, *fused)
+            first = fuse_matrix(layer.gate_up, [gate_up], x.dtype)
+            return backend.moe(x, experts, weights, first, fuse_matrix(layer.down, [down], x.dtype))
 
         formula = partial(moe_formula, experts, layer.normalise)
         gate_up, down = (self.weights[s.name].parameters[0] for s in (layer.gate_up, layer.down))

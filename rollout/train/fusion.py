@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -10,12 +11,14 @@ from torch import Tensor, nn
 
 from rollout.engine.models.layers import Decoder
 from rollout.errors import ModelError, WeightError
+from rollout.kernels.fp8 import Matrix
 from rollout.weights.entry import Reader, as_rows, is_sharded, name_list
 from rollout.weights.lora import Lora, module_lora
 from rollout.weights.low_rank import joined_factors
 from rollout.weights.modules import module_entries
 from rollout.weights.peft_settings import applied_adapters, check_live_settings, is_peft_layer
 from rollout.weights.spec import WeightSpec
+from rollout.weights.store import WeightStore
 
 
 def check_adapters(model: nn.Module) -> None:
@@ -45,6 +48,17 @@ def fuse(spec: WeightSpec, parameters: Sequence[Tensor], dtype: torch.dtype) -> 
     for part, parameter in zip(spec.parts.values(), parameters, strict=True):
         part.write(whole, as_rows(parameter))
     return whole
+
+
+def fuse_matrix(spec: WeightSpec, parameters: Sequence[Tensor], dtype: torch.dtype) -> Matrix:
+    """As `fuse`, and quantised if the engine keeps it in FP8."""
+    if not spec.fp8:
+        return fuse(spec, parameters, dtype)
+    like = parameters[0]
+    store = WeightStore([replace(spec, dtype=dtype)], lambda n, own: like.new_empty(n, dtype=own))
+    for name, parameter in zip(spec.parts, parameters, strict=True):
+        store.write(name, 0, as_rows(parameter))
+    return store.matrix(spec)
 
 
 def split(spec: WeightSpec, gradient: Tensor) -> list[Tensor]:

@@ -9,7 +9,7 @@ from torch.autograd import Function
 from torch.autograd.function import once_differentiable
 
 from rollout.kernels.backend import Backend
-from rollout.train.fusion import fuse, split
+from rollout.train.fusion import fuse, fuse_matrix, split
 from rollout.weights.spec import WeightSpec
 
 
@@ -27,12 +27,13 @@ class Fuse(Function):
 
 
 class Gemm(Function):
-    """`multiply(x, weight, bias)`, where the weight is `parts` fused."""
+    """`multiply(x, weight, bias)`, where the weight is `parts` fused. The backward pass takes
+    the weight and `x` as they were before any rounding to FP8."""
 
     @staticmethod
     def forward(
         ctx: Any,
-        multiply: Callable[[Tensor, Tensor, Tensor | None], Tensor],
+        multiply: Callable[[Tensor, Any, Tensor | None], Tensor],
         x: Tensor,
         bias: Tensor | None,
         spec: WeightSpec,
@@ -40,7 +41,7 @@ class Gemm(Function):
     ) -> Tensor:
         ctx.spec, ctx.dtype = spec, x.dtype
         ctx.save_for_backward(x if any(ctx.needs_input_grad[4:]) else None, *parts)
-        return multiply(x, fuse(spec, parts, x.dtype), bias)
+        return multiply(x, fuse_matrix(spec, parts, x.dtype), bias)
 
     @staticmethod
     @once_differentiable

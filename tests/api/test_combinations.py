@@ -96,10 +96,10 @@ def play(engine, rng, policies, adapters, has_experts):
 @pytest.mark.parametrize(
     ("seed", "variant", "drafter", "arithmetic"),
     [
-        (0, "qwen3", "suffix", {}),
+        (0, "qwen3", "suffix", {"weight_dtype": "fp8"}),
         (1, "gemma3", "suffix", {"kv_dtype": "fp8"}),
         (2, "qwen3-moe-some-layers", "model", {"vocab_limit": 270}),
-        (3, "qwen3.5-moe", "head", {"kv_dtype": "fp8"}),
+        (3, "qwen3.5-moe", "head", {"kv_dtype": "fp8", "weight_dtype": "fp8"}),
     ],
 )
 def test_each_rollout_equals_the_same_request_alone(

@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass
 
+import numpy as np
 import pytest
 import torch
 
@@ -57,13 +58,14 @@ def _targets():
     ]
 
 
-def _target(name):
+def _target(name, fp8_weights=False):
     place, dtype = name.split("-")
     if place == "interpreter":
         from rollout.kernels.triton import backend
         from rollout.kernels.triton.gemm.tiling import Card
 
-        return Target(backend(Card(4, 232448)), "cpu", getattr(torch, dtype), small=True)
+        ops = backend(Card(4, 232448), fp8_weights=fp8_weights)
+        return Target(ops, "cpu", getattr(torch, dtype), small=True)
     return Target(backend_for(torch.device(place)), place, getattr(torch, dtype), small=False)
 
 
@@ -78,3 +80,35 @@ def target(request):
 def logits_target(request):
     """For the operations on logits, which are float32 in any engine."""
     return _target(f"{request.param}-float32")
+
+
+@pytest.fixture
+def exact_interpreter(monkeypatch):
+    """Triton's interpreter sums a product in an order that follows its shape, and does not round
+    to the nearest FP8. With this it does neither."""
+    if not INTERPRETED:
+        return
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    convert = InterpreterBuilder.create_fp_to_fp
+
+    def values(handle):
+        if handle.dtype.scalar != tl.float8e4nv:
+            return handle.data.astype(np.float32)
+        return torch.tensor(handle.data).view(torch.float8_e4m3fn).float().numpy()
+
+    def dot(builder, left, right, acc, *precision):
+        total = acc.data.copy()
+        for column, row in zip(values(left).T, values(right), strict=True):
+            total += np.outer(column, row)
+        return TensorHandle(total, acc.dtype.scalar)
+
+    def rounded(builder, source, kind, mode):
+        if kind.scalar != tl.float8e4nv:
+            return convert(builder, source, kind, mode)
+        codes = torch.tensor(source.data).to(torch.float8_e4m3fn)
+        return TensorHandle(codes.view(torch.uint8).numpy(), kind.scalar)
+
+    monkeypatch.setattr(InterpreterBuilder, "create_dot", dot)
+    monkeypatch.setattr(InterpreterBuilder, "create_fp_to_fp", rounded)

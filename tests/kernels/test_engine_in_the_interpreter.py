@@ -2,7 +2,6 @@
 
 import math
 
-import numpy as np
 import pytest
 import torch
 
@@ -50,7 +49,10 @@ def on_triton(monkeypatch):
     def run(graphs, staged):
         return graphs._captured.get(staged.variant, staged).launch()
 
-    monkeypatch.setattr(worker, "choose_backend", lambda *_: _target("interpreter-float32").ops)
+    def choose_backend(model, options):
+        return _target("interpreter-float32", model.fp8_weights).ops
+
+    monkeypatch.setattr(worker, "choose_backend", choose_backend)
     monkeypatch.setattr(model_runner, "for_graphs", lambda backend: backend)
     monkeypatch.setattr(ModelRunner, "_compile", lambda *_: None)
     monkeypatch.setattr(CudaGraphs, "capture", capture)
@@ -128,18 +130,18 @@ def test_generating_and_scoring_match_transformers(variant):
 
 
 @pytest.fixture
-def trainer_on_triton(monkeypatch):
-    """NumPy sums a product in an order that follows its shape, and the tensor cores do not."""
-    from triton.runtime import interpreter
-
-    def dot(builder, left, right, acc, *precision):
-        total = acc.data.copy()
-        for column, row in zip(left.data.T, right.data, strict=True):
-            total += np.outer(column.astype(total.dtype), row.astype(total.dtype))
-        return interpreter.TensorHandle(total, acc.dtype.scalar)
-
-    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", dot)
+def trainer_on_triton(monkeypatch, exact_interpreter):
     monkeypatch.setattr(arithmetic, "backend_for", lambda _: _target("interpreter-float32").ops)
+
+
+def test_fp8_weights_under_graphs_have_the_trainers_bits(trainer_on_triton):
+    sizes = {"hidden_size": 144, "head_dim": 128, "num_attention_heads": 2, "num_hidden_layers": 1}
+    model = variant_model("qwen3", **sizes)
+    with open_engine(model, max_running=1, max_model_len=64, weight_dtype="fp8") as engine:
+        engine._loop.call(add_graphs)
+        rollouts = engine.generate([[5, 6, 7]], SamplingParams(seed=0, max_tokens=3))
+    (ours,) = train.logprob(train.align(model, weight_dtype="fp8"), *ids_of(rollouts))
+    assert ours.tolist() == rollouts[0].logprobs
 
 
 @pytest.mark.slow
@@ -148,7 +150,7 @@ def trainer_on_triton(monkeypatch):
 def test_a_trainer_that_shares_prefixes_has_the_samplers_bits(variant, seed, trainer_on_triton):
     model = variant_model(variant, **ONE_OF_EACH if variant == "qwen3.5" else {})
     with open_engine(model, max_running=4, max_model_len=128) as engine:
-        params = SamplingParams(n=2, seed=0, max_tokens=3)
+        params = SamplingParams(n=2, max_tokens=3)
         rollouts = engine.generate(random_tree(seed, count=4, longest=100), params)
     plain = [model(torch.tensor([r.prompt_ids + r.token_ids])).logits[0, -4:-1] for r in rollouts]
     plain = [picked(x.log_softmax(1), r.token_ids) for x, r in zip(plain, rollouts, strict=True)]

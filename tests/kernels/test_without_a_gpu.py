@@ -14,6 +14,7 @@ import torch
 
 from rollout.engine.execution.state_pool import StatePool
 from rollout.kernels.batch import Draws, Processors
+from rollout.kernels.fp8 import Fp8Weight
 from rollout.kernels.layout import PAGE, HeadNorm, Heads, LayerCache, LowRank, Spans
 from rollout.kernels.recurrent import DeltaHeads, DeltaWeights, Runs
 from rollout.kernels.tree import PrefixTree
@@ -22,6 +23,7 @@ triton = pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU runs them for real")
 
 HERE = Path(__file__).parent
+_FP8_ONLY = "fp8|quantise|halves"
 
 
 @pytest.fixture
@@ -123,6 +125,39 @@ def launch_everything(card, dtype, has_fp8=True):
     ops.likeliest(logits, 8)
 
 
+def launch_with_fp8_weights(card, dtype):
+    from rollout.kernels.triton import backend
+
+    ops = backend(card, fp8_weights=True)
+
+    def empty(*shape, dtype=dtype):
+        return torch.empty(shape, dtype=dtype)
+
+    def weight(*shape, band=128):
+        scales = empty(*shape[:-1], shape[-1] // 128, dtype=torch.float32)
+        return Fp8Weight(empty(*shape, dtype=torch.float8_e4m3fn), scales, band)
+
+    for rows, columns in ((1, 64), (32, 64), (64, 64), (64, 8192), (64, 24576), (999, 8192)):
+        ops.gated_linear(empty(rows, 4096), weight(columns, 4096), None, False)
+    ops.linear(empty(999, 4096), weight(8192, 4096, band=2), empty(8192))
+    for tokens in (1, 20, 4096):
+        routed = ops.route(empty(tokens, 8, dtype=torch.float32), 8, True, None)
+        ops.moe(empty(tokens, 2048), *routed, weight(8, 1536, 2048), weight(8, 2048, 768))
+    ops.sigmoid_gate(empty(2, 4096), empty(2, 4096))
+    heads, spans = Heads(32, 8, 128), Spans(*np.array([[0, 0], [1, 2]]), np.zeros((1, 2, 1), "i"))
+    workspace = empty(ops.workspace_words(heads, 16, 640, 1, 160), dtype=torch.int32)
+    cache, queries = LayerCache(*empty(2, 2, 8, PAGE, 128)), empty(3, 32, 128)
+    ops.plan_attention(spans, heads, workspace, 640)(queries, cache, None, queries.flatten(1))
+    for width, each in itertools.product((576, 4096), (ops, backend(card))):
+        each.add_rms_norm(empty(2, width), empty(2, width), empty(width), 1e-6)
+
+
+def layouts_of_a_row_sum(kernel):
+    code = kernel.asm["ttgir"]
+    (names,) = re.findall(r"tt.reshape \S+ allow_reorder.*?(#\w+)> -> .*?(#\w+)>", code)
+    return [re.search(f"{name} = (.*)", code)[1] for name in names]
+
+
 @pytest.mark.parametrize(
     ("architecture", "processors", "shared_bytes"),
     [
@@ -137,8 +172,14 @@ def test_every_kernel_compiles_and_fits(compiled, architecture, processors, shar
 
     kernels = compiled(architecture)
     launch_everything(Card(processors, shared_bytes), torch.bfloat16, has_fp8=architecture > 80)
+    if architecture > 80:
+        launch_with_fp8_weights(Card(processors, shared_bytes), torch.bfloat16)
+        # The trainer's norm makes no FP8 copy, and must add its squares in the same order.
+        sums = [*map(layouts_of_a_row_sum, kernels[-4:])]
+        assert sums[0::2] == sums[1::2]
     sources = "".join(path.read_text() for path in Path(launch.__file__).parent.rglob("*.py"))
     unused = set(re.findall(r"\blaunch\(\s*(_\w+)", sources)) - {each.name for each in kernels}
+    unused -= {name for name in unused if architecture == 80 and re.search(_FP8_ONLY, name)}
     assert unused == (set() if architecture == 90 else {"_persistent_matmul", "_two_part_matmul"})
     for kernel in kernels:
         assert kernel.metadata.shared <= shared_bytes, kernel.name
@@ -152,6 +193,9 @@ def test_every_kernel_compiles_and_fits(compiled, architecture, processors, shar
             else:
                 assert events[0] == "griddepcontrol.wait", kernel.name
         assert not re.search(r"\b(atom|red)\.", kernel.asm["ptx"]), kernel.name
+        if kernel.name.endswith("fp8_matmul"):  # One kind of instruction, whatever the tile.
+            assert ("mma.sync" in kernel.asm["ptx"]) == (architecture < 90), kernel.name
+            continue
         # With more than a pair to a thread, a dot adds its terms in another order.
         assert set(re.findall(r"kWidth = (\d+)", kernel.asm["ttgir"])) <= {"2"}, kernel.name
     # The order of a sum follows the layout, so every launch of the recurrence needs the same one.

@@ -16,8 +16,10 @@ from tests.api.test_adapters import adapted
 from tests.api.test_host_tier import HOST, ROOMY, TIGHT, episodes
 from tests.api.test_interrupts import interrupted, moments
 from tests.drafters import open_speculating
+from tests.heads import good_head, guessable_model, widths
 from tests.parallel.workload import OPTIONS, PROMPTS, answers, shardable
 from tests.tiny import classifier, fresh_probe, open_engine, probe, tiny_model, trace
+from tests.variants import variant_model
 
 
 @pytest.fixture(autouse=True)
@@ -71,6 +73,15 @@ def test_every_family_keeps_its_bits_and_its_checksums(variant, size):
         assert engine.checksums() == rollout.checksums(model, torch.float32)
 
 
+@pytest.mark.parametrize(("variant", "size"), [("qwen3", 4), ("qwen3.5-moe", 2)])
+def test_shards_that_cut_through_fp8_blocks(variant, size):
+    sizes = {"hidden_size": 160, "intermediate_size": 288, "moe_intermediate_size": 144}
+    model = variant_model(variant, **sizes)
+    with open_engine(model, tensor_parallel=size, weight_dtype="fp8") as engine:
+        assert probe(engine) == fresh_probe(model, weight_dtype="fp8")
+        assert engine.checksums() == rollout.checksums(model, torch.float32, weight_dtype="fp8")
+
+
 def test_each_rank_gets_its_shard_back_from_the_host_tier():
     model, results = shardable("qwen3.5"), []
     for options in (ROOMY, TIGHT | HOST | {"tensor_parallel": 2}):
@@ -79,6 +90,15 @@ def test_each_rank_gets_its_shard_back_from_the_host_tier():
             restored = engine.stats()["restored_tokens"]
     assert results[0] == results[1]
     assert restored > 0
+
+
+def test_a_draft_head_drafts_for_every_rank():
+    model, params = guessable_model("qwen3.5-moe"), SamplingParams(n=2, seed=0, max_tokens=20)
+    with open_engine(model) as engine:
+        expected = engine.generate(PROMPTS[:2], params)
+    with open_engine(model, tensor_parallel=2, speculation=good_head(model)) as engine, widths(3):
+        assert engine.generate(PROMPTS[:2], params) == expected
+        assert engine.stats()["accepted_tokens"] > 0
 
 
 def test_a_value_model_keeps_its_bits():

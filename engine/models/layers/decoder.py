@@ -67,7 +67,7 @@ class Stack:
 
     def __init__(self, scope: Scope, blocks: list[Block]) -> None:
         self.blocks, self.dtype, self.width = blocks, scope.dtype, scope.config.hidden_size
-        self.specs = scope.declared
+        self.specs, self.fp8_weights = scope.declared, scope.fp8_weights
         self.linears = [linear for each in self.blocks for linear in each.linears]
         self.moe_layers = [each.mlp for each in self.blocks if isinstance(each.mlp, MoE)]
         mixers = [each.attention for each in self.blocks]

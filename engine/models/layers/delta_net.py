@@ -6,6 +6,7 @@ Under tensor parallelism each rank has some of the key heads, and their value he
 from itertools import accumulate
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from rollout.engine.models.layers.linear import Linear, LinearContext
@@ -41,12 +42,11 @@ class GatedDeltaNet:
         self.heads = DeltaHeads(keys // ranks, values // ranks, key_dim, value_dim, taps)
 
         shard = [Section(rows, unit=rows // keys) for rows in whole.columns]
-        fuses = _projections(whole, by_key_head)
-        self.input = Linear(scope, "in_proj", config.hidden_size, shard, False, fuses)
+        self.inputs = _inputs(scope, shard, _projections(whole, by_key_head))
         self.output = Linear(
             scope, "out_proj", values * value_dim, [Section(config.hidden_size)], False
         )
-        self.linears = self.input, self.output
+        self.linears = *self.inputs, self.output
         stored = whole.channels, 1, taps
         conv = scope.weight("conv1d.weight", whole.channels, taps, shard=shard[:3], stored=stored)
         decay = [scope.weight(name, values, shard=shard[-1:]) for name in ("A_log", "dt_bias")]
@@ -54,8 +54,27 @@ class GatedDeltaNet:
         self.weights = conv, *decay, self.norm.weight  # As in `DeltaWeights`.
 
     def __call__(self, x: Tensor, context: RecurrentContext) -> Tensor:
-        mixed = context.recur(context.linear(x, self.input), self)
+        parts = [context.linear(x, each) for each in self.inputs]
+        mixed = context.recur(parts[0] if len(parts) == 1 else torch.cat(parts, 1), self)
         return context.all_gather(context.linear(context.all_gather(mixed), self.output))
+
+
+def _inputs(scope: Scope, shard: list[Section], fuses: dict[str, list[range]]) -> list[Linear]:
+    """One fused projection. Beside FP8 weights, the two gates' rows keep their precision."""
+    hidden = scope.config.hidden_size
+    if not scope.fp8_weights:
+        return [Linear(scope, "in_proj", hidden, shard, False, fuses)]
+    first = sum(section.rows for section in shard[:4])
+    wide = {name: runs for name, runs in fuses.items() if runs[0].start < first}
+    gates = {
+        name: [range(run.start - first, run.stop - first) for run in runs]
+        for name, runs in fuses.items()
+        if name not in wide
+    }
+    return [
+        Linear(scope, "in_proj", hidden, shard[:4], False, wide),
+        Linear(scope, "in_proj_gates", hidden, shard[4:], False, gates, fp8=False),
+    ]
 
 
 def _projections(heads: DeltaHeads, by_key_head: bool) -> dict[str, list[range]]:

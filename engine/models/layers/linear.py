@@ -18,15 +18,19 @@ class Linear:
         shard: Sequence[Section],
         bias: bool,
         fuses: Mapping[str, Sequence[range]] = {},
+        *,
+        fp8: bool = True,  # Whether it is in FP8 in a model that has such weights.
     ) -> None:
         """`shard` lists its outputs, and `fuses` those of each projection that it is made of."""
 
-        def declare(kind: str, *width: int) -> WeightSpec:
+        def declare(kind: str, *width: int, fp8: bool = False) -> WeightSpec:
             outputs = sum(section.rows for section in shard)
             parts = {f"{projection}.{kind}": rows for projection, rows in fuses.items()}
-            return scope.weight(f"{name}.{kind}", outputs, *width, fuses=parts, shard=shard)
+            return scope.weight(
+                f"{name}.{kind}", outputs, *width, fuses=parts, shard=shard, fp8=fp8
+            )
 
-        self.weight = declare("weight", inputs)
+        self.weight = declare("weight", inputs, fp8=fp8)
         self.bias = declare("bias") if bias else None
 
 

@@ -42,10 +42,10 @@ class MoE:
             rows["shared_expert_gate.weight"] = [range(experts, experts + 1)]
         self.router = scope.weight("gate.weight", experts + bool(shared), hidden, fuses=rows)
         self.gate_up = scope.weight(
-            "experts.gate_up_proj", experts, 2 * inner, hidden, shard=[Section(inner)] * 2
+            "experts.gate_up_proj", experts, 2 * inner, hidden, shard=[Section(inner)] * 2, fp8=True
         )
         self.down = scope.weight(
-            "experts.down_proj", experts, hidden, inner, shard=[Section(hidden)]
+            "experts.down_proj", experts, hidden, inner, shard=[Section(hidden)], fp8=True
         )
 
     def __call__(self, x: Tensor, context: MoEContext) -> Tensor:

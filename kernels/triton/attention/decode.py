@@ -26,6 +26,7 @@ from rollout.kernels.triton.attention.online_softmax import (
 )
 from rollout.kernels.triton.gemm.tiling import Card
 from rollout.kernels.triton.launch import CHUNK_PAGES, PAGE, await_inputs, launch, prefetch_run
+from rollout.kernels.triton.quantise import Fp8Copy, store_row_fp8
 
 _HEADER = tl.constexpr(decode_plan.HEADER_WORDS)
 _TOKEN = tl.constexpr(decode_plan.TOKEN_WORDS)
@@ -124,6 +125,7 @@ def _chunk_states(
 @triton.jit(do_not_specialize_on_alignment=["positions", "is_live"])
 def _merge_chunks(
     work: tl.tensor, positions: tl.tensor, is_live: tl.tensor, states: tl.tensor, out: tl.tensor,
+    out_codes: tl.tensor, out_scales: tl.tensor,
     HEADS: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs()
@@ -149,7 +151,11 @@ def _merge_chunks(
                 row_max, row_sum, acc, loaded[nth], loaded[nth + 1], loaded[nth + 2]
             )
     out_at = (token * HEADS + head)[:, None] * DIM + column
-    tl.store(out + out_at, acc / tl.where(stop > 0, row_sum, 1.0)[:, None], column < DIM)
+    result = acc / tl.where(stop > 0, row_sum, 1.0)[:, None]
+    tl.store(out + out_at, result, column < DIM)
+    if out_codes is not None:
+        rounded, first_column = result.to(out.dtype.element_ty), tl.program_id(1) * DIM
+        store_row_fp8(out_codes, out_scales, rounded, token, first_column, HEADS * DIM)
 
 
 def state_words(heads: Heads) -> int:
@@ -172,6 +178,7 @@ def attend(
     has_wide: bool,
     card: Card,
     prefill: Callable[..., None] | None,
+    fp8: Fp8Copy,
 ) -> None:
     """Fills the first `tokens` rows of `out`. Without `has_wide` the kernel has no path for wide
     (cascade) items, so it needs fewer registers and less shared memory, and occupancy is higher.
@@ -200,6 +207,6 @@ def attend(
     if prefill is not None:
         prefill(overlaps=overlaps)
     launch(
-        _merge_chunks, (tokens, heads.query), work, *progress, states, out,
+        _merge_chunks, (tokens, heads.query), work, *progress, states, out, *fp8,
         heads.query, heads.dim, window, width, num_warps=1,
     )  # fmt: skip

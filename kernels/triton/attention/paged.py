@@ -11,6 +11,7 @@ from rollout.kernels.cuda.copies import upload, upload_into
 from rollout.kernels.layout import Attend, Heads, LayerCache, Spans
 from rollout.kernels.triton.attention import decode, decode_plan, prefill
 from rollout.kernels.triton.gemm.tiling import Card
+from rollout.kernels.triton.quantise import attach_fp8
 
 
 @dataclass(frozen=True)
@@ -20,17 +21,19 @@ class _Attention:
     prefill: tuple[Callable[..., None], list[Tensor]] | None
     variant: int
     progress: tuple[Tensor, Tensor] | None  # The decoded tokens' positions, and which are live.
+    feeds_fp8: bool
 
     def __call__(
         self, queries: Tensor, cache: LayerCache, window: int | None, out: Tensor, group: int = 0
     ) -> None:
         operands, prefill = (queries, cache, window, out), None
+        fp8 = attach_fp8(out, self.feeds_fp8)
         if self.prefill:
             attend, work = self.prefill
-            prefill = partial(attend, *operands, work=work[group])
+            prefill = partial(attend, *operands, work=work[group], fp8=fp8)
         if self.decode:
             attend, work = self.decode
-            attend(*operands, work=work[group], progress=self.progress, prefill=prefill)
+            attend(*operands, work=work[group], progress=self.progress, prefill=prefill, fp8=fp8)
         elif prefill:
             prefill()
 
@@ -48,7 +51,13 @@ def workspace_words(heads: Heads, max_rows: int, max_length: int, groups: int, p
 
 
 def plan_attention(
-    spans: Spans, heads: Heads, workspace: Tensor, max_length: int, *, card: Card
+    spans: Spans,
+    heads: Heads,
+    workspace: Tensor,
+    max_length: int,
+    *,
+    card: Card,
+    feeds_fp8: bool = False,
 ) -> Attend:
     """If every row has one token, the launches depend on the number of rows and the variant, and
     read the rest from the workspace. A CUDA graph of them then serves every later plan like it."""
@@ -75,4 +84,5 @@ def plan_attention(
         lists, blocks = prefill.work_list(spans.rows(slice(singles, None)), singles, heads)
         sent = [upload(each, workspace.device) for each in lists]
         prefilling = partial(prefill.attend, blocks=blocks, heads=heads, card=card), sent
-    return _Attention(decoding, prefilling, int(has_wide), progress)
+    has_whole_blocks = heads.dim in (128, 256)  # A program has only one head of a token.
+    return _Attention(decoding, prefilling, int(has_wide), progress, feeds_fp8 and has_whole_blocks)

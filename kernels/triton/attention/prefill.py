@@ -27,6 +27,7 @@ from rollout.kernels.triton.attention.online_softmax import (
 )
 from rollout.kernels.triton.gemm.tiling import Card
 from rollout.kernels.triton.launch import PAGE, await_inputs, launch
+from rollout.kernels.triton.quantise import Fp8Copy, store_fp8
 
 _BLOCK_ROWS = layout.PAGE  # Any more, and a block of one head would cross a page.
 
@@ -36,6 +37,7 @@ def _prefill(
     queries: tl.tensor, keys: tl.tensor, values: tl.tensor, scales: tl.tensor,
     tma_keys: tl.tensor_descriptor, tma_values: tl.tensor_descriptor,
     work: tl.tensor, out: tl.tensor, overlaps: tl.tensor, lse: tl.tensor, lse_stride: tl.tensor,
+    out_codes: tl.tensor, out_scales: tl.tensor,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr,
     STACKED: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -70,7 +72,13 @@ def _prefill(
     row_max, row_sum, acc = merge_states(
         row_max, row_sum, acc, chunk_max, add_partial_sums(chunk_sums), chunk_acc
     )
-    tl.store(out + at, acc / row_sum[:, None], mask)
+    result = acc / row_sum[:, None]
+    tl.store(out + at, result, mask)
+    if out_codes is not None:
+        store_fp8(
+            out_codes, out_scales, result.to(out.dtype.element_ty), first_token + row // STACKED,
+            (first_head + row % STACKED) * DIM, positions < end, KV_HEADS * GROUP * DIM,
+        )  # fmt: skip
     if lse is not None:
         lse_at = (first_head + row % STACKED) * lse_stride + first_token + row // STACKED
         tl.store(lse + lse_at, row_max + tl.log2(row_sum), positions < end)
@@ -108,6 +116,7 @@ def attend(
     card: Card,
     overlaps: bool = False,
     lse: Tensor | None = None,
+    fp8: Fp8Copy = (None, None),
 ) -> None:
     """Fills the rows of `out` that the work list names, and for a backward pass their columns of
     `lse` [heads, tokens]: the log-sum-exp of their scores, in units of log 2."""
@@ -115,7 +124,7 @@ def attend(
     tiles = tma_descriptors(cache, width)
     launch(
         _prefill, (blocks * heads.query // stacked,), queries, *cache, *tiles, work, out,
-        int(overlaps), lse, None if lse is None else lse.stride(0),
+        int(overlaps), lse, None if lse is None else lse.stride(0), *fp8,
         heads.kv, heads.group, heads.dim, window, stacked, _BLOCK_ROWS, width,
         **fold_options(queries.dtype, _BLOCK_ROWS, width, card),
     )  # fmt: skip

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from rollout.kernels.backend import Backend
+from rollout.kernels.fp8 import Matrix
 
 _LEAST_ROWS, _LEAST_WEIGHTS = 128, 1 << 24
 _WORKSPACE_BYTES = 32 << 20
@@ -40,16 +41,17 @@ class _Products:
         self._workspace: Tensor | None = None
         self._agrees: dict[tuple[int, ...], bool] = {}
 
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if bias is None and self._serves(x, weight):
+    def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
+        if bias is None and isinstance(weight, Tensor) and self._serves(x, weight):
             return self._multiply(x, weight)
         return self._ours.linear(x, weight, bias)
 
     def gated_linear(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool = False
+        self, x: Tensor, weight: Matrix, bias: Tensor | None, gelu: bool = False
     ) -> Tensor:
         # Ours fuses the activation into its epilogue, so at _LEAST_ROWS it is still the faster.
-        if bias is None and len(x) > _LEAST_ROWS and self._serves(x, weight):
+        is_tall = len(x) > _LEAST_ROWS
+        if bias is None and is_tall and isinstance(weight, Tensor) and self._serves(x, weight):
             return self._ours.gate(self._multiply(x, weight), gelu)
         return self._ours.gated_linear(x, weight, bias, gelu)
 

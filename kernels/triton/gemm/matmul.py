@@ -22,7 +22,7 @@ _GELU = tl.constexpr(2)  # GATED is 0 for no gate, 1 for SiLU, or this.
 
 
 @triton.jit
-def _tile_origin(
+def tile_origin(
     tile: tl.tensor, rows: tl.tensor, columns: tl.tensor,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, BAND: tl.constexpr = 8,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
@@ -79,7 +79,7 @@ def _epilogue(
 
 
 @triton.jit
-def _store(
+def store_tile(
     acc: tl.tensor, bias: tl.tensor, out: tl.tensor, first_row: tl.tensor,
     first_column: tl.tensor, rows: tl.tensor, columns: tl.tensor,
     DTYPE: tl.constexpr, GATED: tl.constexpr,
@@ -100,7 +100,7 @@ def _matmul(
 ) -> None:  # fmt: skip
     """The first wave prefetches weights into L2 while the previous kernel is still finishing."""
     COLUMNS: tl.constexpr = weight.block_shape[0]
-    first_row, first_column = _tile_origin(
+    first_row, first_column = tile_origin(
         tl.program_id(0), rows, columns, x.block_shape[0], COLUMNS
     )
     line = tl.arange(0, _PREFETCHED_LINES * (2 if x.block_shape[0] <= 32 else 1))
@@ -109,7 +109,7 @@ def _matmul(
     prefetch(weight_start + column.to(tl.int64) * depth + at, is_early)
     await_inputs()
     acc = _product(x, weight, first_row, first_column, depth)
-    _store(acc, bias, out, first_row, first_column, rows, columns, x.dtype, GATED)
+    store_tile(acc, bias, out, first_row, first_column, rows, columns, x.dtype, GATED)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -123,7 +123,7 @@ def _two_part_matmul(
     ROWS: tl.constexpr = x.block_shape[0]
     WIDE: tl.constexpr = weight.block_shape[0]
     NARROW: tl.constexpr = narrow_weight.block_shape[0]
-    first_row, first_column = _tile_origin(tl.program_id(0), rows, columns, ROWS, WIDE + NARROW)
+    first_row, first_column = tile_origin(tl.program_id(0), rows, columns, ROWS, WIDE + NARROW)
     wide, narrow = tl.zeros((ROWS, WIDE), tl.float32), tl.zeros((ROWS, NARROW), tl.float32)
     for step in range(tl.cdiv(depth, x.block_shape[1])):
         at = step * x.block_shape[1]
@@ -131,8 +131,8 @@ def _two_part_matmul(
         right = weight.load([first_column, at])
         beyond = narrow_weight.load([first_column + WIDE, at])
         wide, narrow = tl.dot(left, right.T, wide), tl.dot(left, beyond.T, narrow)
-    _store(wide, bias, out, first_row, first_column, rows, columns, x.dtype, GATED)
-    _store(narrow, bias, out, first_row, first_column + WIDE, rows, columns, x.dtype, GATED)
+    store_tile(wide, bias, out, first_row, first_column, rows, columns, x.dtype, GATED)
+    store_tile(narrow, bias, out, first_row, first_column + WIDE, rows, columns, x.dtype, GATED)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -149,10 +149,10 @@ def _persistent_matmul(
     # The store counts tiles for itself, which lets the compiler run the next tile's loads ahead.
     stored = tl.program_id(0) - tl.num_programs(0)
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
-        first_row, first_column = _tile_origin(tile, rows, columns, ROWS, COLUMNS, BAND)
+        first_row, first_column = tile_origin(tile, rows, columns, ROWS, COLUMNS, BAND)
         acc = _product(x, weight, first_row, first_column, depth)
         stored += tl.num_programs(0)
-        first_row, first_column = _tile_origin(stored, rows, columns, ROWS, COLUMNS, BAND)
+        first_row, first_column = tile_origin(stored, rows, columns, ROWS, COLUMNS, BAND)
         result = _epilogue(acc, bias, first_column, columns, x.dtype, GATED).to(out.dtype)
         left, right = result.reshape(ROWS, 2, HALF).permute(0, 2, 1).split()
         column = first_column // 2 if GATED else first_column

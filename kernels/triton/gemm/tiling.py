@@ -70,6 +70,28 @@ _GROUPED = (
     (96, Tiling(64, 64, 64, 4, 4)),
 )
 
+# With FP8 weights a step is one block deep, and a tile's sums take twice the registers.
+_FP8_SHORT = Tiling(16, 64, 128, 4, 8), Tiling(32, 64, 128, 4, 8)
+_FP8_LADDER = Tiling(64, 32, 128, 4, 8), _SMALL, _MEDIUM, Tiling(128, 128, 128, 8, 4)
+_FP8_GROUPED = (12, Tiling(16, 64, 128, 4, 4)), (24, Tiling(32, 64, 128, 4, 4)), (96, _MEDIUM)
+
+
+def choose_fp8_tiling(rows: int, columns: int, card: Card) -> Tiling:
+    ladder = _FP8_LADDER[:-1] if rows <= 64 else _FP8_LADDER
+    short = (each for each in _FP8_SHORT if rows <= each.rows)
+    in_one_wave = (each for each in ladder if each.tiles(rows, columns) <= card.processors)
+    return _fp8_fitted(next(short, None) or next(in_one_wave, ladder[-1]), card)
+
+
+def choose_grouped_fp8_tiling(tokens: float, card: Card) -> Tiling:
+    fitting = (each for most, each in _FP8_GROUPED if tokens <= most)
+    return _fp8_fitted(next(fitting, _FP8_LADDER[-1]), card)
+
+
+def _fp8_fitted(tiling: Tiling, card: Card) -> Tiling:
+    stage_bytes = (tiling.rows + tiling.columns) * (tiling.depth + 4)
+    return tiling._replace(stages=min(tiling.stages, card.shared_bytes // stage_bytes))
+
 
 def choose_grouped_tiling(tokens: float, is_gated: bool, item_bytes: int, card: Card) -> Tiling:
     """`tokens` is per expert. A gated tile has `columns` gate and as many up columns."""

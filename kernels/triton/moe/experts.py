@@ -4,9 +4,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rollout.kernels.fp8 import Fp8Weight, Matrix
 from rollout.kernels.layout import Gather
 from rollout.kernels.triton.gemm.tiling import Card
 from rollout.kernels.triton.launch import await_inputs, launch
+from rollout.kernels.triton.moe.fp8_experts import fp8_experts
 from rollout.kernels.triton.moe.grouped_gemm import grouped_gemm
 from rollout.kernels.triton.moe.routing import sort_by_expert
 
@@ -33,15 +35,21 @@ def fused_moe(
     x: Tensor,
     experts: Tensor,
     routing_weights: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
+    gate_up: Matrix,
+    down: Matrix,
     gather: Gather | None = None,
 ) -> Tensor:
     (tokens, top_k), (num_experts, hidden, _) = experts.shape, down.shape
     assignments, order = tokens * top_k, sort_by_expert(experts, num_experts)
-    inner = grouped_gemm(card, x, gate_up, order, x.new_empty(assignments, gate_up.shape[1] // 2))
-    inner = gather(inner) if gather else inner
-    outputs = grouped_gemm(card, inner, down, order, x.new_empty(assignments, hidden))
+    if isinstance(gate_up, Tensor) and isinstance(down, Tensor):
+        inner = x.new_empty(assignments, gate_up.shape[1] // 2)
+        inner = grouped_gemm(card, x, gate_up, order, inner)
+        inner = gather(inner) if gather else inner
+        outputs = grouped_gemm(card, inner, down, order, x.new_empty(assignments, hidden))
+    else:
+        assert isinstance(gate_up, Fp8Weight)
+        assert isinstance(down, Fp8Weight)
+        outputs = fp8_experts(card, x, order, assignments, gate_up, down, gather)
     out, grid = x.new_empty(tokens, hidden), (tokens, triton.cdiv(hidden, _COLUMNS_AT_ONCE.value))
     launch(_combine, grid, outputs, routing_weights, out, hidden, top_k, num_warps=4)
     return out

@@ -16,7 +16,7 @@ from rollout.kernels.triton.launch import await_inputs, launch
 
 
 @triton.jit
-def _tile_of(
+def tile_of(
     tile: tl.tensor, bounds: tl.tensor, EXPERTS: tl.constexpr, ROWS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """A row tile's expert, and its (start, end) in `order`: (0, 0) past the last tile."""
@@ -45,7 +45,7 @@ def _grouped_matmul(
     STEP: tl.constexpr = weight.block_shape[1]
     ACROSS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
     SWAPPED: tl.constexpr = ROWS < 64 and weight.dtype != tl.float32
-    expert, start, end = _tile_of(tl.program_id(0) // ACROSS, bounds, EXPERTS, ROWS)
+    expert, start, end = tile_of(tl.program_id(0) // ACROSS, bounds, EXPERTS, ROWS)
     if start < end:
         listed, first_column = start + tl.arange(0, ROWS), tl.program_id(0) % ACROSS * COLUMNS
         assignment = tl.load(order + tl.minimum(listed, end - 1)).to(tl.int64)
@@ -66,6 +66,11 @@ def _grouped_matmul(
         tl.store(out + assignment[:, None] * WIDTH + column, acc.T if SWAPPED else acc, mask)
 
 
+def most_tiles(assignments: int, experts: int, rows: int) -> int:
+    """How many row tiles any routing can need."""
+    return min(assignments, (assignments + experts * (rows - 1)) // rows)
+
+
 def grouped_gemm(
     card: Card, x: Tensor, weight: Tensor, order: tuple[Tensor, Tensor], out: Tensor
 ) -> Tensor:
@@ -73,10 +78,10 @@ def grouped_gemm(
     (assignments, width), experts = out.shape, len(weight)
     is_gated = weight.shape[1] != width
     tiling = choose_grouped_tiling(assignments / experts, is_gated, x.itemsize, card)
-    most_tiles = min(assignments, (assignments + experts * (tiling.rows - 1)) // tiling.rows)
+    programs = most_tiles(assignments, experts, tiling.rows) * triton.cdiv(width, tiling.columns)
     tiles = TensorDescriptor.from_tensor(weight.flatten(0, 1), [tiling.columns, tiling.depth])
     launch(
-        _grouped_matmul, (most_tiles * triton.cdiv(width, tiling.columns),),
+        _grouped_matmul, (programs,),
         x, tiles, *order, out, experts, width, x.shape[1], assignments // len(x),
         tiling.rows, is_gated, num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from rollout import train
 from rollout.api import Engine
+from rollout.engine.fingerprint import TRAINER_SETTINGS
 from rollout.errors import ModelError
 from rollout.integrations.trl.generation import Generation, sampling_params
 from rollout.integrations.trl.groups import Regrouper
@@ -38,7 +39,7 @@ class Colocated:
         self.engine = Engine(trainer.model, load="empty", **options)
         self._trainer, self._is_aligned, self.groups = trainer, False, Regrouper(trainer)
         self._arithmetic: dict[str, Any] = {
-            name: options[name] for name in ("dtype", "kv_dtype", "vocab_limit") if name in options
+            name: options[name] for name in TRAINER_SETTINGS if name in options
         }
         self._batches: Counter[tuple[int, bool]] = Counter()
         sleeps = trainer.args.vllm_enable_sleep_mode

@@ -56,6 +56,7 @@ def check_alignment(config: Any, model: Any) -> None:
         f"rollout.dtype={sampled_in} beside a mixed_precision.param_dtype of {dtype}": (
             resolve_dtype(sampled_in, cpu) != resolve_dtype(dtype, cpu)
         ),
+        "engine_kwargs.rollout.weight_dtype": own.get("weight_dtype", "auto") != "auto",
         "engine_kwargs.rollout.kv_dtype": own.get("kv_dtype", "auto") != "auto",
         "engine_kwargs.rollout.vocab_limit": own.get("vocab_limit"),
     }

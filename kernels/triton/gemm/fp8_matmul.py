@@ -1,0 +1,90 @@
+"""The GEMM for FP8 weights. Each block of 128 in depth is one tensor-core product from zero, and is
+scaled and added in float32, in ascending order.
+
+The left operand of a product always has at least 64 rows. With fewer, Triton would use the older
+`mma` instruction, whose FP8 sums differ from `wgmma`'s.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from rollout.kernels.fp8 import Fp8Rows, Fp8Weight
+from rollout.kernels.triton.gemm.matmul import store_tile, tile_origin
+from rollout.kernels.triton.gemm.tiling import Card, choose_fp8_tiling
+from rollout.kernels.triton.launch import await_inputs, launch, prefetch
+from rollout.kernels.triton.quantise import BLOCK
+
+_PREFETCHED_LINES = tl.constexpr(256)
+
+
+@triton.jit
+def empty_total(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+    """A tile with few rows is computed transposed."""
+    return tl.zeros((COLUMNS, ROWS) if ROWS < 64 else (ROWS, COLUMNS), tl.float32)
+
+
+@triton.jit
+def add_block(
+    total: tl.tensor, left: tl.tensor, right: tl.tensor, row_scales: tl.tensor,
+    weight_scales: tl.tensor, columns_left: tl.tensor, BLOCKS: tl.constexpr, BAND: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """`weight_scales` points to this block's scale for the tile's first column."""
+    column = tl.arange(0, right.shape[0])
+    if right.shape[0] > BAND:
+        scales = tl.load(weight_scales + column * BLOCKS, column < columns_left, 0.0)
+    else:  # From two scalars, a thread makes four products of scales rather than one for each sum.
+        scales = tl.where(column % 2 == 0, tl.load(weight_scales), tl.load(weight_scales + BLOCKS))
+    if left.shape[0] < 64:
+        total = tl.fma(tl.dot(right, left.T), scales[:, None] * row_scales[None, :], total)
+    else:
+        total = tl.fma(tl.dot(left, right.T), row_scales[:, None] * scales[None, :], total)
+    return total
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _fp8_matmul(
+    x: tl.tensor_descriptor, x_scales: tl.tensor, weight: tl.tensor_descriptor,
+    weight_start: tl.tensor, weight_scales: tl.tensor, bias: tl.tensor, out: tl.tensor,
+    rows: tl.tensor, columns: tl.tensor,
+    DEPTH: tl.constexpr, BAND: tl.constexpr, STAGES: tl.constexpr, SMS: tl.constexpr,
+) -> None:  # fmt: skip
+    ROWS: tl.constexpr = x.block_shape[0]
+    COLUMNS: tl.constexpr = weight.block_shape[0]
+    BLOCKS: tl.constexpr = (DEPTH + BLOCK - 1) // BLOCK
+    first_row, first_column = tile_origin(tl.program_id(0), rows, columns, ROWS, COLUMNS)
+    line = tl.arange(0, _PREFETCHED_LINES)
+    column, at = first_column + line % COLUMNS, line // COLUMNS * 128
+    is_early = (tl.program_id(0) < SMS) & (column < columns) & (at < DEPTH)
+    prefetch(weight_start + column.to(tl.int64) * DEPTH + at, is_early)
+    await_inputs()
+    x_scales += tl.minimum(first_row + tl.arange(0, ROWS), rows - 1) * BLOCKS
+    weight_scales += first_column * BLOCKS
+    total = empty_total(ROWS, COLUMNS)
+    for block in tl.range(BLOCKS, num_stages=STAGES):  # So the scales are loaded ahead too.
+        total = add_block(
+            total, x.load([first_row, block * BLOCK]), weight.load([first_column, block * BLOCK]),
+            tl.load(x_scales + block), weight_scales + block, columns - first_column, BLOCKS, BAND,
+        )  # fmt: skip
+    result = total.T if ROWS < 64 else total
+    store_tile(result, bias, out, first_row, first_column, rows, columns, None, False)
+
+
+def fp8_matmul(
+    card: Card, x: Fp8Rows, weight: Fp8Weight, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    rows, (columns, depth) = len(x.codes), weight.shape
+    tiling, out = (
+        choose_fp8_tiling(rows, columns, card),
+        x.codes.new_empty(rows, columns, dtype=dtype),
+    )
+    launch(
+        _fp8_matmul, (tiling.tiles(rows, columns),),
+        TensorDescriptor.from_tensor(x.codes, [tiling.rows, tiling.depth]), x.scales,
+        TensorDescriptor.from_tensor(weight.codes, [tiling.columns, tiling.depth]),
+        weight.codes, weight.scales, bias, out, rows, columns,
+        depth, weight.band, tiling.stages, card.processors, num_warps=tiling.warps,
+    )  # fmt: skip
+    return out
