@@ -12,6 +12,7 @@ import torch
 
 from rollout.benchmarks.systems import model_path, text_config
 from rollout.kernels.backend import Backend
+from rollout.kernels.fp8 import BLOCK, Fp8Rows, Fp8Weight, quantise_rows, quantise_weight
 from rollout.kernels.layout import PAGE, Heads, LayerCache, Spans
 from rollout.kernels.registry import backend_for
 
@@ -45,7 +46,26 @@ def time_product(product: Callable[..., object], rows: int, columns: int, depth:
     return f"{ours:.1f} / {microseconds(lambda nth: x @ weights[nth].T):.1f}"
 
 
-def print_products(backend: Backend, config: Any, heads: Heads) -> None:
+def time_fp8_product(_: object, rows: int, columns: int, depth: int) -> str:
+    """Both get their input quantised already. Torch needs its rows in fours."""
+    from rollout.kernels.triton.gemm.fp8_matmul import fp8_matmul
+    from rollout.kernels.triton.gemm.tiling import Card
+
+    x, card = quantise_rows(random(-(-rows // 4) * 4, depth)), Card.current()
+    quantised = (quantise_weight(each) for each in random(_CALLS, columns, depth))
+    weights = [Fp8Weight(codes, scales.contiguous(), BLOCK) for codes, scales in quantised]
+    own, x_scales = Fp8Rows(x.codes[:rows], x.scales[:rows]), x.scales.T.contiguous().T
+    by_block = [(each.codes.T, each.scales[::BLOCK].contiguous().T) for each in weights]
+
+    def scaled_mm(nth: int) -> object:
+        codes, scales = by_block[nth]
+        return torch._scaled_mm(x.codes, codes, x_scales, scales, out_dtype=torch.bfloat16)
+
+    ours = microseconds(lambda nth: fp8_matmul(card, own, weights[nth], None, torch.bfloat16))
+    return f"{ours:.1f} / {microseconds(scaled_mm):.1f}"
+
+
+def print_products(backend: Backend, config: Any, heads: Heads, *, fp8: bool = False) -> None:
     hidden, inner = config.hidden_size, config.intermediate_size
     products: dict[str, tuple[Callable[..., object], int, int]] = {
         "qkv": (backend.linear, (heads.query + 2 * heads.kv) * heads.dim, hidden),
@@ -53,10 +73,11 @@ def print_products(backend: Backend, config: Any, heads: Heads) -> None:
         "gate and up": (backend.gated_linear, 2 * inner, hidden),
         "down": (backend.linear, hidden, inner),
     }
-    print("| Ours / cuBLAS, µs, by rows |", " | ".join(f"{rows:,}" for rows in _ROWS), "|")
+    time, other = (time_fp8_product, "torch in FP8") if fp8 else (time_product, "cuBLAS")
+    print(f"| Ours / {other}, µs, by rows |", " | ".join(f"{rows:,}" for rows in _ROWS), "|")
     print("|---" * (1 + len(_ROWS)) + "|")
     for name, (product, columns, depth) in products.items():
-        cells = (time_product(product, rows, columns, depth) for rows in _ROWS)
+        cells = (time(product, rows, columns, depth) for rows in _ROWS)
         print(f"| {name}, {columns:,} x {depth:,} |", " | ".join(cells), "|")
 
 
@@ -121,6 +142,9 @@ def main() -> None:
     print_products(backend, config, heads)
     print()
     print_attention(backend, heads)
+    if torch.cuda.get_device_capability() == (9, 0):
+        print()
+        print_products(backend, config, heads, fp8=True)
 
 
 if __name__ == "__main__":

@@ -169,6 +169,8 @@ SYSTEMS: Mapping[str, Callable[[str, str, Options], System]] = {
     "rollout-masks": partial(Rollout, top_p=0.95, top_k=50, return_mask=True),
     "rollout-adapter": partial(Rollout, adapter_rank=16),
     "rollout-fp8": partial(Rollout, own={"kv_dtype": "fp8"}),
+    "rollout-fp8-weights": partial(Rollout, own={"weight_dtype": "fp8"}),
+    "rollout-fp8-weights-and-kv": partial(Rollout, own={"weight_dtype": "fp8", "kv_dtype": "fp8"}),
     "rollout-suffix": partial(Rollout, own={"speculation": "suffix"}),
     "rollout-flashinfer": partial(Rollout, own={"attention": "flashinfer"}),
     "rollout-host-tier": partial(Rollout, own={"host_kv": 80 << 30}),

@@ -145,9 +145,12 @@ def argument_parser(description: str | None) -> argparse.ArgumentParser:
 
 
 def main() -> None:
-    arguments = argument_parser(__doc__).parse_args()
+    parser = argument_parser(__doc__)
+    parser.add_argument("--weight-dtype", choices=["auto", "fp8"], default="auto")
+    arguments = parser.parse_args()
     model, optimizer = load_policy(arguments.model, DEVICE)
-    with Engine(arguments.model, kv_tokens=16_384) as engine:
+    with Engine(arguments.model, kv_tokens=16_384, weight_dtype=arguments.weight_dtype) as engine:
+        train.align(model, like=engine)
         before = held_out_reward(engine)
         for step in range(1, arguments.steps + 1):
             start = time.perf_counter()

@@ -33,9 +33,9 @@ def _add_rms_norm(
         tl.store(summed + at, row, live)
     wide = row.to(tl.float32)
     inverse = tl.rsqrt(tl.sum(wide * wide) / WIDTH + eps)
-    result = (wide * inverse * gain).to(row.dtype)
-    tl.store(normed + at, result, live)
+    tl.store(normed + at, wide * inverse * gain, live)
     if codes is not None:
+        result = (wide * inverse * gain).to(row.dtype)
         store_row_fp8(codes, scales, result, tl.program_id(0).to(tl.int64), 0, WIDTH)
 
 

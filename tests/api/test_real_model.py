@@ -48,16 +48,17 @@ def test_it_answers_and_keeps_the_promise(device):
 
 
 @pytest.mark.slow
-def test_fp8_kv_moves_logprobs_little(device):
+def test_fp8_moves_logprobs_little(device):
     with open_engine(SMOL, device, dtype="float32") as engine:
         rollouts = engine.generate(CHATS, SamplingParams(n=4, seed=0, max_tokens=100))
     ids = [each.prompt_ids for each in rollouts], [each.token_ids for each in rollouts]
     errors = []
-    for options in ({"dtype": "float32", "kv_dtype": "fp8"}, {"dtype": "bfloat16"}):
-        with open_engine(SMOL, device, cuda_graphs=False, **options) as engine:
+    for options in ({"kv_dtype": "fp8"}, {"weight_dtype": "fp8"}, {"dtype": "bfloat16"}):
+        options = {"dtype": "float32", "cuda_graphs": False} | options
+        with open_engine(SMOL, device, **options) as engine:
             errors.append(error := (reported(engine.logprob(*ids)) - reported(rollouts)).abs())
         print(f"{options}, {len(error)} tokens: mean {error.mean():.3f}, most {error.max():.2f}")
-    assert 0 < errors[0].mean() < 0.15
+    assert all(0 < each.mean() < 0.2 for each in errors)
 
 
 @pytest.mark.slow

@@ -151,11 +151,10 @@ def _merge_chunks(
                 row_max, row_sum, acc, loaded[nth], loaded[nth + 1], loaded[nth + 2]
             )
     out_at = (token * HEADS + head)[:, None] * DIM + column
-    result = acc / tl.where(stop > 0, row_sum, 1.0)[:, None]
-    tl.store(out + out_at, result, column < DIM)
+    tl.store(out + out_at, acc / tl.where(stop > 0, row_sum, 1.0)[:, None], column < DIM)
     if out_codes is not None:
-        rounded, first_column = result.to(out.dtype.element_ty), tl.program_id(1) * DIM
-        store_row_fp8(out_codes, out_scales, rounded, token, first_column, HEADS * DIM)
+        result = (acc / tl.where(stop > 0, row_sum, 1.0)[:, None]).to(out.dtype.element_ty)
+        store_row_fp8(out_codes, out_scales, result, token, tl.program_id(1) * DIM, HEADS * DIM)
 
 
 def state_words(heads: Heads) -> int:

@@ -72,11 +72,11 @@ def _prefill(
     row_max, row_sum, acc = merge_states(
         row_max, row_sum, acc, chunk_max, add_partial_sums(chunk_sums), chunk_acc
     )
-    result = acc / row_sum[:, None]
-    tl.store(out + at, result, mask)
+    tl.store(out + at, acc / row_sum[:, None], mask)
     if out_codes is not None:
+        result = (acc / row_sum[:, None]).to(out.dtype.element_ty)
         store_fp8(
-            out_codes, out_scales, result.to(out.dtype.element_ty), first_token + row // STACKED,
+            out_codes, out_scales, result, first_token + row // STACKED,
             (first_head + row % STACKED) * DIM, positions < end, KV_HEADS * GROUP * DIM,
         )  # fmt: skip
     if lse is not None:
