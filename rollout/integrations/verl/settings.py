@@ -31,7 +31,8 @@ def check_rollout(config: Any, model: Any) -> None:
     mode, is_separate = config.logprobs_mode, config.checkpoint_engine.backend != "naive"
     unsupported = {
         **{f"rollout.{name} above 1": config[name] > 1 for name in sizes},
-        **{f"rollout.{name}": config[name] for name in ("quantization", "layer_name_map")},
+        "rollout.quantization other than fp8": config.quantization not in (None, "fp8"),
+        "rollout.layer_name_map": config.layer_name_map,
         **{
             f"rollout.{name}.enable": (config[name] or {}).get("enable")
             for name in ("profiler", "prometheus", "qat")
@@ -56,6 +57,7 @@ def check_alignment(config: Any, model: Any) -> None:
         f"rollout.dtype={sampled_in} beside a mixed_precision.param_dtype of {dtype}": (
             resolve_dtype(sampled_in, cpu) != resolve_dtype(dtype, cpu)
         ),
+        "rollout.quantization": config.quantization,
         "engine_kwargs.rollout.weight_dtype": own.get("weight_dtype", "auto") != "auto",
         "engine_kwargs.rollout.kv_dtype": own.get("kv_dtype", "auto") != "auto",
         "engine_kwargs.rollout.vocab_limit": own.get("vocab_limit"),
@@ -83,6 +85,7 @@ def engine_options(config: Any, model: Any, *, is_standalone: bool) -> dict[str,
         "device": get_device_name(),
         "tensor_parallel": config.tensor_model_parallel_size,
         "dtype": config.dtype,
+        "weight_dtype": config.quantization or "auto",
         "max_model_len": config.max_model_len,
         "max_running": config.max_num_seqs,
         "max_step_tokens": config.max_num_batched_tokens,

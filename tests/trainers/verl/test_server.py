@@ -119,7 +119,7 @@ def test_a_request_that_cannot_be_kept_is_refused_by_name(policy):
     [
         ({"data_parallel_size": 2}, "data_parallel_size"),
         ({"pipeline_model_parallel_size": 2}, "pipeline_model_parallel_size"),
-        ({"quantization": "fp8"}, "quantization"),
+        ({"quantization": "torchao"}, "quantization"),
         ({"profiler": {"enable": True}}, "profiler.enable"),
         ({"logprobs_mode": "raw_logits"}, "raw_logits"),
         ({"checkpoint_engine": CheckpointEngineConfig(backend="nccl")}, "lora.merge"),
