@@ -106,9 +106,10 @@ def _csv_rows(data: Any, delimiter: str) -> Iterator[Row]:
     line, index = 1, 0
     try:
         for cells in reader:
-            if any(cells) and not names:
-                check_decoded("".join(names := cells))
-            elif any(cells):
+            is_blank = not "".join(cells).strip()
+            if not is_blank and not names:
+                check_decoded("".join(names := [cell.rstrip() for cell in cells]))
+            elif not is_blank:
                 yield replace(_csv_row(line, names, cells, delimiter), index=index)
                 index += 1
             line = reader.line_num + 1

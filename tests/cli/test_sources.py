@@ -59,7 +59,7 @@ def test_a_table_gives_chats_and_tools_as_they_were_saved(name, tmp_path):
 
 
 def test_a_spreadsheets_empty_rows_and_columns_are_passed_over(tmp_path):
-    (path := tmp_path / "a.txt").write_text('\nid;q;;\n1;"a\nb";;\n;;;\n2;c;;\n')
+    (path := tmp_path / "a.txt").write_text('\nid ;q;;\n1;"a\nb";;\n;;;\n2;c;;\n \n')
     found = [(each.line, each.fields) for each in read(path, ";")]
     assert found == [(3, {"id": "1", "q": "a\nb"}), (6, {"id": "2", "q": "c"})]
 
