@@ -26,7 +26,7 @@ from rollout.engine.execution.step_output import StepOutput
 from tests.drafters import open_speculating
 from tests.malformed import SEEDED
 from tests.pool.replicas import open_pool, processes, wait_for
-from tests.tiny import open_engine, random_ids, trace
+from tests.tiny import open_engine, random_ids, slow, trace
 from tests.variants import variant_model
 
 TAGS = {"weights", "kv_cache"}
@@ -232,7 +232,7 @@ def test_any_history_with_recurrent_state(device, monkeypatch):
 
 
 @pytest.mark.usefixtures("threads")
-@pytest.mark.parametrize(("variant", "examples"), [("qwen3", 6), ("qwen3.5", 3)])
+@pytest.mark.parametrize(("variant", "examples"), [("qwen3", 6), slow("qwen3.5", 3)])
 def test_any_history_of_a_pool_equals_a_new_engine(variant, examples):
     models = [variant_model(variant, seed) for seed in (0, 1)]
     run_histories(PoolHistory, partial(open_pool, replicas=2), models, "cpu", examples)

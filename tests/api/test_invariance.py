@@ -8,7 +8,7 @@ import torch
 
 from rollout import SamplingParams
 from rollout.engine.execution.step_output import StepOutput
-from tests.tiny import advance, open_engine, random_ids, tiny_config, tiny_model, trace
+from tests.tiny import advance, open_engine, random_ids, slow, tiny_config, tiny_model, trace
 from tests.variants import variant_model
 
 SETTINGS = [
@@ -29,7 +29,7 @@ PARAMS = [
 ]
 
 
-@pytest.fixture(scope="module", params=["qwen3", "mistral", "granitemoe", "gemma3"])
+@pytest.fixture(scope="module", params=["qwen3", slow("mistral"), "granitemoe", "gemma3"])
 def model(request):
     if request.param in ("granitemoe", "gemma3"):
         return variant_model(request.param)
@@ -50,7 +50,7 @@ def alone(model, device):
     "options",
     [
         {"max_running": 64},
-        {"max_running": 64, "cuda_graphs": False},
+        slow({"max_running": 64, "cuda_graphs": False}),
         {"max_running": 5, "max_step_tokens": 17},
         {"max_step_tokens": 63, "prefix_cache": False},
         {"max_step_tokens": 513},

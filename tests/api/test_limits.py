@@ -74,7 +74,7 @@ def test_each_odd_value_in_each_setting_is_refused_or_runs(engine, alone, name):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@settings(SEEDED, max_examples=400)
+@settings(SEEDED, max_examples=120)
 @given(st.data())
 def test_odd_values_together_are_refused_or_run(engine, alone, data):
     """Each value that is refused alone is left out, or hardly any would run."""

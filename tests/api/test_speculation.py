@@ -19,6 +19,7 @@ from tests.tiny import (
     open_engine,
     random_ids,
     scripted_model,
+    slow,
     tiny_model,
     tiny_tokenizer,
     trace,
@@ -79,11 +80,18 @@ DRAFTERS = {  # Each with the least and the most of its drafts that should be ac
 }
 
 
-@pytest.mark.parametrize("name", DRAFTERS)
 @pytest.mark.parametrize(
-    "options", [{}, {"kv_tokens": 704, "max_step_tokens": 40, "max_running": 8}], ids=str
+    ("name", "is_tight"),
+    [
+        (pytest.param if is_tight == (name in ("often wrong", "similar model")) else slow)(
+            name, is_tight
+        )
+        for name in DRAFTERS
+        for is_tight in (False, True)
+    ],
 )
-def test_output_is_the_same_with_any_drafter(w0, device, plain, name, options, monkeypatch):
+def test_output_is_the_same_with_any_drafter(w0, device, plain, name, is_tight, monkeypatch):
+    options = {"kv_tokens": 704, "max_step_tokens": 40, "max_running": 8} if is_tight else {}
     monkeypatch.setattr(StepOutput, "is_ready", lambda self: False)  # A step stays in flight.
     make, least, most = DRAFTERS[name]
     drafter, tokenizer = make(w0, plain), tiny_tokenizer()

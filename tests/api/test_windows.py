@@ -6,7 +6,7 @@ import torch
 from rollout import ModelError, SamplingParams
 from rollout.engine.cache.spec import CacheGroups, CacheSpec
 from rollout.kernels.layout import Heads
-from tests.tiny import ids_of, open_engine, random_ids, trace
+from tests.tiny import ids_of, open_engine, random_ids, slow, trace
 from tests.variants import variant_model
 
 FIVE_IN_SIX = {
@@ -33,7 +33,7 @@ def two_turns(engine):
 
 
 @pytest.mark.gate
-@pytest.mark.parametrize("kv_dtype", ["auto", "fp8"])
+@pytest.mark.parametrize("kv_dtype", [slow("auto"), "fp8"])
 def test_the_bits_and_the_prefix_hits_of_a_pool_that_frees_nothing(
     model, device, kv_dtype, monkeypatch
 ):

@@ -32,7 +32,7 @@ def test_each_token_gets_its_own_adapter_or_none(target, tokens, depth):
 @pytest.mark.parametrize("tokens", [1, 64, 700])
 def test_overlapping_the_base_product_changes_no_bit(target, tokens):
     """Each product reads the result before it, so a kernel that starts too early shows."""
-    tokens, width, depth = (min(tokens, 3), 64, 2) if target.small else (tokens, 2048, 20)
+    tokens, width, depth = (min(tokens, 3), 64, 2) if target.device == "cpu" else (tokens, 2048, 20)
     weight = target.randn(width, width, seed=1, scale=width**-0.5)
     down, up = (target.randn(1, *each, seed=2, scale=0.03) for each in ((16, width), (width, 16)))
     adapt = target.ops.plan_adapters(target.tensor([0] * tokens, torch.int32), 1)

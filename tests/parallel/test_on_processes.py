@@ -8,7 +8,7 @@ import pytest
 
 from rollout import EngineStateError, SamplingParams
 from tests.parallel.workload import OPTIONS, answers, shardable
-from tests.tiny import open_engine
+from tests.tiny import open_engine, slow
 
 WIDE = {"hidden_size": 256, "head_dim": 128, "num_attention_heads": 8, "num_key_value_heads": 4}
 
@@ -19,7 +19,7 @@ def workers(engine):
 
 @pytest.mark.parametrize(
     ("variant", "size", "how"),
-    [("qwen3", 4, signal.SIGKILL), ("qwen3-moe", 2, signal.SIGSTOP)],
+    [slow("qwen3", 4, signal.SIGKILL), ("qwen3-moe", 2, signal.SIGSTOP)],
 )
 def test_the_bits_of_one_device_until_a_rank_is_lost(device, variant, size, how, monkeypatch):
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")

@@ -15,7 +15,7 @@ import rollout
 from rollout import ModelError, SamplingParams
 from rollout.weights.transfer.transports import gloo
 from tests.pool.replicas import columns, open_pool, processes, streamed, wait_for
-from tests.tiny import fresh_probe, ids_of, open_engine, probe, random_ids, tiny_model, trace
+from tests.tiny import fresh_probe, ids_of, open_engine, probe, random_ids, slow, tiny_model, trace
 
 ray = pytest.importorskip("ray")
 from rollout.pool.cluster import start_local  # noqa: E402
@@ -100,7 +100,7 @@ def steps(pool):
 
 @pytest.mark.usefixtures("cluster")
 class TestOnTheUsersCluster:
-    @pytest.mark.parametrize("replicas", [1, 2, 3])
+    @pytest.mark.parametrize("replicas", [slow(1), 2, slow(3)])
     def test_replicas_give_one_engines_bits(self, replicas, w0, w1):
         with open_pool(w0, replicas, seed=4) as pool, open_engine(w0, seed=4) as engine:
             assert sample(pool) == sample(engine)

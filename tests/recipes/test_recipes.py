@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from recipes import grpo
 from recipes.tool_use import TRAINING
 from tests.api.test_multimodal import multimodal
 from tests.tiny import (
@@ -65,10 +66,10 @@ def test_a_recipe_trains(recipe, guesser, device):
     assert re.search(r"held-out reward \S+ -> \S+", output)
     if (recipe, device) == ("grpo", "cpu"):
         drafted = run(device, "recipes.draft_head", "--model", guesser, "--steps", 3)
-        shorter = run(device, "recipes.grpo", "--model", guesser, "--steps", 1)
         assert drafted.count("tokens a step") == 3
-        plain, drafted, shorter = (each.split("weights")[1] for each in (output, drafted, shorter))
-        assert plain == drafted != shorter
+        assert output.split("weights")[1] == drafted.split("weights")[1]
+        with open_engine(guesser) as untrained:
+            assert grpo.digest(untrained) not in output
 
 
 @pytest.mark.slow
@@ -104,6 +105,7 @@ def test_the_training_benchmark(device):
     assert last.endswith(": 0")
 
 
+@pytest.mark.slow
 def test_grpo_trains_a_qwen3_5(tmp_path, device):
     """Two large features make it say a digit and end its turn. Its layers choose the digit."""
     model, tokenizer = multimodal("qwen3_5_moe"), tiny_tokenizer()

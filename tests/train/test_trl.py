@@ -8,7 +8,7 @@ import pytest
 from rollout import ModelError, RequestError
 from tests.api.test_multimodal import multimodal
 from tests.processes import Child
-from tests.tiny import EOS, VOCAB, scripted_model, tiny_model, tiny_tokenizer
+from tests.tiny import EOS, VOCAB, scripted_model, slow, tiny_model, tiny_tokenizer
 from tests.train.trl_runs import GAP, Runs
 from tests.variants import variant_model
 
@@ -156,7 +156,7 @@ def test_with_a_mixture_of_experts(runs, tmp_path):
     assert logs[0]["kl"] == 0 < logs[-1]["kl"]
 
 
-@pytest.mark.parametrize("has_tower", [False, True])
+@pytest.mark.parametrize("has_tower", [slow(False), True])
 def test_with_qwen3_5(runs, tmp_path, has_tower):
     model = multimodal("qwen3_5") if has_tower else variant_model("qwen3.5")
     folder = saved(tmp_path, model, tiny_tokenizer())

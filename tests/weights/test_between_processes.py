@@ -34,6 +34,7 @@ def children():
         yield lambda *arguments: stack.enter_context(Child(*arguments))
 
 
+@pytest.mark.slow
 def test_one_sender_feeds_two_engines_and_survives_the_death_of_one(
     transport, place, children, w0, w1
 ):
