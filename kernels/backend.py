@@ -9,7 +9,17 @@ from torch import Tensor
 
 from rollout.kernels.batch import Draws, Processors
 from rollout.kernels.fp8 import Matrix
-from rollout.kernels.layout import Adapt, Attend, Gather, HeadNorm, Heads, LayerCache, Spans
+from rollout.kernels.layout import (
+    PLAIN_ROPE,
+    Adapt,
+    Attend,
+    Gather,
+    HeadNorm,
+    Heads,
+    LayerCache,
+    RopeStyle,
+    Spans,
+)
 from rollout.kernels.recurrent import Recur, Runs
 from rollout.kernels.tree import AttendTree, PrefixTree
 
@@ -55,7 +65,8 @@ class Backend(Protocol):
         self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, offset: float = 0.0
     ) -> tuple[Tensor, Tensor]:
         """The RMSNorm of `x + residual` [tokens, hidden] with a gain of `weight + offset`, and that
-        sum. The sum is rounded before the norm."""
+        sum. The sum is rounded before the norm. Without a residual, `x` may be some columns of a
+        wider tensor."""
 
     def route(
         self, logits: Tensor, top_k: int, normalise: bool, given: Tensor | None
@@ -96,6 +107,7 @@ class Backend(Protocol):
         slot_mapping: Tensor,  # [tokens], each page * PAGE + offset
         cache: LayerCache,
         norm: HeadNorm | None,
+        style: RopeStyle = PLAIN_ROPE,
     ) -> Tensor:
         """Applies QK-norm and RoPE, stores K and V, and returns Q [tokens, query heads, dim]."""
 
@@ -106,6 +118,7 @@ class Backend(Protocol):
         positions: Tensor,
         norm: HeadNorm | None,
         gradients: Sequence[Tensor],  # Of Q, K and V, as `AttendTree.gradients` gives them.
+        style: RopeStyle = PLAIN_ROPE,
     ) -> list[Tensor]:
         """The gradients of `rotate_and_store`'s `qkv`, and then of any norm's two gains."""
 

@@ -63,6 +63,18 @@ class HeadNorm(NamedTuple):
     offset: float = 0.0  # Added to both weights.
 
 
+class RopeStyle(NamedTuple):
+    """How RoPE's table is applied to a head."""
+
+    interleaved: bool = False  # A pair is two neighbours. By default it has one of each half.
+    # Llama 4's attention temperature: a query grows by 1 + growth * ln(1 + position // period).
+    growth: float = 0.0
+    period: int = 1
+
+
+PLAIN_ROPE = RopeStyle()
+
+
 @dataclass(frozen=True)
 class Spans:
     """A step's tokens as runs of consecutive positions, packed end to end, one run per row.

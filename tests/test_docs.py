@@ -14,6 +14,7 @@ from dataclasses import fields
 from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 import torch
@@ -21,7 +22,10 @@ import torch
 import rollout
 from rollout import Engine, EnginePool, SamplingParams, WeightSender, train
 from rollout.cli import main as cli
+from rollout.engine.models import registry
+from tests.engine.test_models import error_against
 from tests.tiny import open_engine, tiny_model, tiny_tokenizer
+from tests.train.test_gradients import ours, theirs, worst_error
 
 ROOT = Path(__file__).parent.parent
 PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -30,6 +34,7 @@ HUB_ID = re.compile(r"\b(HuggingFaceTB|Qwen)/[\w.-]+")
 NEEDS_MORE = re.compile(r"EnginePool|\bpool\.|tensor_parallel|\brank\b")  # Ray, or processes.
 ON_ONE_CPU = {'"nccl"': '"gloo"', "0.0.0.0:5555": "127.0.0.1:*"}
 SHORT = {"max_position_embeddings": 48}  # Ends the samples of an example that sets no limit.
+ADDING = "## Adding a family"
 PUBLIC = {name: getattr(rollout, name) for name in rollout.__all__}
 INSTANCES = {
     "engine": Engine,
@@ -250,6 +255,27 @@ def test_an_example_runs(source, folder):
         if "engine" in names:
             stack.callback(names["engine"].close)
         check_results(names, given, source)
+
+
+def test_the_family_that_the_manual_adds_matches_transformers(monkeypatch):
+    source, row, variant = (each[2] for each in FENCE.finditer(doc("models.md").split(ADDING)[1]))
+    ernie4_5 = ModuleType("ernie4_5")
+    exec(source, vars(ernie4_5))
+    ((family, settings),) = eval(f"{{{variant}}}").values()
+    model = tiny_model(0, family, **settings)
+    with pytest.raises(rollout.ModelError, match=ADDING.strip("# ")):
+        open_engine(model)
+    added = eval(f"{{{row}}}", {"ernie4_5": ernie4_5})
+    monkeypatch.setattr(registry, "FAMILIES", registry.FAMILIES | added)
+    with open_engine(model) as engine:
+        assert error_against(model, engine, 100) < 1e-3
+    exact = theirs(model)
+    assert worst_error(ours(train.align(model)), exact) < 1e-3
+
+
+def test_the_models_page_lists_every_model_type():
+    listed = {name for row in rows(doc("models.md"), "`model_type`") for name in spans(row[0])}
+    assert listed == {*registry.FAMILIES, *registry.MULTIMODAL}
 
 
 def check_results(names, given, source):

@@ -23,6 +23,15 @@ LONG = {
     "rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 1600,
     "short_factor": [1 + k / 9 for k in range(8)], "long_factor": [9.0] * 8,
 }  # fmt: skip
+THREE_QUARTERS = {
+    "partial_rotary_factor": 0.75,
+    "short_factor": LONG["short_factor"][:6],
+    "long_factor": [9.0] * 6,
+}
+ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 70}
+YARN_IF_FULL = {
+    "sliding_attention": {"rope_type": "default", "rope_theta": 5e4}, "full_attention": YARN,
+}  # fmt: skip
 HYBRID = {
     "layer_types": ["linear_attention", "full_attention", "linear_attention"],
     "num_hidden_layers": 3, "linear_num_key_heads": 2, "linear_num_value_heads": 4,
@@ -72,6 +81,28 @@ VARIANTS = {
         "phi3",
         {"pad_token_id": None, "original_max_position_embeddings": 1600, "rope_parameters": LONG},
     ),
+    "phi4-mini": (
+        "phi3",
+        {
+            "pad_token_id": None,
+            "original_max_position_embeddings": 1600,
+            "rope_parameters": LONG | THREE_QUARTERS,
+        },
+    ),
+    "smollm3": (
+        "smollm3",
+        SLIDING | {"no_rope_layer_interval": 2, "rope_parameters": YARN, "pad_token_id": None},
+    ),
+    "olmo2": ("olmo2", {"pad_token_id": None, "attention_bias": True}),
+    "olmo3": ("olmo3", ALTERNATING | {"pad_token_id": None, "rope_parameters": YARN_IF_FULL}),
+    "granite": ("granite", GRANITE | {"tie_word_embeddings": True, "mlp_bias": True}),
+    "ministral": ("ministral", ALTERNATING),
+    "ministral3": (
+        "ministral3",
+        {"pad_token_id": None, "rope_parameters": YARN | {"llama_4_scaling_beta": 0.1}},
+    ),
+    "glm": ("glm", {"pad_token_id": None, "eos_token_id": []}),
+    "glm4": ("glm4", {"pad_token_id": None, "eos_token_id": []}),
 }
 
 

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from rollout.engine.models.layers import Attention, GatedDeltaNet, Linear, MoE, RMSNorm
 from rollout.engine.models.layers.rope import RoPE
+from rollout.engine.parallel.group import TPGroup
 from rollout.kernels.backend import Backend
 from rollout.kernels.fp8 import Matrix
-from rollout.kernels.layout import Adapt, Attend, Gather, LayerCache, LowRank
+from rollout.kernels.layout import Adapt, Attend, LayerCache, LowRank
 from rollout.kernels.recurrent import DeltaWeights, LayerState, Recur
 from rollout.weights.spec import WeightSpec
 from rollout.weights.store import WeightStore
@@ -27,7 +28,7 @@ class PagedContext:
     attention: Attend
     recurrence: Recur | None = None
     adapters: tuple[Adapt, Mapping[str, LowRank]] | None = None
-    gather: Gather | None = None
+    tp_group: TPGroup | None = None  # If there are several ranks.
     experts: list[Tensor] = field(default_factory=list)  # Those that each MoE layer has chosen.
 
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
@@ -39,7 +40,10 @@ class PagedContext:
         return self.backend.gated_linear(x, *self._weight_and_bias(layer), gelu)
 
     def all_gather(self, x: Tensor) -> Tensor:
-        return self.gather(x) if self.gather else x
+        return self.tp_group.gather(x) if self.tp_group else x
+
+    def own_columns(self, x: Tensor) -> Tensor:
+        return x.chunk(self.tp_group.size, 1)[self.tp_group.rank] if self.tp_group else x
 
     def sigmoid_gate(self, x: Tensor, gates: Tensor, added: Tensor | None = None) -> Tensor:
         return self.backend.sigmoid_gate(x, gates, added)
@@ -51,7 +55,8 @@ class PagedContext:
         gate_up, down = self.store.matrix(layer.gate_up), self.store.matrix(layer.down)
         experts, routing_weights = self.backend.route(logits, layer.top_k, layer.normalise, None)
         self.experts.append(experts)
-        return self.backend.moe(x, experts, routing_weights, gate_up, down, self.gather)
+        gather = self.tp_group.gather if self.tp_group else None
+        return self.backend.moe(x, experts, routing_weights, gate_up, down, gather)
 
     def add_rms_norm(
         self, x: Tensor, residual: Tensor | None, layer: RMSNorm
@@ -63,7 +68,9 @@ class PagedContext:
         (group, cache), table = self.caches[layer.index], self.rope_tables[layer.rope]
         norm = layer.head_norm(*[self.store[each.weight] for each in layer.qk_norms])
         slots = self.slot_mappings[group]
-        queries = self.backend.rotate_and_store(qkv, table, self.positions, slots, cache, norm)
+        queries = self.backend.rotate_and_store(
+            qkv, table, self.positions, slots, cache, norm, layer.rope_style
+        )
         out = queries.new_empty(queries.flatten(1).shape)
         self.attention(queries, cache, layer.window, out, group)
         return out

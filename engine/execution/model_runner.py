@@ -244,7 +244,7 @@ class ModelRunner:
     def _stage(self, backend: Backend, inputs: Inputs) -> Launch:
         """Uploads the inputs. A decode step ends with the head, as all its tokens usually draw."""
         scratch, tp_group, is_decode = self._scratch, self.tp_group, inputs.is_decode
-        gather = tp_group.gather if tp_group.size > 1 else None
+        ranks = tp_group if tp_group.size > 1 else None
         columns = upload_into(scratch.step.inputs, inputs.columns)
         attend = backend.plan_attention(
             inputs.spans, self.model.heads, scratch.step.attention, self._limits.length
@@ -266,7 +266,7 @@ class ModelRunner:
                 adapters = backend.plan_adapters(slot_of, pool.slots), pool.by_linear
             step = PagedContext(
                 backend, self.store, self._caches, self._states, positions, slots, self._tables,
-                attend.at(positions, is_live), recurrence, adapters, gather,
+                attend.at(positions, is_live), recurrence, adapters, ranks,
             )  # fmt: skip
             taps = self.head.taps(len(tokens)) if self.head else ()
             hidden = self.model(

@@ -99,6 +99,7 @@ class Eagle3Head(Head):
             layer / "self_attn", 0, bias=config.attention_bias, qk_norm=qk_norm, inputs=2 * hidden
         )
         norms = RMSNorm(layer / "input_layernorm"), RMSNorm(layer / "post_attention_layernorm")
+        self._embedding_norm, self._mlp_norm = norms
         super().__init__(
             scope, Block(norms[0], attention, norms[1], GatedMLP(layer / "mlp")), policy
         )
@@ -109,10 +110,10 @@ class Eagle3Head(Head):
     def __call__(self, embeddings: Tensor, state: Tensor, context: ForwardContext) -> Tensor:
         block, normed = self.block, context.add_rms_norm(state, None, self.state_norm)[0]
         both = torch.cat(
-            (context.add_rms_norm(embeddings, None, block.attention_norm)[0], normed), 1
+            (context.add_rms_norm(embeddings, None, self._embedding_norm)[0], normed), 1
         )
         residual = normed if self._norms_residual else state
-        x, residual = context.add_rms_norm(block.attention(both, context), residual, block.mlp_norm)
+        x, residual = context.add_rms_norm(block.attention(both, context), residual, self._mlp_norm)
         if self.output_norm is None:
             return context.add_rms_norm(block.mlp(x, context), residual, self.norm)[0]
         return block.mlp(x, context) + residual

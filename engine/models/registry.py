@@ -10,15 +10,20 @@ import torch
 from rollout import checks
 from rollout.engine.models.families import (
     gemma3,
-    granitemoe,
+    glm4,
+    granite,
     llama,
+    ministral,
+    ministral3,
     mistral,
     mixtral,
+    olmo2,
     phi3,
     qwen2,
     qwen3,
     qwen3_5,
     qwen3_moe,
+    smollm3,
 )
 from rollout.engine.models.layers import Decoder
 from rollout.engine.models.scope import Scope
@@ -28,10 +33,17 @@ from rollout.errors import ModelError
 FAMILIES: Mapping[str, Callable[[Scope], Decoder]] = MappingProxyType(
     {
         "gemma3_text": gemma3.build,
-        "granitemoe": granitemoe.build,
+        "glm": glm4.build,
+        "glm4": glm4.build,
+        "granite": granite.build,
+        "granitemoe": granite.build,
         "llama": llama.build,
+        "ministral": ministral.build,
+        "ministral3": ministral3.build,
         "mistral": mistral.build,
         "mixtral": mixtral.build,
+        "olmo2": olmo2.build,
+        "olmo3": olmo2.build,
         "phi3": phi3.build,
         "qwen2": qwen2.build,
         "qwen3": qwen3.build,
@@ -39,6 +51,7 @@ FAMILIES: Mapping[str, Callable[[Scope], Decoder]] = MappingProxyType(
         "qwen3_5_text": qwen3_5.build,
         "qwen3_moe": qwen3_moe.build,
         "qwen3_next": qwen3_5.build,
+        "smollm3": smollm3.build,
     }
 )
 MULTIMODAL = ("gemma3", "llava", "mistral3", "qwen3_5", "qwen3_5_moe")
@@ -54,7 +67,11 @@ _SIZES = (
 
 def check_model_type(model_type: object) -> None:
     if model_type not in (known := sorted((*FAMILIES, *MULTIMODAL))):
-        raise ModelError(f"model_type={model_type!r} is not supported; {', '.join(known)} are")
+        raise ModelError(
+            f"model_type={model_type!r} is not supported; {', '.join(known)} are. A new family is "
+            "one short file in engine/models/families/ and a row in engine/models/registry.py: "
+            'see "Adding a family" in docs/models.md'
+        )
 
 
 def text_config(config: Any) -> Any:

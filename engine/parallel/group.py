@@ -133,7 +133,7 @@ class TPGroup:
         """Every rank's columns side by side."""
         assert self._collectives is not None
         every = columns.new_empty(self.size, *columns.shape)
-        self._collectives.all_gather(_bytes(columns), _bytes(every))
+        self._collectives.all_gather(_bytes(columns.contiguous()), _bytes(every))
         return every.transpose(0, 1).reshape(len(columns), -1)
 
     def close(self) -> None:

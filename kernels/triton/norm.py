@@ -21,12 +21,15 @@ def _add_rms_norm(
     x: tl.tensor, residual: tl.tensor, weight: tl.tensor, normed: tl.tensor, summed: tl.tensor,
     codes: tl.tensor, scales: tl.tensor,
     eps: tl.tensor, OFFSET: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    STRIDE: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs()
     column = tl.arange(0, BLOCK)
     live = column < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + column
     gain = load_gain(weight + column, live, OFFSET)
+    if STRIDE != WIDTH:
+        x += tl.program_id(0).to(tl.int64) * (STRIDE - WIDTH)
     row = tl.load(x + at, live, 0.0)
     if residual is not None:
         row = (row.to(tl.float32) + tl.load(residual + at, live, 0.0).to(tl.float32)).to(row.dtype)
@@ -49,11 +52,11 @@ def add_rms_norm(
     feeds_fp8: bool = False,
 ) -> tuple[Tensor, Tensor]:
     rows, width = x.shape
-    normed = torch.empty_like(x)
+    normed = x.new_empty(rows, width)
     summed = x if residual is None else torch.empty_like(x)
     block = triton.next_power_of_2(width)
     warps = min(max(block // 512, 1), 16)
     copy = attach_fp8(normed, feeds_fp8 and block >= fp8.BLOCK)
-    arguments = (x, residual, weight, normed, summed, *copy, eps, offset, width, block)
+    arguments = (x, residual, weight, normed, summed, *copy, eps, offset, width, block, x.stride(0))
     launch(_add_rms_norm, (rows,), *arguments, num_warps=warps)
     return normed, summed

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rollout.kernels import layout
-from rollout.kernels.layout import HeadNorm, LayerCache
+from rollout.kernels.layout import PLAIN_ROPE, HeadNorm, LayerCache, RopeStyle
 from rollout.kernels.triton.launch import PAGE, await_inputs, launch
 from rollout.kernels.triton.norm import load_gain
 from rollout.kernels.triton.reductions import pairwise_sum
@@ -32,17 +32,26 @@ def _store_scales(magnitudes: tl.tensor, scales: tl.tensor, HEADS: tl.constexpr)
 
 
 @triton.jit
-def _pairs(HEADS: tl.constexpr, DIM: tl.constexpr, ROTATED: tl.constexpr) -> tl.tuple:
+def _pairs(
+    HEADS: tl.constexpr, DIM: tl.constexpr, ROTATED: tl.constexpr, INTERLEAVED: tl.constexpr
+) -> tl.tuple:
     """The dimensions past the first `ROTATED` are paired too, and turn by an angle of 0."""
     HALF: tl.constexpr = DIM // 2
     head = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
     pair = tl.arange(0, triton.next_power_of_2(HALF))[None, :]
     live, turns = (head < HEADS) & (pair < HALF), pair < ROTATED // 2
     first, second = pair, HALF + pair
-    if ROTATED < DIM:
+    if INTERLEAVED:
+        first, second = 2 * pair, 2 * pair + 1
+    elif ROTATED < DIM:
         first = tl.where(turns, pair, ROTATED // 2 + pair)
         second = tl.where(turns, ROTATED // 2 + pair, second)
     return head, pair, live, turns, first, second
+
+
+@triton.jit
+def _query_factor(position: tl.tensor, GROWTH: tl.constexpr, PERIOD: tl.constexpr) -> tl.tensor:
+    return tl.log((tl.load(position) // PERIOD + 1).to(tl.float32)) * GROWTH + 1
 
 
 @triton.jit
@@ -50,10 +59,10 @@ def _rotate(
     source: tl.tensor, target: tl.tensor, scales: tl.tensor,
     angles: tl.tensor, gain: tl.tensor, eps: tl.tensor,
     OFFSET: tl.constexpr, HEADS: tl.constexpr, TARGET_STRIDE: tl.constexpr, DIM: tl.constexpr,
-    ROTATED: tl.constexpr,
+    ROTATED: tl.constexpr, INTERLEAVED: tl.constexpr, growth: tl.tensor = None,
 ) -> None:  # fmt: skip
     HALF: tl.constexpr = DIM // 2
-    head, pair, live, turns, first, second = _pairs(HEADS, DIM, ROTATED)
+    head, pair, live, turns, first, second = _pairs(HEADS, DIM, ROTATED, INTERLEAVED)
     low = tl.load(source + head * DIM + first, live, 0.0).to(tl.float32)
     high = tl.load(source + head * DIM + second, live, 0.0).to(tl.float32)
     cos = tl.load(angles + pair, turns, 1.0)
@@ -63,6 +72,8 @@ def _rotate(
         low = low * inverse * load_gain(gain + first, pair < HALF, OFFSET)
         high = high * inverse * load_gain(gain + second, pair < HALF, OFFSET)
     low, high = low * cos - high * sin, high * cos + low * sin
+    if growth is not None:
+        low, high = low * growth, high * growth
     if scales is not None:
         factor = _store_scales(tl.maximum(tl.abs(low), tl.abs(high)), scales, HEADS)
         low, high = low * factor, high * factor
@@ -77,6 +88,7 @@ def _rotate_and_store(
     query_gain: tl.tensor, key_gain: tl.tensor, eps: tl.tensor,
     OFFSET: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr,
     ROTATED: tl.constexpr, STRIDE: tl.constexpr,
+    INTERLEAVED: tl.constexpr, GROWTH: tl.constexpr, PERIOD: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs()
     token = tl.program_id(0).to(tl.int64)
@@ -84,7 +96,10 @@ def _rotate_and_store(
     angles = cos_sin + tl.load(positions + token).to(tl.int64) * ROTATED
     if tl.program_id(1) == 0:
         target = queries + token * (HEADS * DIM)
-        _rotate(source, target, None, angles, query_gain, eps, OFFSET, HEADS, DIM, DIM, ROTATED)
+        _rotate(
+            source, target, None, angles, query_gain, eps, OFFSET, HEADS, DIM, DIM, ROTATED,
+            INTERLEAVED, _query_factor(positions + token, GROWTH, PERIOD) if GROWTH else None,
+        )  # fmt: skip
     else:
         slot = tl.load(slot_mapping + token).to(tl.int64)
         at = (slot // PAGE * (KV_HEADS * PAGE) + slot % PAGE) * DIM
@@ -99,7 +114,7 @@ def _rotate_and_store(
             value *= _store_scales(tl.abs(value), scales + PAGE, KV_HEADS)
         _rotate(
             own, keys + at, scales, angles, key_gain, eps,
-            OFFSET, KV_HEADS, PAGE * DIM, DIM, ROTATED,
+            OFFSET, KV_HEADS, PAGE * DIM, DIM, ROTATED, INTERLEAVED,
         )  # fmt: skip
         tl.store(values + at + head * (PAGE * DIM) + column, value, live)
 
@@ -109,14 +124,17 @@ def _rotate_back(
     source: tl.tensor, gradient: tl.tensor, target: tl.tensor, angles: tl.tensor,
     gain: tl.tensor, of_gain: tl.tensor, eps: tl.tensor,
     OFFSET: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, ROTATED: tl.constexpr,
+    INTERLEAVED: tl.constexpr, growth: tl.tensor = None,
 ) -> None:  # fmt: skip
     """From the gradient of `_rotate`'s result to that of its source, and of the gain."""
-    head, pair, live, turns, first, second = _pairs(HEADS, DIM, ROTATED)
+    head, pair, live, turns, first, second = _pairs(HEADS, DIM, ROTATED, INTERLEAVED)
     of_low = tl.load(gradient + head * DIM + first, live, 0.0).to(tl.float32)
     of_high = tl.load(gradient + head * DIM + second, live, 0.0).to(tl.float32)
     cos = tl.load(angles + pair, turns, 1.0)
     sin = tl.load(angles + ROTATED // 2 + pair, turns, 0.0)
     of_low, of_high = of_low * cos + of_high * sin, of_high * cos - of_low * sin
+    if growth is not None:
+        of_low, of_high = of_low * growth, of_high * growth
     if gain is not None:
         exists = pair < DIM // 2
         low = tl.load(source + head * DIM + first, live, 0.0).to(tl.float32)
@@ -141,6 +159,7 @@ def _rotate_gradient(
     query_gain: tl.tensor, key_gain: tl.tensor, eps: tl.tensor,
     OFFSET: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr,
     ROTATED: tl.constexpr, STRIDE: tl.constexpr,
+    INTERLEAVED: tl.constexpr, GROWTH: tl.constexpr, PERIOD: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs()
     QUERIES: tl.constexpr = HEADS * DIM
@@ -152,12 +171,13 @@ def _rotate_gradient(
     if tl.program_id(1) == 0:
         _rotate_back(
             source, of_queries + token * QUERIES, target, angles, query_gain, of_gain, eps,
-            OFFSET, HEADS, DIM, ROTATED,
+            OFFSET, HEADS, DIM, ROTATED, INTERLEAVED,
+            _query_factor(positions + token, GROWTH, PERIOD) if GROWTH else None,
         )  # fmt: skip
     else:
         _rotate_back(
             source + QUERIES, of_keys + token * KEYS, target + QUERIES, angles, key_gain, of_gain,
-            eps, OFFSET, KV_HEADS, DIM, ROTATED,
+            eps, OFFSET, KV_HEADS, DIM, ROTATED, INTERLEAVED,
         )  # fmt: skip
         column = tl.arange(0, triton.next_power_of_2(KEYS))
         of_value = tl.load(of_values + token * KEYS + column, column < KEYS)
@@ -171,6 +191,7 @@ def rotate_and_store(
     slot_mapping: Tensor,
     cache: LayerCache,
     norm: HeadNorm | None,
+    style: RopeStyle = PLAIN_ROPE,
 ) -> Tensor:
     _, kv_heads, _, dim = cache.keys.shape
     tokens, heads = len(qkv), qkv.shape[1] // dim - 2 * kv_heads
@@ -178,7 +199,7 @@ def rotate_and_store(
     gains = norm or (None, None, 0.0, 0.0)
     tensors = (qkv, cos_sin, positions, slot_mapping, queries, *cache)
     shape = heads, kv_heads, dim, cos_sin.shape[1], qkv.stride(0)
-    launch(_rotate_and_store, (tokens, 2), *tensors, *gains, *shape, num_warps=4)
+    launch(_rotate_and_store, (tokens, 2), *tensors, *gains, *shape, *style, num_warps=4)
     return queries
 
 
@@ -188,11 +209,12 @@ def rotate_gradient(
     positions: Tensor,
     norm: HeadNorm | None,
     gradients: Sequence[Tensor],
+    style: RopeStyle = PLAIN_ROPE,
 ) -> list[Tensor]:
     (tokens, heads, dim), kv_heads = gradients[0].shape, gradients[1].shape[1]
     of_qkv, of_gains = qkv.new_empty(qkv.shape), qkv.new_empty(tokens, 2, dim, dtype=torch.float32)
     gains = norm or (None, None, 0.0, 0.0)
     tensors = (qkv, cos_sin, positions, *gradients, of_qkv, of_gains)
     shape = heads, kv_heads, dim, cos_sin.shape[1], qkv.stride(0)
-    launch(_rotate_gradient, (tokens, 2), *tensors, *gains, *shape, num_warps=4)
+    launch(_rotate_gradient, (tokens, 2), *tensors, *gains, *shape, *style, num_warps=4)
     return [of_qkv, *(of_gains.sum(0) if norm else ())]

@@ -1,5 +1,6 @@
 """Attention over a prefix tree, through a KV pool that lasts for one layer."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -42,7 +43,8 @@ class TreeAttention:
         return out
 
     def forward(self, layer: Attention, qkv: Tensor, *gains: Tensor) -> tuple[Tensor, Tensor]:
-        store, table = self._backend.rotate_and_store, self._tables[layer.rope]
+        store = partial(self._backend.rotate_and_store, style=layer.rope_style)
+        table = self._tables[layer.rope]
         cache, norm = self._cache(qkv, self._pages), layer.head_norm(*gains)
         queries = store(qkv, table, self._positions, self._slot_mapping, cache, norm)
         if len(rows := self._copied_rows):
@@ -60,11 +62,11 @@ class TreeAttention:
         *gains: Tensor,
     ) -> list[Tensor]:
         backend, table, norm = self._backend, self._tables[layer.rope], layer.head_norm(*gains)
-        cache = self._cache(qkv, -(-len(qkv) // PAGE))
+        cache, style = self._cache(qkv, -(-len(qkv) // PAGE)), layer.rope_style
         slots = torch.arange(len(qkv), dtype=torch.int32, device=qkv.device)
-        queries = backend.rotate_and_store(qkv, table, self._positions, slots, cache, norm)
+        queries = backend.rotate_and_store(qkv, table, self._positions, slots, cache, norm, style)
         gradients = self._attend.gradients(queries, cache, layer.window, out, lse, of_out)
-        return backend.rotate_gradient(qkv, table, self._positions, norm, gradients)
+        return backend.rotate_gradient(qkv, table, self._positions, norm, gradients, style)
 
     def _cache(self, like: Tensor, pages: int) -> LayerCache:
         shape = (2, pages, self._heads.kv, PAGE, self._heads.dim)

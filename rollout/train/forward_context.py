@@ -51,6 +51,8 @@ class TrainingContext:
     def all_gather(self, x: Tensor) -> Tensor:
         return x
 
+    own_columns = all_gather
+
     def sigmoid_gate(self, x: Tensor, gates: Tensor, added: Tensor | None = None) -> Tensor:
         inputs = (x, gates) if added is None else (x, gates, added)
         out: Tensor = Exact.apply(self.backend.sigmoid_gate, _gate_formula, *inputs)

@@ -91,6 +91,8 @@ class UnrolledContext:
     def all_gather(self, x: Tensor) -> Tensor:
         return x
 
+    own_columns = all_gather
+
     def logits(self, x: Tensor, spec: WeightSpec) -> Tensor:
         return F.linear(x, self._weight(spec)).float()
 

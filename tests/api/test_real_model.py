@@ -5,7 +5,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from rollout import SamplingParams, train
-from tests.tiny import SMOL, exact_logprobs, open_engine, picked, trace
+from tests.tiny import SMOL, exact_logprobs, ids_of, open_engine, picked, trace
+from tests.train.test_gradients import gradients, worst_error
 
 pytestmark = pytest.mark.hub
 
@@ -78,6 +79,33 @@ def test_a_real_mixture_of_experts(device):
     with torch.no_grad():
         replayed = train.logprob(model, *ids, experts=[each.experts for each in rollouts])
     assert torch.equal(torch.cat(replayed).cpu(), reported(rollouts))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["allenai/OLMo-2-0425-1B-Instruct", "HuggingFaceTB/SmolLM3-3B"])
+def test_a_real_dense_model(name, device):
+    """One copy of the float32 weights is in memory at a time."""
+    chats = [[{"role": "system", "content": "/no_think"}, *chat] for chat in CHATS[::2]]
+    with open_engine(name, device, dtype="float32", cuda_graphs=False, kv_tokens=1024) as engine:
+        (answer,) = engine.generate(chats[0], SamplingParams(temperature=0, max_tokens=9))
+        rollouts = engine.generate(chats, SamplingParams(seed=0, max_tokens=12))
+    assert "Paris" in answer.text
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16).to(device)
+    for parameter_name, parameter in model.named_parameters():
+        parameter.data = parameter.data.float()
+        parameter.requires_grad_("norm" in parameter_name or "layers.0." in parameter_name)
+
+    plain = []
+    for prompt, tokens in zip(*ids_of(rollouts), strict=True):
+        logits = model(torch.tensor([prompt + tokens], device=device)).logits
+        plain.append(picked(logits[0, len(prompt) - 1 : -1].log_softmax(1), tokens))
+    error = (reported(rollouts) - torch.cat(plain).detach().cpu()).abs().max()
+    exact = gradients(model, torch.cat(plain).sum())
+    aligned = torch.cat(train.logprob(train.align(model, dtype="float32"), *ids_of(rollouts)))
+    gradient_error = worst_error(gradients(model, aligned.sum()), exact)
+    print(f"largest error of a logprob: {error:.1e}, and of a gradient: {gradient_error:.1e}")
+    assert max(error, gradient_error) < 1e-3
+    assert torch.equal(aligned.cpu(), reported(rollouts))
 
 
 @pytest.mark.gpu

@@ -34,9 +34,10 @@ def edit_config(folder, remove=(), **changes):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_logprobs_match_transformers(variant, device):
+def test_logprobs_match_transformers(variant, device, tmp_path):
     model = variant_model(variant)
-    with open_engine(model, device, dtype="float32", cuda_graphs=False) as engine:
+    model.save_pretrained(tmp_path)  # Under the names of the family's own checkpoints.
+    with open_engine(tmp_path, device, dtype="float32", cuda_graphs=False) as engine:
         assert error_against(model, engine) < 1e-3
 
 
@@ -98,7 +99,7 @@ def test_a_config_as_transformers_4_wrote_it(tmp_path, key):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"model_type": "gpt2"}, "gpt2"),
+        ({"model_type": "gpt2"}, 'gpt2.*"Adding a family" in docs/models.md'),
         ({"model_type": "not-a-model"}, "not-a-model"),
         ({"architectures": ["Qwen3ForSequenceClassification"]}, "SequenceClassification"),
         ({"hidden_act": "gelu"}, "hidden_act"),

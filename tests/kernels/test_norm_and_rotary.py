@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from rollout.kernels.layout import PAGE, HeadNorm
+from rollout.kernels.layout import PAGE, HeadNorm, RopeStyle
 
 
 @pytest.mark.parametrize("width", [72, 4096])
@@ -17,6 +17,8 @@ def test_add_rms_norm(target, width):
     target.assert_close(target.ops.add_rms_norm(total, None, gain, 1e-6)[0], normed.double())
     from_one = F.rms_norm(x.double(), (width,), gain.double() + 1, 1e-6)
     target.assert_close(target.ops.add_rms_norm(x, None, gain, 1e-6, 1.0)[0], from_one)
+    columns = torch.cat((x, total, x), 1)[:, width : 2 * width]
+    assert torch.equal(target.ops.add_rms_norm(columns, None, gain, 1e-6)[0], normed)
 
 
 @pytest.mark.parametrize(
@@ -48,6 +50,30 @@ def test_rotate_and_store(target, heads, kv_heads, dim, rotated, offset):
     assert torch.equal(cache.values[slots // PAGE, :, slots % PAGE].double(), v)
     for pool in cache[:2]:
         assert pool.isfinite().sum() == 5 * kv_heads * dim
+
+
+@pytest.mark.parametrize("style", [RopeStyle(interleaved=True), RopeStyle(growth=0.1, period=30)])
+def test_a_style_of_rope_and_its_gradient(target, style):
+    positions = target.tensor([0, 29, 30, 63], torch.int32)
+    qkv, cache = target.randn(4, 5 * 32), target.cache(1, 1, 32)
+    angles = target.randn(64, 8, seed=1, dtype=torch.float32)
+    table = torch.cat((angles.cos(), angles.sin()), 1)
+    queries = target.ops.rotate_and_store(qkv, table, positions, positions, cache, None, style)
+
+    exact = qkv.double().view(4, 5, 32).requires_grad_()
+    pairs = torch.arange(16).view(8, 2).T if style.interleaved else torch.arange(16).view(2, 8)
+    turn = torch.complex(*table[positions, None].double().chunk(2, -1))
+    turned, results = torch.complex(*exact[:, :4, pairs].unbind(2)) * turn, exact.clone()
+    results[:, :4, pairs] = torch.stack((turned.real, turned.imag), 2)
+    results[:, :3] *= 1 + style.growth * (positions // style.period).double().log1p()[:, None, None]
+    target.assert_close(queries, results[:, :3])
+    target.assert_close(target.keys_of(cache)[0, 0, positions].to(target.dtype), results[:, 3])
+
+    of_results = target.randn(4, 5, 32, seed=2)
+    results.backward(of_results.double())
+    gradients = [each.contiguous() for each in of_results.split((3, 1, 1), 1)]
+    (of_qkv,) = target.ops.rotate_gradient(qkv, table, positions, None, gradients, style)
+    target.assert_close(of_qkv.to(target.dtype), exact.grad.flatten(1))
 
 
 def test_a_head_has_the_same_bits_among_fewer_heads(target):

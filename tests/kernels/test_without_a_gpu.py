@@ -15,7 +15,7 @@ import torch
 from rollout.engine.execution.state_pool import StatePool
 from rollout.kernels.batch import Draws, Processors
 from rollout.kernels.fp8 import Fp8Weight
-from rollout.kernels.layout import PAGE, HeadNorm, Heads, LayerCache, LowRank, Spans
+from rollout.kernels.layout import PAGE, HeadNorm, Heads, LayerCache, LowRank, RopeStyle, Spans
 from rollout.kernels.recurrent import DeltaHeads, DeltaWeights, Runs
 from rollout.kernels.tree import PrefixTree
 
@@ -99,6 +99,7 @@ def launch_everything(card, dtype, has_fp8=True):
         ops.rotate_gradient(qkv, table, ints, norm, gradients)
 
     ops.rotate_and_store(qkv, table[:, :32].contiguous(), ints, ints, cache, norm)
+    ops.rotate_and_store(qkv, table, ints, ints, cache, None, RopeStyle(True, 0.1, 16384))
     ops.sigmoid_gate(x, x)
     ops.sigmoid_gate(x, x[:, :1], x)
     heads = DeltaHeads(16, 32, 128, 128, 4)

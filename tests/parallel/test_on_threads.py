@@ -64,6 +64,7 @@ def fail_on(monkeypatch, thread, kind, method, error):
         ("qwen3.5", 2),
         ("qwen3.5-moe", 2),
         ("qwen3-next", 2),
+        ("olmo3", 2),
     ],
 )
 def test_every_family_keeps_its_bits_and_its_checksums(variant, size):
@@ -236,3 +237,8 @@ def test_a_rank_that_cannot_start_fails_the_start(w0, monkeypatch):
 def test_what_cannot_be_shared_out_is_refused(w0, options, cause):
     with pytest.raises(ModelError, match=cause):
         open_engine(w0, **options)
+
+
+def test_ranks_cannot_share_a_kv_head_under_a_wide_norm():
+    with pytest.raises(ModelError, match="2 KV heads of one k_norm"):
+        open_engine(shardable("olmo2"), tensor_parallel=4)

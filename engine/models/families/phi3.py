@@ -1,4 +1,4 @@
-"""Phi-3, and Phi-4 which has its architecture: Mistral, with fused tensors in the checkpoint."""
+"""Phi-3, Phi-4 and Phi-4-mini: Mistral, with fused tensors in the checkpoint."""
 
 from rollout.engine.models.layers import Attention, Block, Decoder, GatedMLP, RMSNorm
 from rollout.engine.models.scope import Scope
@@ -9,9 +9,10 @@ def build(model: Scope) -> Decoder:
 
 
 def _block(layer: Scope, index: int) -> Block:
+    window = layer.config.sliding_window
     return Block(
         RMSNorm(layer / "input_layernorm"),
-        Attention(layer / "self_attn", index, layer.config.sliding_window, fused=True),
+        Attention(layer / "self_attn", index, window, fused=True, partial_rope=True),
         RMSNorm(layer / "post_attention_layernorm"),
         GatedMLP(layer / "mlp", fused=True),
     )

@@ -3,20 +3,23 @@
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from rollout.engine.cache.spec import CacheSpec
 from rollout.engine.models.layers.linear import Linear, LinearContext
-from rollout.engine.models.layers.norm import RMSNorm
+from rollout.engine.models.layers.norm import NormContext, RMSNorm
 from rollout.engine.models.layers.rope import rope_from
 from rollout.engine.models.scope import Scope
 from rollout.errors import ModelError
-from rollout.kernels.layout import HeadNorm, Heads
+from rollout.kernels.layout import PLAIN_ROPE, HeadNorm, Heads, RopeStyle
 from rollout.weights.spec import Section
 
 
-class AttentionContext(LinearContext, Protocol):
+class AttentionContext(LinearContext, NormContext, Protocol):
     def attend(self, qkv: Tensor, layer: "Attention") -> Tensor: ...
+    def own_columns(self, x: Tensor) -> Tensor:
+        """The inverse of `all_gather`."""
 
 
 class Attention:
@@ -28,7 +31,10 @@ class Attention:
         *,
         bias: bool = False,  # On all four projections.
         qkv_bias: bool = False,
-        qk_norm: Callable[[Scope, int], RMSNorm] | None = None,
+        qk_norm: Callable[[Scope, int], RMSNorm] | None = None,  # Over each head.
+        wide_qk_norm: bool = False,  # An RMSNorm over all query heads, and one over all key heads.
+        rotates: bool = True,
+        rope_style: RopeStyle = PLAIN_ROPE,
         rope_parameters: Mapping[str, Any] | None = None,  # By default the config's.
         scaling: float | None = None,  # Of the scores. By default head_dim ** -0.5.
         fused: bool = False,  # Whether transformers has one qkv_proj too.
@@ -49,7 +55,10 @@ class Attention:
             rotated = int(dim * settings.pop("partial_rotary_factor", 1))
             if not 0 < rotated <= dim or dim % 2:
                 raise ModelError(f"partial_rotary_factor gives {rotated} of {dim} dimensions")
-        self.rope = rope_from(settings, rotated, config.max_position_embeddings, scaling)
+        if scaling is not None and (rotated < dim or not rotates):
+            raise ModelError("a scaling of the scores needs RoPE on all of a head")
+        rope = rope_from(settings, rotated, config.max_position_embeddings, scaling)
+        self.rope, self.rope_style = rope if rotates else rope.switched_off(), rope_style
 
         k, v, end = heads * dim, (heads + kv) * dim, (heads + 2 * kv) * dim
         parts = {"q_proj": [range(k)], "k_proj": [range(k, v)], "v_proj": [range(v, end)]}
@@ -63,6 +72,12 @@ class Attention:
         self.output = Linear(scope, "o_proj", heads * dim, [Section(hidden)], bias)
         self.linears = self.qkv, self.output
         self.qk_norms = [qk_norm(scope / name, dim) for name in ("q_norm", "k_norm") if qk_norm]
+        widths = {"q_norm": heads * dim, "k_norm": kv * dim} if wide_qk_norm else {}
+        self._wide_norms = [RMSNorm(scope / name, width) for name, width in widths.items()]
+        if wide_qk_norm and kv < scope.tp_size:
+            raise ModelError(
+                f"tensor_parallel={scope.tp_size} cannot share out the {kv} KV heads of one k_norm"
+            )
 
     def head_norm(self, *gains: Tensor) -> HeadNorm | None:
         """`qk_norms` as the kernels take them, given their tensors."""
@@ -71,9 +86,23 @@ class Attention:
 
     def __call__(self, x: Tensor, context: AttentionContext) -> Tensor:
         qkv = context.linear(x, self.qkv)
+        if self._wide_norms:
+            qkv = self._with_wide_norms(qkv, context)
         if self.gated:
             qkv, gates = qkv.tensor_split([-self.heads.query * self.heads.dim], 1)
             attended = context.sigmoid_gate(context.attend(qkv, self).flatten(1), gates)
         else:
             attended = context.attend(qkv, self).flatten(1)
         return context.all_gather(context.linear(context.all_gather(attended), self.output))
+
+    def _with_wide_norms(self, qkv: Tensor, context: AttentionContext) -> Tensor:
+        """Each rank norms all ranks' heads, so that no sum is split."""
+        heads = self.heads
+        *both, rest = qkv.tensor_split(
+            [heads.query * heads.dim, (heads.query + heads.kv) * heads.dim], 1
+        )
+        normed = (
+            context.add_rms_norm(context.all_gather(x), None, norm)[0]
+            for x, norm in zip(both, self._wide_norms, strict=True)
+        )
+        return torch.cat((*map(context.own_columns, normed), rest), 1)

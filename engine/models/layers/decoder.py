@@ -1,4 +1,4 @@
-"""A pre-norm decoder: the embedding, a stack of blocks, a last norm and the head."""
+"""A decoder: the embedding, a stack of blocks, a last norm and the head."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -24,16 +24,12 @@ FINAL = -1
 class ForwardContext(AttentionContext, MoEContext, RecurrentContext, Protocol):
     """One forward pass: the engine's over its KV pool, or the trainer's with gradients."""
 
-    def add_rms_norm(
-        self, x: Tensor, residual: Tensor | None, layer: RMSNorm
-    ) -> tuple[Tensor, Tensor]: ...
-
 
 @dataclass(frozen=True)
 class Block:
-    attention_norm: RMSNorm
+    attention_norm: RMSNorm | None
     attention: Attention | GatedDeltaNet
-    mlp_norm: RMSNorm
+    mlp_norm: RMSNorm | None
     mlp: GatedMLP | MoE
     # These apply to what attention and the MLP add to the residual.
     attention_output_norm: RMSNorm | None = None
@@ -53,10 +49,18 @@ class Block:
         self, x: Tensor, residual: Tensor | None, context: ForwardContext
     ) -> tuple[Tensor, Tensor]:
         """The hidden state is `x + residual`, going in and coming out. The next norm adds them."""
-        x, residual = context.add_rms_norm(x, residual, self.attention_norm)
+        x, residual = self._input(x, residual, self.attention_norm, context)
         x = self._output(self.attention(x, context), self.attention_output_norm, context)
-        x, residual = context.add_rms_norm(x, residual, self.mlp_norm)
+        x, residual = self._input(x, residual, self.mlp_norm, context)
         return self._output(self.mlp(x, context), self.mlp_output_norm, context), residual
+
+    def _input(
+        self, x: Tensor, residual: Tensor | None, norm: RMSNorm | None, context: ForwardContext
+    ) -> tuple[Tensor, Tensor]:
+        if norm:
+            return context.add_rms_norm(x, residual, norm)
+        summed = x if residual is None else x + residual
+        return summed, summed
 
     def _output(self, x: Tensor, norm: RMSNorm | None, context: ForwardContext) -> Tensor:
         return scaled(context.add_rms_norm(x, None, norm)[0] if norm else x, self.residual_scale)

@@ -1,5 +1,9 @@
 """RMSNorm."""
 
+from typing import Protocol
+
+from torch import Tensor
+
 from rollout.engine.models.scope import Scope
 
 
@@ -9,3 +13,9 @@ class RMSNorm:
         self.weight = scope.weight("weight", width or scope.config.hidden_size)
         self.eps: float = scope.config.rms_norm_eps
         self.offset = offset
+
+
+class NormContext(Protocol):
+    def add_rms_norm(
+        self, x: Tensor, residual: Tensor | None, layer: RMSNorm
+    ) -> tuple[Tensor, Tensor]: ...

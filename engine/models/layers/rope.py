@@ -20,6 +20,10 @@ class RoPE:
     max_positions: int
     magnitude: float
 
+    def switched_off(self) -> "RoPE":
+        """For a layer with no positional encoding (NoPE). Its angles of 0 change no bit."""
+        return RoPE((0.0,) * len(self.frequencies), self.max_positions, 1.0)
+
     def table(self, positions: int) -> Tensor:
         """float32 [positions, dim]: cosines, then sines. Angles are float32, as in training."""
         steps = np.arange(positions, dtype=np.float32)

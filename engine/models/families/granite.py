@@ -1,6 +1,6 @@
-"""GraniteMoe: an MoE in every layer, and four constant factors."""
+"""Granite, dense and MoE: Llama with four constant factors."""
 
-from rollout.engine.models.layers import Attention, Block, Decoder, MoE, RMSNorm
+from rollout.engine.models.layers import Attention, Block, Decoder, GatedMLP, MoE, RMSNorm
 from rollout.engine.models.scope import Scope
 
 
@@ -15,6 +15,12 @@ def _block(layer: Scope, index: int) -> Block:
         RMSNorm(layer / "input_layernorm"),
         Attention(layer / "self_attn", index, bias=config.attention_bias, scaling=scaling),
         RMSNorm(layer / "post_attention_layernorm"),
-        MoE(layer / "mlp", config.num_local_experts, config.intermediate_size),
+        _mlp(layer / "mlp"),
         residual_scale=config.residual_multiplier,
     )
+
+
+def _mlp(mlp: Scope) -> GatedMLP | MoE:
+    if mlp.config.model_type == "granite":
+        return GatedMLP(mlp, bias=mlp.config.mlp_bias)
+    return MoE(mlp, mlp.config.num_local_experts, mlp.config.intermediate_size)

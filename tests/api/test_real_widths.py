@@ -1,0 +1,52 @@
+"""Two layers of each family at a published model's widths: sampler, scorer and trainer agree."""
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from rollout import SamplingParams, train
+from tests.tiny import VOCAB, ids_of, open_engine, random_ids, randomised
+from tests.variants import ALTERNATING
+
+pytestmark = pytest.mark.slow
+
+# Where they differ from the defaults of transformers' config.
+WIDTHS = {
+    "smollm3": {"no_rope_layer_interval": 2},
+    "olmo3": ALTERNATING | {"sliding_window": 4096},
+    "granite": {
+        "intermediate_size": 12800,
+        "num_key_value_heads": 8,
+        "attention_multiplier": 2**-7,
+    },
+    "ministral3": {},
+    "phi3": {"num_attention_heads": 24, "num_key_value_heads": 8, "partial_rotary_factor": 0.75},
+    "glm4": {},
+}
+
+
+def wide_model(family):
+    common = {
+        "vocab_size": VOCAB, "num_hidden_layers": 2, "max_position_embeddings": 32_768,
+        "pad_token_id": None, "bos_token_id": None, "eos_token_id": 0,
+    }  # fmt: skip
+    config = AutoConfig.for_model(family, **common | WIDTHS[family])
+    return randomised(AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16), 0)
+
+
+@pytest.mark.parametrize("family", WIDTHS)
+def test_sampler_scorer_and_trainer_have_equal_bits(family, device):
+    longest, new = (32_768, 600) if device == "cuda" else (80, 2)
+    shared = random_ids(longest - new)
+    prompts = [shared, shared[: longest // 2 - 5], random_ids(3)]
+    model = train.align(wide_model(family).to(device), dtype="bfloat16")
+    options = {"dtype": "bfloat16", "kv_tokens": 8 * longest, "max_model_len": longest}
+    with open_engine(model, device, **options) as engine:
+        params = SamplingParams(n=4, seed=0, max_tokens=new, ignore_eos=True)
+        rollouts = engine.generate(prompts, params)
+        scores = engine.logprob(*ids_of(rollouts))
+    logprobs = train.logprob(model, *ids_of(rollouts))
+    assert [each.logprobs for each in scores] == [each.logprobs for each in rollouts]
+    assert [each.tolist() for each in logprobs] == [each.logprobs for each in rollouts]
+    torch.cat(logprobs).mean().backward()
+    assert all(each.grad.isfinite().all() for each in model.parameters())
