@@ -11,6 +11,8 @@ import numpy as np
 import torch
 
 from rollout.benchmarks.systems import model_path, text_config
+from rollout.engine.models.layers import Attention, LatentAttention
+from rollout.engine.models.registry import build_model
 from rollout.kernels.backend import Backend
 from rollout.kernels.fp8 import BLOCK, Fp8Rows, Fp8Weight, quantise_rows, quantise_weight
 from rollout.kernels.layout import PAGE, Heads, LayerCache, Spans
@@ -65,11 +67,14 @@ def time_fp8_product(_: object, rows: int, columns: int, depth: int) -> str:
     return f"{ours:.1f} / {microseconds(scaled_mm):.1f}"
 
 
-def print_products(backend: Backend, config: Any, heads: Heads, *, fp8: bool = False) -> None:
+def print_products(
+    backend: Backend, config: Any, layer: Attention | LatentAttention, *, fp8: bool = False
+) -> None:
     hidden, inner = config.hidden_size, config.intermediate_size
+    first, *_, last = (each.weight.shape for each in layer.linears)
     products: dict[str, tuple[Callable[..., object], int, int]] = {
-        "qkv": (backend.linear, (heads.query + 2 * heads.kv) * heads.dim, hidden),
-        "output": (backend.linear, hidden, heads.query * heads.dim),
+        "qkv": (backend.linear, first[0], hidden),
+        "output": (backend.linear, hidden, last[1]),
         "gate and up": (backend.gated_linear, 2 * inner, hidden),
         "down": (backend.linear, hidden, inner),
     }
@@ -99,11 +104,13 @@ def time_attention(backend: Backend, heads: Heads, spans: Spans) -> float:
     attend = backend.plan_attention(spans, heads, workspace, _MAX_LENGTH)
     pools = random(_CALLS, 2, pages, heads.kv, PAGE, heads.dim)
     queries = random(int(spans.counts.sum()), heads.query, heads.dim)
-    out = torch.empty_like(queries)
+    out = random(*queries.shape[:2], heads.value_dim)
     return microseconds(lambda nth: attend(queries, LayerCache(*pools[nth]), None, out))
 
 
 def time_flashinfer(backend: Backend, heads: Heads, spans: Spans) -> str:
+    if heads.latent:
+        return ""
     if not find_spec("flashinfer"):
         return "not installed"
     from rollout.kernels.flashinfer import with_flashinfer
@@ -130,21 +137,37 @@ def print_attention(backend: Backend, heads: Heads) -> None:
         print(f"| {name} | {ours:.1f} | {time_flashinfer(backend, heads, spans)} |")
 
 
+def print_what_absorbing_costs(backend: Backend, layer: LatentAttention) -> None:
+    """Against the expanded form, with a key and a value for each head, that others prefill with."""
+    heads = layer.heads
+    dim = max(layer.plain_dim + heads.dim - heads.value_dim, layer.value_dim)
+    print("| MLA's prefill attention, µs | Absorbed | Expanded |\n|---|---|---|")
+    for rows, length in ((16, 512), (4, 4096), (1, 16_384)):
+        spans, forms = (
+            batch([length] * rows, prefill=True),
+            (heads, Heads(heads.query, heads.query, dim)),
+        )
+        cells = (f"{time_attention(backend, each, spans):.1f}" for each in forms)
+        print(f"| {rows} of {length:,} |", " | ".join(cells), "|")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("python -m rollout.benchmarks.kernels", description=__doc__)
     parser.add_argument("model", help="as for rollout bench")
     config = text_config(model_path(parser.parse_args().model))
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a GPU")
-    dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    heads = Heads(config.num_attention_heads, config.num_key_value_heads, dim)
+    layer = build_model(config).attention_layers[0]
     backend = backend_for(torch.device("cuda"))
-    print_products(backend, config, heads)
+    print_products(backend, config, layer)
     print()
-    print_attention(backend, heads)
+    print_attention(backend, layer.heads)
+    if isinstance(layer, LatentAttention):
+        print()
+        print_what_absorbing_costs(backend, layer)
     if torch.cuda.get_device_capability() == (9, 0):
         print()
-        print_products(backend, config, heads, fp8=True)
+        print_products(backend, config, layer, fp8=True)
 
 
 if __name__ == "__main__":

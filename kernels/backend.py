@@ -16,8 +16,10 @@ from rollout.kernels.layout import (
     Gather,
     HeadNorm,
     Heads,
+    LatentWeights,
     LayerCache,
     RopeStyle,
+    SigmoidRouting,
     Spans,
 )
 from rollout.kernels.recurrent import Recur, Runs
@@ -61,6 +63,9 @@ class Backend(Protocol):
     def logits(self, x: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
         """x [tokens, in] @ weight [out, in].T, left in float32."""
 
+    def head_linear(self, x: Tensor, weight: Tensor) -> Tensor:
+        """x [tokens, heads, in] @ weight [heads, out, in].mT, head by head. Both may be views."""
+
     def add_rms_norm(
         self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, offset: float = 0.0
     ) -> tuple[Tensor, Tensor]:
@@ -69,12 +74,18 @@ class Backend(Protocol):
         wider tensor."""
 
     def route(
-        self, logits: Tensor, top_k: int, normalise: bool, given: Tensor | None
+        self,
+        logits: Tensor,
+        top_k: int,
+        normalise: bool,
+        given: Tensor | None,
+        sigmoid: SigmoidRouting | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Each token's experts and their float32 routing weights, both [tokens, top_k].
 
         The experts are those `given`, or else those with the largest `logits` [tokens, experts],
         largest first and the lowest index among equals. With `normalise` the softmax is over them.
+        With `sigmoid`, its scores take the place of both logits and softmax.
         """
 
     def moe(
@@ -121,6 +132,20 @@ class Backend(Protocol):
         style: RopeStyle = PLAIN_ROPE,
     ) -> list[Tensor]:
         """The gradients of `rotate_and_store`'s `qkv`, and then of any norm's two gains."""
+
+    def absorb_and_store(
+        self,
+        queries: Tensor,  # [tokens, heads, dim], the dimensions that RoPE turns last
+        compressed: Tensor,  # [tokens, latent + rotated dimensions]
+        cos_sin: Tensor,
+        positions: Tensor,
+        slot_mapping: Tensor,
+        cache: LayerCache,
+        weights: LatentWeights,
+        interleaved: bool,
+    ) -> Tensor:
+        """MLA's `rotate_and_store`. It stores the normed latent and the rotated key. The queries
+        that it returns have absorbed `key_up`: [tokens, heads, latent + rotated dimensions]."""
 
     def workspace_words(
         self, heads: Heads, max_rows: int, max_length: int, groups: int, pages: int, /

@@ -25,6 +25,9 @@ FP8_HEADROOM, FP8_LEAST_EXPONENT = 7, 127 - 14
 """An FP8 scale is 2**(e - FP8_HEADROOM), where e is the exponent of the head's largest value, which
 so lands in [128, 256). Its biased exponent is at least FP8_LEAST_EXPONENT, to fit in float16."""
 
+LEAST_SCORE_SUM = 1e-20
+"""Added to the sum of a token's sigmoid routing scores, which may all be 0, before it divides."""
+
 GELU_LINEAR, GELU_CUBIC = 2 * (2 / math.pi) ** 0.5, 2 * (2 / math.pi) ** 0.5 * 0.044715
 """The tanh form of GELU is x * sigmoid(GELU_LINEAR * x + GELU_CUBIC * x**3)."""
 
@@ -36,6 +39,14 @@ class Heads:
     query: int
     kv: int
     dim: int
+    # With multi-head latent attention (MLA) there is one KV head, and its value is the first
+    # `latent` dimensions of its key. The others are those that RoPE turns.
+    latent: int | None = None
+    scaling: float | None = None  # Of MLA's scores. Any others are scaled by dim ** -0.5.
+
+    @property
+    def value_dim(self) -> int:
+        return self.latent or self.dim
 
     @property
     def group(self) -> int:
@@ -46,12 +57,31 @@ class Heads:
 class LayerCache(NamedTuple):
     """One layer's share of the KV pool. Both tensors are [pages, kv heads, PAGE, dim].
 
-    The order of the elements within one head of one page is the back end's own affair.
+    The order of the elements within one head of one page is the back end's own affair. With
+    MLA the two are one tensor.
     """
 
     keys: Tensor
     values: Tensor
     scales: Tensor | None = None  # With FP8: [pages, kv heads, (keys, values), PAGE].
+
+
+class LatentWeights(NamedTuple):
+    """What MLA needs before attention."""
+
+    key_up: Tensor  # [heads, dimensions without RoPE, latent]: from a latent to each head's key.
+    gain: Tensor  # Of the latent's RMSNorm.
+    eps: float
+
+
+class SigmoidRouting(NamedTuple):
+    """DeepSeek-V3's router. An expert's score is the sigmoid of its logit."""
+
+    choice_bias: Tensor  # float32 [experts]: added to the scores for the choice, not the weights.
+    # Experts are chosen from the `top_groups` groups whose two best have the largest sum.
+    groups: int
+    top_groups: int
+    scale: float  # Of the routing weights.
 
 
 class HeadNorm(NamedTuple):
@@ -111,8 +141,8 @@ class Attend(Protocol):
     def __call__(
         self, queries: Tensor, cache: LayerCache, window: int | None, out: Tensor, group: int = 0
     ) -> None:
-        """`queries` are [tokens, heads, dim], and so is `out`, or it has the heads side by side. A
-        query sees its last `window` keys, which lie where this cache group's block table says."""
+        """`queries` are [tokens, heads, dim]. `out` is [tokens, heads, value dim], or has the heads
+        side by side. A query sees its last `window` keys, by this cache group's block table."""
 
     def at(self, positions: Tensor, is_live: Tensor) -> "Attend":
         """The same for any step within the horizon, by int32 [tokens] on the device. The output of

@@ -41,6 +41,14 @@ SHARED = {
     "num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 32,
     "shared_expert_intermediate_size": 48,
 }  # fmt: skip
+SIGMOID = {
+    "n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 32,
+    "n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.8, "first_k_dense_replace": 1,
+}  # fmt: skip
+LATENT = {
+    "num_key_value_heads": 4, "q_lora_rank": 48, "kv_lora_rank": 32, "qk_nope_head_dim": 24,
+    "qk_rope_head_dim": 16, "v_head_dim": 32,
+}  # fmt: skip
 VARIANTS = {
     "llama": ("llama", {"tie_word_embeddings": True}),
     "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
@@ -103,6 +111,22 @@ VARIANTS = {
     ),
     "glm": ("glm", {"pad_token_id": None, "eos_token_id": []}),
     "glm4": ("glm4", {"pad_token_id": None, "eos_token_id": []}),
+    "qwen2-moe": ("qwen2_moe", SHARED | SLIDING | {"decoder_sparse_step": 2}),
+    "glm4.5": ("glm4_moe", SIGMOID | {"use_qk_norm": True, "attention_bias": True}),
+    "deepseek-v3": (
+        "deepseek_v3",
+        SIGMOID | LATENT | {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}},
+    ),
+    "moonlight": (
+        "deepseek_v3",
+        SIGMOID
+        | LATENT
+        | {"q_lora_rank": None, "n_shared_experts": 2, "n_group": 1, "topk_group": 1},
+    ),
+    "glm4.7-flash": (
+        "glm4_moe_lite",
+        SIGMOID | LATENT | {"v_head_dim": 48, "rope_interleave": False, "norm_topk_prob": False},
+    ),
 }
 
 

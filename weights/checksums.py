@@ -11,11 +11,12 @@ from rollout import checks
 from rollout.errors import WeightError
 from rollout.kernels.fp8 import dequantise, quantise_weight
 from rollout.weights.entry import as_rows
-from rollout.weights.names import part_names
+from rollout.weights.names import is_choice_bias, part_names
 from rollout.weights.sources import Source, read_source
 
-# The weights that layers declare in FP8: all projections but those of a recurrent layer's gates.
-_PROJECTION = re.compile(r"_proj(_qkv|_z|_qkvz)?\.weight$")
+# The weights that layers declare in FP8: all projections but a recurrent layer's gates, and the
+# one that MLA absorbs.
+_PROJECTION = re.compile(r"(?<!kv_b)_proj(_qkv|_z|_qkvz|_with_mqa)?\.weight$")
 
 
 def checksums(
@@ -27,7 +28,8 @@ def checksums(
     digests: dict[str, str] = {}
     for entry in read_source(source):
         names = part_names(entry.name, entry.shape) or [entry.name]
-        parts = as_rows(torch.atleast_1d(entry.load().to(dtype))).chunk(len(names))
+        values = entry.load().to(torch.float32 if is_choice_bias(entry.name) else dtype)
+        parts = as_rows(torch.atleast_1d(values)).chunk(len(names))
         for name, part in zip(names, parts, strict=True):
             if fp8 and _PROJECTION.search(name):
                 part = dequantise(*quantise_weight(part)).to(dtype)

@@ -1,6 +1,7 @@
 """The names under which a tensor may come, as data."""
 
 import re
+from collections.abc import Iterable
 
 _WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "base_layer"}
 _PREFIXES = ("module.", "base_model.model.", "pretrained_model.")
@@ -41,6 +42,18 @@ def plain_name(name: str) -> str:
 def is_used(name: str) -> bool:
     """Whether the text model reads the tensor of this plain name."""
     return not _UNUSED.search(name)
+
+
+def is_choice_bias(name: str) -> bool:
+    """A router's. It is the one buffer that is a weight. It stays float32 in any engine, as its
+    values may be large and close together."""
+    return name.endswith("e_score_correction_bias")
+
+
+def prediction_layers(names: Iterable[str]) -> tuple[str, ...]:
+    """The prefixes of the layers for multi-token prediction that follow a model's own."""
+    ending = "eh_proj.weight"
+    return tuple(name.removesuffix(ending) for name in names if name.endswith(f".{ending}"))
 
 
 def part_names(name: str, shape: tuple[int, ...]) -> list[str]:

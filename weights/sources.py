@@ -17,7 +17,7 @@ from rollout.weights.files import has_adapter
 from rollout.weights.fp8 import with_scales_applied
 from rollout.weights.hub import base_folder
 from rollout.weights.modules import policy_entries
-from rollout.weights.names import is_used
+from rollout.weights.names import is_used, prediction_layers
 from rollout.weights.peft_folder import load_peft_model
 from rollout.weights.peft_settings import check_live_settings
 from rollout.weights.store import WeightStore
@@ -48,7 +48,9 @@ def read_source(source: Source) -> Entries:
             "weights come from a module, a mapping, (name, tensor) pairs or a checkpoint folder, "
             f"not from a {type(source).__name__}"
         )
-    return list(with_scales_applied(filter(_is_weight, entries)))
+    weights = list(filter(_is_weight, entries))
+    unused = prediction_layers(each.name for each in weights)
+    return list(with_scales_applied(each for each in weights if not each.name.startswith(unused)))
 
 
 def join_gathers(entries: Iterator[Entry]) -> None:

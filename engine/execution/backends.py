@@ -10,11 +10,14 @@ from rollout.kernels.registry import backend_for
 
 
 def choose_backend(model: Stack, options: Options) -> Backend:
+    check_kv_dtype(model, fp8=options.fp8)
     if options.device.type == "cuda":
         check_for_gpu(model, options.device, fp8=options.fp8)
     backend = backend_for(options.device, fp8_weights=model.fp8_weights)
     if options.attention != "flashinfer":
         return backend
+    if model.heads.latent:
+        raise ModelError('attention="flashinfer" does not take multi-head latent attention (MLA)')
     if model.heads.dim not in (64, 128, 256):
         raise ModelError(
             f'attention="flashinfer" needs a head_dim of 64, 128 or 256, not {model.heads.dim}'
@@ -32,6 +35,11 @@ def for_graphs(backend: Backend) -> Backend:
     return backend if Card.current().is_small else with_cublas(backend)
 
 
+def check_kv_dtype(model: Stack, *, fp8: bool) -> None:
+    if fp8 and model.heads.latent:
+        raise ModelError('kv_dtype="fp8" is not supported with multi-head latent attention (MLA)')
+
+
 def check_for_gpu(model: Stack, device: torch.device, *, fp8: bool) -> None:
     """The GPU's copy engine reads rows that start at multiples of 16 bytes."""
     lacks_fp8 = torch.cuda.get_device_capability(device) < (8, 9)
@@ -45,7 +53,8 @@ def check_for_gpu(model: Stack, device: torch.device, *, fp8: bool) -> None:
             'kv_dtype="fp8" needs an Ada or Hopper GPU or a later one, and a head_dim that is a '
             "multiple of 16"
         )
-    widths = [("hidden_size", model.width), ("head_dim", model.heads.dim)]
+    widths = [("hidden_size", model.width)]
+    widths += [pair for each in model.attention_layers for pair in each.widths.items()]
     for name, width in (*widths, *(("intermediate_size", each) for each in model.mlp_widths)):
         if width % 8:
             raise ModelError(f"on a GPU {name} must be a multiple of 8, not {width}")

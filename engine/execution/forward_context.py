@@ -5,7 +5,14 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from rollout.engine.models.layers import Attention, GatedDeltaNet, Linear, MoE, RMSNorm
+from rollout.engine.models.layers import (
+    Attention,
+    GatedDeltaNet,
+    LatentAttention,
+    Linear,
+    MoE,
+    RMSNorm,
+)
 from rollout.engine.models.layers.rope import RoPE
 from rollout.engine.parallel.group import TPGroup
 from rollout.kernels.backend import Backend
@@ -53,7 +60,12 @@ class PagedContext:
 
     def moe(self, x: Tensor, logits: Tensor, layer: MoE) -> Tensor:
         gate_up, down = self.store.matrix(layer.gate_up), self.store.matrix(layer.down)
-        experts, routing_weights = self.backend.route(logits, layer.top_k, layer.normalise, None)
+        sigmoid = (
+            layer.sigmoid.routing(self.store[layer.sigmoid.choice_bias]) if layer.sigmoid else None
+        )
+        experts, routing_weights = self.backend.route(
+            logits, layer.top_k, layer.normalise, None, sigmoid
+        )
         self.experts.append(experts)
         gather = self.tp_group.gather if self.tp_group else None
         return self.backend.moe(x, experts, routing_weights, gate_up, down, gather)
@@ -74,6 +86,17 @@ class PagedContext:
         out = queries.new_empty(queries.flatten(1).shape)
         self.attention(queries, cache, layer.window, out, group)
         return out
+
+    def attend_latent(self, queries: Tensor, compressed: Tensor, layer: LatentAttention) -> Tensor:
+        (group, cache), table = self.caches[layer.index], self.rope_tables[layer.rope]
+        weights, value_up = layer.absorbed(self.store[layer.up], self.store[layer.norm.weight])
+        absorbed = self.backend.absorb_and_store(
+            queries, compressed, table, self.positions, self.slot_mappings[group], cache, weights,
+            layer.rope_style.interleaved,
+        )  # fmt: skip
+        latents = absorbed.new_empty(*absorbed.shape[:2], layer.heads.value_dim)
+        self.attention(absorbed, cache, None, latents, group)
+        return self.backend.head_linear(latents, value_up)
 
     def recur(self, projected: Tensor, layer: GatedDeltaNet) -> Tensor:
         assert self.recurrence is not None

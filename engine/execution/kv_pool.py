@@ -20,7 +20,8 @@ PAGES_COPIED_AT_ONCE = 16
 
 @dataclass(frozen=True)
 class KVPool:
-    kv: Tensor  # [layers of a cache group, (keys, values), pages, kv heads, PAGE, dim]
+    # [layers of a cache group, (keys, values), pages, kv heads, PAGE, dim]. MLA has keys only.
+    kv: Tensor
     kv_scales: Tensor  # [layers, pages, kv heads, (keys, values), PAGE], or without FP8 no layers
     routes: Tensor  # [pages, PAGE, moe_layers, experts per token]
     page_bytes: int
@@ -35,7 +36,9 @@ class KVPool:
         places = limits.groups.places(len(model.attention_layers))
         layers = 1 + max(index for _, index in places)
         kv_dtype = backend.kv_dtype(model.dtype, fp8=fp8)
-        kv = carver.take((layers, 2, pages, heads.kv, PAGE, heads.dim), kv_dtype)
+        kv = carver.take(
+            (layers, 1 if heads.latent else 2, pages, heads.kv, PAGE, heads.dim), kv_dtype
+        )
         kv_scales = carver.take((layers * fp8, pages, heads.kv, 2, PAGE), model.dtype)
         routes = carver.take(
             (pages, PAGE, len(moe_layers), moe_layers[0].top_k if moe_layers else 0),
@@ -49,7 +52,7 @@ class KVPool:
     def layer_caches(self) -> dict[int, tuple[int, LayerCache]]:
         """Each attention layer's cache group, and the tensors that its pages are in."""
         pools = zip_longest(self.kv, self.kv_scales)
-        caches = [LayerCache(keys, values, scales) for (keys, values), scales in pools]
+        caches = [LayerCache(kv[0], kv[-1], scales) for kv, scales in pools]
         return {layer: (group, caches[index]) for layer, (group, index) in self.places.items()}
 
     def copy(self, copies: Copies) -> None:

@@ -9,8 +9,10 @@ import torch
 
 from rollout import checks
 from rollout.engine.models.families import (
+    deepseek_v3,
     gemma3,
     glm4,
+    glm4_moe,
     granite,
     llama,
     ministral,
@@ -20,6 +22,7 @@ from rollout.engine.models.families import (
     olmo2,
     phi3,
     qwen2,
+    qwen2_moe,
     qwen3,
     qwen3_5,
     qwen3_moe,
@@ -32,9 +35,12 @@ from rollout.errors import ModelError
 
 FAMILIES: Mapping[str, Callable[[Scope], Decoder]] = MappingProxyType(
     {
+        "deepseek_v3": deepseek_v3.build,
         "gemma3_text": gemma3.build,
         "glm": glm4.build,
         "glm4": glm4.build,
+        "glm4_moe": glm4_moe.build,
+        "glm4_moe_lite": deepseek_v3.build,
         "granite": granite.build,
         "granitemoe": granite.build,
         "llama": llama.build,
@@ -46,6 +52,7 @@ FAMILIES: Mapping[str, Callable[[Scope], Decoder]] = MappingProxyType(
         "olmo3": olmo2.build,
         "phi3": phi3.build,
         "qwen2": qwen2.build,
+        "qwen2_moe": qwen2_moe.build,
         "qwen3": qwen3.build,
         "qwen3_5_moe_text": qwen3_5.build,
         "qwen3_5_text": qwen3_5.build,

@@ -11,6 +11,7 @@ from rollout.kernels.cpu import (
     attention,
     batch,
     filters,
+    latent,
     logits_processors,
     logprobs,
     lora,
@@ -37,7 +38,9 @@ class CpuBackend:
     sigmoid_gate = staticmethod(activation.sigmoid_gate)
     add_rms_norm = staticmethod(norm.add_rms_norm)
     route = staticmethod(moe.route)
-    moe = moe.moe  # This and the next are methods: they call the back end's GEMMs.
+    moe = moe.moe  # This and the next three are methods: they call the back end's GEMMs.
+    head_linear = latent.head_linear
+    absorb_and_store = latent.absorb_and_store
     plan_adapters = lora.plan_adapters
     rotate_and_store = staticmethod(rope.rotate_and_store)
     rotate_gradient = staticmethod(rope.rotate_gradient)

@@ -56,7 +56,8 @@ class _Attention:
         if (window, group) not in self._plans:
             self._plans[window, group] = list(self._plan(window, self.spans.block_tables[group]))
         for visits in self._plans[window, group]:
-            out.view_as(queries)[visits.tokens] = _attend(queries[visits.tokens], cache, visits)
+            attended = _attend(queries[visits.tokens], cache, visits, self.heads)
+            out.view(len(out), self.heads.query, -1)[visits.tokens] = attended
 
     def at(self, positions: Tensor, is_live: Tensor) -> Attend:
         firsts = np.cumsum(self.spans.counts) - self.spans.counts
@@ -88,13 +89,17 @@ def _column(values: NDArray[np.int64]) -> Tensor:
     return torch.from_numpy(values.astype(np.int32)[:, None])
 
 
-def _attend(queries: Tensor, cache: LayerCache, visits: _Visits) -> Tensor:
-    dim = queries.shape[-1]
-    scaled = (queries.float() * dim**-0.5).view(-1, dim).index_select(0, visits.query)
-    key_rows = visits.tile * dim + torch.arange(dim, dtype=torch.int32)
+def _attend(queries: Tensor, cache: LayerCache, visits: _Visits, heads: Heads) -> Tensor:
+    dim, keys, key_tile = heads.dim, cache.keys, visits.tile
+    if heads.latent:  # The pool lies as values do, so the tiles in use are transposed here.
+        used, key_tile = visits.tile.unique(return_inverse=True)
+        keys = keys[used].mT.contiguous()
+    scaled = queries.float() * (heads.scaling or dim**-0.5)
+    key_rows = key_tile * dim + torch.arange(dim, dtype=torch.int32)
     scores = F.embedding_bag(
-        key_rows, cache.keys.view(-1, PAGE), mode="sum", per_sample_weights=scaled
-    )
+        key_rows, keys.view(-1, PAGE), mode="sum",
+        per_sample_weights=scaled.view(-1, dim).index_select(0, visits.query),
+    )  # fmt: skip
 
     # A masked slot may hold NaN, and 0 * NaN is NaN. So the nearest visible one is read instead.
     offsets = torch.arange(PAGE, dtype=torch.int32)
@@ -110,4 +115,4 @@ def _attend(queries: Tensor, cache: LayerCache, visits: _Visits) -> Tensor:
     )  # fmt: skip
     tile_sums = probs.sum(1, keepdim=True)
     row_sum = F.embedding_bag(torch.arange(len(probs)), tile_sums, visits.first_visit, mode="sum")
-    return acc.div_(row_sum).view(queries.shape)
+    return acc.div_(row_sum).view(queries.shape)[..., : heads.value_dim]

@@ -4,20 +4,49 @@ import torch
 from torch import Tensor
 
 from rollout.kernels.backend import Backend
-from rollout.kernels.cpu.activation import gated
+from rollout.kernels.cpu.activation import gated, sigmoid
 from rollout.kernels.fp8 import Matrix
-from rollout.kernels.layout import Gather
+from rollout.kernels.layout import LEAST_SCORE_SUM, Gather, SigmoidRouting
 
 
 def route(
-    logits: Tensor, top_k: int, normalise: bool, given: Tensor | None
+    logits: Tensor,
+    top_k: int,
+    normalise: bool,
+    given: Tensor | None,
+    sigmoid: SigmoidRouting | None = None,
 ) -> tuple[Tensor, Tensor]:
+    if sigmoid is not None:
+        return _route_by_sigmoid(logits, top_k, normalise, given, sigmoid)
     if given is None:
-        given = (logits + 0.0).sort(descending=True, stable=True).indices[:, :top_k].int()
+        given = _largest(logits, top_k).int()
     picked = logits.gather(1, given.long())
     over = picked if normalise else logits
     row_max = over.amax(1, keepdim=True)
     return given, (picked - row_max).exp_() / (over - row_max).exp_().cumsum(1)[:, -1:]
+
+
+def _route_by_sigmoid(
+    logits: Tensor, top_k: int, normalise: bool, given: Tensor | None, routing: SigmoidRouting
+) -> tuple[Tensor, Tensor]:
+    scores = sigmoid(logits)
+    if given is None:
+        by_group = (scores + routing.choice_bias).view(len(logits), routing.groups, -1)
+        if routing.top_groups < routing.groups:
+            ranked = _largest(by_group.topk(2).values.sum(2), routing.groups)
+            by_group[
+                torch.arange(len(logits))[:, None], ranked[:, routing.top_groups :]
+            ] = -torch.inf
+        given = _largest(by_group.flatten(1), top_k).int()
+    picked = scores.gather(1, given.long())
+    if normalise:
+        picked /= picked.cumsum(1)[:, -1:] + LEAST_SCORE_SUM
+    return given, picked * routing.scale
+
+
+def _largest(values: Tensor, count: int) -> Tensor:
+    """Their indexes in each row, the lowest first among equals."""
+    return (values + 0.0).sort(descending=True, stable=True).indices[:, :count]
 
 
 def moe(

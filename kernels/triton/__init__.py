@@ -12,7 +12,7 @@ from rollout.kernels.fp8 import Matrix
 from rollout.kernels.layout import Attend, Gather, Heads, Spans
 from rollout.kernels.recurrent import Recur, Runs
 from rollout.kernels.tree import AttendTree, PrefixTree
-from rollout.kernels.triton import activation, batch, launch, lora, norm, rope
+from rollout.kernels.triton import activation, batch, latent, launch, lora, norm, rope
 from rollout.kernels.triton.attention import paged
 from rollout.kernels.triton.attention.tree import TreeAttention
 from rollout.kernels.triton.gemm.fp8_matmul import fp8_matmul
@@ -49,6 +49,8 @@ class TritonBackend:
     plan_adapters = staticmethod(lora.plan_adapters)
     rotate_and_store = staticmethod(rope.rotate_and_store)
     rotate_gradient = staticmethod(rope.rotate_gradient)
+    head_linear = staticmethod(latent.head_linear)
+    absorb_and_store = staticmethod(latent.absorb_and_store)
     cutoffs = staticmethod(filters.cutoffs)
     draw = staticmethod(sample.draw)
     process_logits = staticmethod(logits_processors.process_logits)

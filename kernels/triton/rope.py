@@ -55,16 +55,18 @@ def _query_factor(position: tl.tensor, GROWTH: tl.constexpr, PERIOD: tl.constexp
 
 
 @triton.jit
-def _rotate(
+def rotate_heads(
     source: tl.tensor, target: tl.tensor, scales: tl.tensor,
     angles: tl.tensor, gain: tl.tensor, eps: tl.tensor,
     OFFSET: tl.constexpr, HEADS: tl.constexpr, TARGET_STRIDE: tl.constexpr, DIM: tl.constexpr,
     ROTATED: tl.constexpr, INTERLEAVED: tl.constexpr, growth: tl.tensor = None,
+    GAP: tl.constexpr = 0,
 ) -> None:  # fmt: skip
+    """`GAP` is the number of elements between one head of the source and the next."""
     HALF: tl.constexpr = DIM // 2
     head, pair, live, turns, first, second = _pairs(HEADS, DIM, ROTATED, INTERLEAVED)
-    low = tl.load(source + head * DIM + first, live, 0.0).to(tl.float32)
-    high = tl.load(source + head * DIM + second, live, 0.0).to(tl.float32)
+    low = tl.load(source + head * (DIM + GAP) + first, live, 0.0).to(tl.float32)
+    high = tl.load(source + head * (DIM + GAP) + second, live, 0.0).to(tl.float32)
     cos = tl.load(angles + pair, turns, 1.0)
     sin = tl.load(angles + ROTATED // 2 + pair, turns, 0.0)
     if gain is not None:
@@ -96,7 +98,7 @@ def _rotate_and_store(
     angles = cos_sin + tl.load(positions + token).to(tl.int64) * ROTATED
     if tl.program_id(1) == 0:
         target = queries + token * (HEADS * DIM)
-        _rotate(
+        rotate_heads(
             source, target, None, angles, query_gain, eps, OFFSET, HEADS, DIM, DIM, ROTATED,
             INTERLEAVED, _query_factor(positions + token, GROWTH, PERIOD) if GROWTH else None,
         )  # fmt: skip
@@ -112,7 +114,7 @@ def _rotate_and_store(
             scales += slot // PAGE * (KV_HEADS * 2 * PAGE) + slot % PAGE
             value = tl.where(live, value.to(tl.float32), 0.0)
             value *= _store_scales(tl.abs(value), scales + PAGE, KV_HEADS)
-        _rotate(
+        rotate_heads(
             own, keys + at, scales, angles, key_gain, eps,
             OFFSET, KV_HEADS, PAGE * DIM, DIM, ROTATED, INTERLEAVED,
         )  # fmt: skip
@@ -126,7 +128,7 @@ def _rotate_back(
     OFFSET: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, ROTATED: tl.constexpr,
     INTERLEAVED: tl.constexpr, growth: tl.tensor = None,
 ) -> None:  # fmt: skip
-    """From the gradient of `_rotate`'s result to that of its source, and of the gain."""
+    """From the gradient of `rotate_heads`' result to that of its source, and of the gain."""
     head, pair, live, turns, first, second = _pairs(HEADS, DIM, ROTATED, INTERLEAVED)
     of_low = tl.load(gradient + head * DIM + first, live, 0.0).to(tl.float32)
     of_high = tl.load(gradient + head * DIM + second, live, 0.0).to(tl.float32)

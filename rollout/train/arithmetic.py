@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from rollout.engine.execution.backends import check_for_gpu
+from rollout.engine.execution.backends import check_for_gpu, check_kv_dtype
 from rollout.engine.fingerprint import Numerics, differences, fingerprint
 from rollout.engine.models.layers import Decoder
 from rollout.engine.options import check_vocab_limit, is_fp8, resolve_device, resolve_dtype
@@ -20,6 +20,7 @@ from rollout.kernels.tree import PrefixTree
 from rollout.train.attention import TreeAttention
 from rollout.train.delta_net import TreeRecurrence
 from rollout.train.forward_context import TrainingContext
+from rollout.train.latent_attention import TreeLatentAttention
 
 
 class Arithmetic:
@@ -35,6 +36,7 @@ class Arithmetic:
     ) -> None:
         self.model, self._dtype, self._like = model, dtype, like
         self.merges, self._fp8 = merges, is_fp8(kv_dtype)
+        check_kv_dtype(model, fp8=self._fp8)
         self.vocab_limit = check_vocab_limit(vocab_limit, model.vocab_size)
         self._backends: dict[torch.device, Backend] = {}
         self._tables: dict[torch.device, Tensor] = {}
@@ -63,11 +65,14 @@ class Arithmetic:
         model, backend, routing = self.model, self.backend(device), None
         if experts is not None:
             routing = dict(zip(model.moe_layers, upload(experts, device), strict=True))
-        tables = self._rope_tables(int(tree.positions.max()) + 1, device)
+        stacked = self._rope_tables(int(tree.positions.max()) + 1, device)
+        tables = dict(zip(model.ropes, stacked, strict=True))
         return partial(
             TrainingContext,
             backend,
-            attention=TreeAttention(tree, model, tables, backend, fp8=self._fp8),
+            attention=TreeLatentAttention(tree, model, tables, backend)
+            if model.heads.latent
+            else TreeAttention(tree, model.heads, tables, backend, fp8=self._fp8),
             recurrence=TreeRecurrence(tree, backend, device) if model.recurrent_layers else None,
             experts=routing,
         )

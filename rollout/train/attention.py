@@ -1,7 +1,7 @@
 """Attention over a prefix tree, through a KV pool that lasts for one layer."""
 
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -9,22 +9,35 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.autograd.function import once_differentiable
 
-from rollout.engine.models.layers import Attention, Decoder
+from rollout.engine.models.layers.rope import RoPE
 from rollout.kernels.backend import Backend
 from rollout.kernels.cuda.copies import upload
-from rollout.kernels.layout import PAGE, LayerCache
+from rollout.kernels.layout import PAGE, HeadNorm, Heads, LayerCache, RopeStyle
 from rollout.kernels.tree import PrefixTree
+
+
+class AttentionLayer(Protocol):
+    rope: RoPE
+    rope_style: RopeStyle
+    window: int | None
+
+    def head_norm(self, *gains: Tensor) -> HeadNorm | None: ...
 
 
 class TreeAttention:
     """Planned once for a batch, and used by every layer. `gains` are those of its `qk_norms`."""
 
     def __init__(
-        self, tree: PrefixTree, model: Decoder, rope_tables: Tensor, backend: Backend, *, fp8: bool
+        self,
+        tree: PrefixTree,
+        heads: Heads,
+        tables: Mapping[RoPE, Tensor],
+        backend: Backend,
+        *,
+        fp8: bool,
     ) -> None:
-        self._backend, self._heads, self._fp8 = backend, model.heads, fp8
-        self._tables = dict(zip(model.ropes, rope_tables, strict=True))
-        paging, device = tree.paging, rope_tables.device
+        self._backend, self._heads, self._fp8 = backend, heads, fp8
+        self._tables, paging, device = tables, tree.paging, next(iter(tables.values())).device
         self._pages = paging.pages
         self._positions, self._slot_mapping, self._copied_rows, self._copied_slots = (
             upload(each.astype(np.int32), device)
@@ -35,26 +48,33 @@ class TreeAttention:
                 paging.copied_slots,
             )
         )
-        self._attend = backend.plan_tree_attention(tree, model.heads, device)
+        self._attend = backend.plan_tree_attention(tree, heads, device)
 
-    def __call__(self, layer: Attention, qkv: Tensor, *gains: Tensor) -> Tensor:
+    def __call__(self, layer: AttentionLayer, qkv: Tensor, *gains: Tensor) -> Tensor:
         apply: Any = _Attend.apply
         out: Tensor = apply(self, layer, qkv, *gains)
         return out
 
-    def forward(self, layer: Attention, qkv: Tensor, *gains: Tensor) -> tuple[Tensor, Tensor]:
-        store = partial(self._backend.rotate_and_store, style=layer.rope_style)
-        table = self._tables[layer.rope]
-        cache, norm = self._cache(qkv, self._pages), layer.head_norm(*gains)
-        queries = store(qkv, table, self._positions, self._slot_mapping, cache, norm)
+    def fill_pool(self, store: Callable[[Tensor | slice, Tensor, Tensor], Tensor]) -> Tensor:
+        """`store` puts some rows, at their positions, in some slots, and returns their queries."""
         if len(rows := self._copied_rows):
-            store(qkv[rows], table, self._positions[rows], self._copied_slots, cache, norm)
+            store(rows, self._positions[rows], self._copied_slots)
+        return store(slice(None), self._positions, self._slot_mapping)
+
+    def forward(self, layer: AttentionLayer, qkv: Tensor, *gains: Tensor) -> tuple[Tensor, Tensor]:
+        store, table = self._backend.rotate_and_store, self._tables[layer.rope]
+        cache, norm = self._cache(qkv, self._pages), layer.head_norm(*gains)
+        queries = self.fill_pool(
+            lambda rows, at, slots: store(
+                qkv[rows], table, at, slots, cache, norm, layer.rope_style
+            )
+        )
         out = queries.new_empty(queries.shape)
         return out, self._attend(queries, cache, layer.window, out)
 
     def backward(
         self,
-        layer: Attention,
+        layer: AttentionLayer,
         of_out: Tensor,
         out: Tensor,
         lse: Tensor,
@@ -79,7 +99,9 @@ class TreeAttention:
 
 class _Attend(Function):
     @staticmethod
-    def forward(ctx: Any, attention: TreeAttention, layer: Attention, *inputs: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, attention: TreeAttention, layer: AttentionLayer, *inputs: Tensor
+    ) -> Tensor:
         ctx.attention, ctx.layer = attention, layer
         out, lse = attention.forward(layer, *inputs)
         ctx.save_for_backward(out, lse, *inputs)

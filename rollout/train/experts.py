@@ -11,16 +11,26 @@ from torch import Tensor
 
 from rollout.engine.models.layers import Decoder
 from rollout.errors import RequestError
+from rollout.kernels.layout import LEAST_SCORE_SUM, SigmoidRouting
+
+
+def routing_formula(
+    experts: Tensor, normalise: bool, sigmoid: SigmoidRouting | None, logits: Tensor
+) -> Tensor:
+    """The routing weights of these experts."""
+    picked = logits.gather(1, experts.long())
+    if sigmoid is None:
+        return picked.softmax(1) if normalise else logits.softmax(1).gather(1, experts.long())
+    scores = picked.sigmoid()
+    return (
+        scores / (scores.sum(1, keepdim=True) + LEAST_SCORE_SUM if normalise else 1) * sigmoid.scale
+    )
 
 
 def moe_formula(
-    experts: Tensor, normalise: bool, x: Tensor, logits: Tensor, gate_up: Tensor, down: Tensor
+    experts: Tensor, x: Tensor, routing_weights: Tensor, gate_up: Tensor, down: Tensor
 ) -> Tensor:
-    chosen = experts.long()
-    routing_weights = (
-        logits.gather(1, chosen).softmax(1) if normalise else logits.softmax(1).gather(1, chosen)
-    )
-    owners, order = chosen.flatten().sort()
+    owners, order = experts.long().flatten().sort()
     num_experts = torch.arange(len(down), device=x.device)
     ends = torch.searchsorted(owners, num_experts, right=True, out_int32=True)
     rows = x.index_select(0, order // experts.shape[1])

@@ -9,14 +9,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rollout.engine.models.layers import Attention, GatedDeltaNet, Linear, MoE, RMSNorm
+from rollout.engine.models.layers import (
+    Attention,
+    GatedDeltaNet,
+    LatentAttention,
+    Linear,
+    MoE,
+    RMSNorm,
+)
 from rollout.kernels.backend import Backend
 from rollout.kernels.layout import LowRank
 from rollout.train.attention import TreeAttention
 from rollout.train.delta_net import TreeRecurrence
-from rollout.train.experts import moe_formula
+from rollout.train.experts import moe_formula, routing_formula
 from rollout.train.fusion import Unfused, fuse_matrix
 from rollout.train.gradients import Exact, Fuse, Gate, Gemm
+from rollout.train.latent_attention import TreeLatentAttention
 from rollout.weights.spec import WeightSpec
 
 
@@ -32,7 +40,7 @@ def as_on_the_engine(device: torch.device) -> Iterator[None]:
 class TrainingContext:
     backend: Backend
     weights: Mapping[str, Unfused]  # Of the module that is running.
-    attention: TreeAttention | None = None
+    attention: TreeAttention | TreeLatentAttention | None = None
     recurrence: TreeRecurrence | None = None
     experts: Mapping[MoE, Tensor] | None = None  # Each [tokens, top_k], if routing is replayed.
 
@@ -60,16 +68,15 @@ class TrainingContext:
 
     def moe(self, x: Tensor, logits: Tensor, layer: MoE) -> Tensor:
         backend = self.backend
-        given = None if self.experts is None else self.experts[layer]
-        experts, weights = backend.route(logits.detach(), layer.top_k, layer.normalise, given)
+        experts, routing_weights = self._route(logits, layer)
 
-        def kernel(x: Tensor, _: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+        def kernel(x: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
             first = fuse_matrix(layer.gate_up, [gate_up], x.dtype)
             return backend.moe(x, experts, weights, first, fuse_matrix(layer.down, [down], x.dtype))
 
-        formula = partial(moe_formula, experts, layer.normalise)
+        formula = partial(moe_formula, experts)
         gate_up, down = (self.weights[s.name].parameters[0] for s in (layer.gate_up, layer.down))
-        out: Tensor = Exact.apply(kernel, formula, x, logits, gate_up, down)
+        out: Tensor = Exact.apply(kernel, formula, x, routing_weights, gate_up, down)
         return out
 
     def logits(self, x: Tensor, spec: WeightSpec) -> Tensor:
@@ -92,9 +99,17 @@ class TrainingContext:
         return Exact.apply(kernel, formula, summed, self._fused(layer.weight, x.dtype)), summed
 
     def attend(self, qkv: Tensor, layer: Attention) -> Tensor:
-        assert self.attention is not None
+        assert isinstance(self.attention, TreeAttention)
         gains = [self._fused(each.weight, qkv.dtype) for each in layer.qk_norms]
         return self.attention(layer, qkv, *gains)
+
+    def attend_latent(self, queries: Tensor, compressed: Tensor, layer: LatentAttention) -> Tensor:
+        tree = self.attention
+        assert isinstance(tree, TreeLatentAttention)
+        weights = [self._fused(spec, queries.dtype) for spec in (layer.up, layer.norm.weight)]
+        kernel, formula = partial(tree.kernel, layer), partial(tree.formula, layer)
+        out: Tensor = Exact.apply(kernel, formula, queries, compressed, *weights)
+        return out
 
     def recur(self, projected: Tensor, layer: GatedDeltaNet) -> Tensor:
         recurrence = self.recurrence
@@ -103,6 +118,16 @@ class TrainingContext:
         kernel, formula = partial(recurrence.kernel, layer), partial(recurrence.formula, layer)
         out: Tensor = Exact.apply(kernel, formula, projected, *weights)
         return out
+
+    def _route(self, logits: Tensor, layer: MoE) -> tuple[Tensor, Tensor]:
+        given, sigmoid = None if self.experts is None else self.experts[layer], None
+        if router := layer.sigmoid:
+            sigmoid = router.routing(self._fused(router.choice_bias, torch.float32))
+        experts, weights = self.backend.route(
+            logits.detach(), layer.top_k, layer.normalise, given, sigmoid
+        )
+        formula = partial(routing_formula, experts, layer.normalise, sigmoid)
+        return experts, Exact.apply(lambda _: weights.clone(), formula, logits)
 
     def _fused(self, spec: WeightSpec, dtype: torch.dtype) -> Tensor:
         whole: Tensor = Fuse.apply(spec, dtype, *self.weights[spec.name].parameters)

@@ -6,7 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rollout.engine.models.layers import Attention, GatedDeltaNet, Linear, MoE, RMSNorm
+from rollout.engine.models.layers import (
+    Attention,
+    GatedDeltaNet,
+    LatentAttention,
+    Linear,
+    MoE,
+    RMSNorm,
+)
 from rollout.weights.spec import WeightSpec
 from rollout.weights.store import WeightStore
 
@@ -113,6 +120,9 @@ class UnrolledContext:
     ) -> tuple[Tensor, Tensor]:
         total = x if residual is None else x + residual
         return self._normed(total, layer), total
+
+    def attend_latent(self, queries: Tensor, compressed: Tensor, layer: LatentAttention) -> Tensor:
+        raise TypeError("a draft head has no latent attention")
 
     def recur(self, projected: Tensor, layer: GatedDeltaNet) -> Tensor:
         raise TypeError("a draft head has no recurrent layer")

@@ -53,6 +53,19 @@ CHOICES_BY_FEATURE = [
     ],
     [{"return_mask": True}],
 ]
+MORE_FAMILIES = [
+    (1, "smollm3", "suffix", {"kv_dtype": "fp8"}),
+    (1, "olmo3", "head", {"weight_dtype": "fp8"}),
+    (1, "granite", "suffix", {}),
+    (1, "ministral", "suffix", {}),
+    (1, "ministral3", "suffix", {"kv_dtype": "fp8"}),
+    (1, "phi4-mini", "suffix", {}),
+    (1, "glm4", "suffix", {"kv_dtype": "fp8", "weight_dtype": "fp8"}),
+    (1, "qwen2-moe", "suffix", {"weight_dtype": "fp8"}),
+    (2, "glm4.5", "model", {"kv_dtype": "fp8"}),
+    (2, "moonlight", "model", {}),
+    (3, "glm4.7-flash", "head", {}),
+]
 
 
 def settings(rng, has_experts):
@@ -100,6 +113,8 @@ def play(engine, rng, policies, adapters, has_experts):
         (1, "gemma3", "suffix", {"kv_dtype": "fp8"}),
         (2, "qwen3-moe-some-layers", "model", {"vocab_limit": 270}),
         (3, "qwen3.5-moe", "head", {"kv_dtype": "fp8", "weight_dtype": "fp8"}),
+        (1, "deepseek-v3", "suffix", {"weight_dtype": "fp8"}),
+        *(pytest.param(*each, marks=pytest.mark.slow) for each in MORE_FAMILIES),
     ],
 )
 def test_each_rollout_equals_the_same_request_alone(
@@ -110,7 +125,7 @@ def test_each_rollout_equals_the_same_request_alone(
     policies = [
         (guessable_model if drafter == "head" else variant_model)(variant, each) for each in (0, 1)
     ]
-    targets = {"target_modules": ["q_proj", "o_proj", "in_proj_qkv", "in_proj_a"]}
+    targets = {"target_modules": ["q_proj", "o_proj", "in_proj_qkv", "in_proj_a", "q_b_proj"]}
     adapters = {name: adapted(policies[0], at, r=4, **targets) for at, name in enumerate("ab")}
     common = {"tokenizer": tiny_tokenizer(), "max_adapters": 2, **arithmetic}
 
@@ -128,7 +143,8 @@ def test_each_rollout_equals_the_same_request_alone(
         drafter = good_head(policies[0])
     tight = {"kv_tokens": 384, "max_running": 6, "max_step_tokens": 50, "speculation": drafter}
     with fixed_costs(), start(policies[0], **tight, host_kv=(seed > 0) << 20) as engine:
-        requests = play(engine, random.Random(seed), policies, adapters, "moe" in variant)
+        has_experts = any("experts" in name for name in policies[0].state_dict())
+        requests = play(engine, random.Random(seed), policies, adapters, has_experts)
         results = [request.result() for *_, request in requests]
         stats = engine.stats()
         model = train.align(copy.deepcopy(policies[engine.version % 2]).to(device), like=engine)

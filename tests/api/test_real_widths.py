@@ -10,7 +10,7 @@ from tests.variants import ALTERNATING
 
 pytestmark = pytest.mark.slow
 
-# Where they differ from the defaults of transformers' config.
+# Where they differ from the defaults of transformers' config. Mixtures have fewer experts.
 WIDTHS = {
     "smollm3": {"no_rope_layer_interval": 2},
     "olmo3": ALTERNATING | {"sliding_window": 4096},
@@ -22,6 +22,10 @@ WIDTHS = {
     "ministral3": {},
     "phi3": {"num_attention_heads": 24, "num_key_value_heads": 8, "partial_rotary_factor": 0.75},
     "glm4": {},
+    "qwen2_moe": {"num_experts": 8},
+    "glm4_moe": {"head_dim": 128, "attention_bias": True, "n_routed_experts": 16},
+    "glm4_moe_lite": {"n_routed_experts": 16},
+    "deepseek_v3": {"n_routed_experts": 16, "first_k_dense_replace": 1},
 }
 
 

@@ -60,7 +60,19 @@ def assert_as_accurate_as_transformers(model, dtype):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(
     "variant",
-    ["llama", "mistral-window", "qwen2", "qwen3", "qwen3-moe", "granitemoe", "gemma3", "qwen3.5"],
+    [
+        "llama",
+        "mistral-window",
+        "qwen2",
+        "qwen3",
+        "qwen3-moe",
+        "granitemoe",
+        "gemma3",
+        "qwen3.5",
+        "olmo3",
+        "glm4",
+        "deepseek-v3",
+    ],
 )
 def test_half_precision_is_as_accurate_as_transformers(variant, dtype):
     assert_as_accurate_as_transformers(variant_model(variant), dtype)
@@ -119,6 +131,24 @@ def test_an_unsupported_setting_is_refused_by_name(tmp_path, changes, named):
     edit_config(tmp_path, **changes)
     with pytest.raises(ModelError, match=named):
         Engine(tmp_path, device="cpu", load="random")
+
+
+@pytest.mark.parametrize(
+    ("variant", "changes", "options", "named"),
+    [
+        ("moonlight", {"attention_bias": True}, {}, "attention_bias"),
+        ("moonlight", {"scoring_func": "softmax"}, {}, "scoring_func='softmax'"),
+        ("moonlight", {"moe_layer_freq": 2}, {}, "moe_layer_freq=2"),
+        ("moonlight", {}, {"kv_dtype": "fp8"}, "kv_dtype.*MLA"),
+        ("glm4.5", {"n_group": 5}, {}, "n_group=5"),
+        ("glm4.5", {"n_group": 6, "topk_group": 1}, {}, "topk_group=1"),
+    ],
+)
+def test_what_a_family_lacks_is_refused_by_name(tmp_path, variant, changes, options, named):
+    family, settings = VARIANTS[variant]
+    tiny_config(family, **settings | changes).save_pretrained(tmp_path)
+    with pytest.raises(ModelError, match=named):
+        open_engine(tmp_path, load="random", **options)
 
 
 @pytest.mark.parametrize("damage", ["missing", "truncated", "empty"])

@@ -1,4 +1,4 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
@@ -6,7 +6,13 @@ import torch
 
 from rollout.kernels.layout import PAGE, Heads, Spans
 
+MLA = Heads(20, 1, 40, latent=24, scaling=0.1)
 SHAPES = [
+    (MLA, None),
+    *(
+        pytest.param(Heads(n, 1, 576, 512, 0.07), None, marks=pytest.mark.gpu)
+        for n in (16, 20, 128)
+    ),
     (Heads(4, 2, 128), None),
     (Heads(9, 3, 64), None),
     (Heads(8, 2, 128), 100),
@@ -30,9 +36,10 @@ class Case:
         self.kv = self.target.randn(2, self.length, heads.kv, heads.dim, seed=1)
         self.pages = np.random.default_rng(0).permutation(tiles + 2)[:tiles].astype(np.int32)
         self.cache, at = self.target.cache(tiles + 2, heads.kv, heads.dim), np.arange(self.length)
-        for pool, part in zip(
-            (self.target.keys_of(self.cache), self.cache.values), self.kv, strict=True
-        ):
+        pools = self.target.keys_of(self.cache), self.cache.values
+        if heads.latent:
+            self.kv[0], self.cache = self.kv[1], self.cache._replace(keys=pools[1])
+        for pool, part in zip(pools, self.kv, strict=True):
             pool[self.pages[at // PAGE], :, at % PAGE] = part.to(pool.dtype)
 
     def run(self, rows, group=0, pool_pages=1 << 20, horizon=1, step=0, is_live=None):
@@ -57,7 +64,7 @@ class Case:
             at += step
             attend = attend.at(*(self.target.tensor(x, torch.int32) for x in (at, is_live)))
         queries = self.queries[at]
-        out = torch.full_like(queries, torch.nan, dtype=torch.float32)
+        out = torch.full_like(queries[..., : self.heads.value_dim], torch.nan, dtype=torch.float32)
         attend(queries, self.cache, self.window, out, group)
         return at, out
 
@@ -66,7 +73,8 @@ class Case:
         scores = torch.einsum("qhd,khd->hqk", self.queries[at].double(), keys)
         distance = torch.as_tensor(at[:, None] - np.arange(self.length), device=scores.device)
         scores[:, (distance < 0) | (distance >= (self.window or self.length))] = -torch.inf
-        return torch.einsum("hqk,khd->qhd", (scores * self.heads.dim**-0.5).softmax(-1), values)
+        probs = (scores * (self.heads.scaling or self.heads.dim**-0.5)).softmax(-1)
+        return torch.einsum("hqk,khd->qhd", probs, values[..., : self.heads.value_dim])
 
 
 @pytest.mark.parametrize(("heads", "window"), SHAPES)
@@ -140,6 +148,17 @@ def test_a_workspace_for_a_small_pool_gives_the_same_bits(target):
     target.assert_close(out.to(target.dtype), case.exact(at))
     if not target.small:
         assert torch.equal(out, case.run(rows)[1])
+
+
+@pytest.mark.parametrize("pool_pages", [8, 1 << 20])
+def test_latent_attention_over_shared_chunks_within_a_horizon(target, pool_pages):
+    """Items of several tokens and chunks, one that the step has not reached, and a finished row."""
+    case, is_live = Case(target, replace(MLA, query=12), None, 1100), np.arange(6) != 4
+    rows = [(each, 1) for each in (1090, 1050, 1023, 1030, 600, 500)]
+    at, out = case.run(rows, pool_pages=pool_pages, horizon=20, step=1, is_live=is_live)
+    target.assert_close(out[is_live].to(target.dtype), case.exact(at[is_live]))
+    if not target.small:
+        assert torch.equal(out[is_live], case.run([(500, 600)])[1][at[is_live] - 500])
 
 
 def test_a_nan_does_not_reach_an_earlier_page(target):

@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from rollout.kernels.layout import SigmoidRouting
+
 
 def exact_moe(x, experts, weights, gate_up, down):
     gates, ups = torch.einsum("th,tkih->tki", x.double(), gate_up.double()[experts.long()]).chunk(
@@ -44,6 +46,35 @@ def test_routing_takes_the_largest_logits_and_the_lowest_index(
     assert torch.equal(route(logits[3:4].clone(), top_k, normalise, None)[1], weights[3:4])
     assert torch.equal(route(logits, top_k, normalise, experts)[1][:5], weights[:5])
     assert torch.equal(route(logits, top_k, normalise, experts.flip(1))[0], experts.flip(1))
+
+
+@pytest.mark.parametrize(
+    ("num_experts", "groups", "top_groups", "top_k", "normalise"),
+    [(256, 8, 4, 8, True), (15, 3, 2, 7, False), (64, 1, 1, 6, True)],
+)
+def test_sigmoid_routing_chooses_by_bias_and_group(
+    logits_target, num_experts, groups, top_groups, top_k, normalise
+):
+    logits, bias = logits_target.randn(6, num_experts), logits_target.randn(num_experts, seed=1)
+    logits[1], logits[2], logits[5, 1] = logits[1] - 30, 0, torch.nan
+
+    def route(logits, given=None, bias=bias - 3):
+        routing = SigmoidRouting(bias, groups, top_groups, 2.5)
+        return logits_target.ops.route(logits, top_k, normalise, given, routing)
+
+    scores = logits.double().sigmoid()
+    by_group = (scores + bias).view(6, groups, -1)
+    dropped = by_group.topk(2).values.sum(2).argsort(descending=True)[:, top_groups:]
+    by_group[torch.arange(6)[:, None], dropped] = -torch.inf
+    ranked, (experts, weights) = by_group.flatten(1).topk(top_k).indices, route(logits)
+    assert experts[:5].tolist() == ranked[:5].tolist()
+    assert len(set(experts[5].tolist()) & set(range(num_experts))) == top_k
+    exact = scores.gather(1, ranked)
+    exact = 2.5 * exact / exact.sum(1, keepdim=True) if normalise else 2.5 * exact
+    logits_target.assert_close(weights[:5], exact[:5])
+    assert torch.equal(route(logits[3:4].clone())[1], weights[3:4])
+    assert torch.equal(route(logits, experts)[1][:5], weights[:5])
+    assert route(logits[2:3], bias=bias * 0)[0].tolist() == [list(range(top_k))]
 
 
 @pytest.mark.parametrize(

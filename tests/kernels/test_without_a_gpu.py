@@ -15,7 +15,17 @@ import torch
 from rollout.engine.execution.state_pool import StatePool
 from rollout.kernels.batch import Draws, Processors
 from rollout.kernels.fp8 import Fp8Weight
-from rollout.kernels.layout import PAGE, HeadNorm, Heads, LayerCache, LowRank, RopeStyle, Spans
+from rollout.kernels.layout import (
+    PAGE,
+    HeadNorm,
+    Heads,
+    LatentWeights,
+    LayerCache,
+    LowRank,
+    RopeStyle,
+    SigmoidRouting,
+    Spans,
+)
 from rollout.kernels.recurrent import DeltaHeads, DeltaWeights, Runs
 from rollout.kernels.tree import PrefixTree
 
@@ -100,6 +110,22 @@ def launch_everything(card, dtype, has_fp8=True):
 
     ops.rotate_and_store(qkv, table[:, :32].contiguous(), ints, ints, cache, norm)
     ops.rotate_and_store(qkv, table, ints, ints, cache, None, RopeStyle(True, 0.1, 16384))
+    heads, pool = Heads(20, 1, 576, 512, 0.06), empty(2, 1, PAGE, 576)  # Of GLM-4.7-Flash.
+    cache, weights = LayerCache(pool, pool), LatentWeights(empty(20, 192, 512), empty(512), 1e-6)
+    queries = ops.absorb_and_store(
+        empty(3, 20, 256),
+        empty(3, 576),
+        table[:, :64].contiguous(),
+        ints,
+        ints,
+        cache,
+        weights,
+        True,
+    )
+    workspace = empty(ops.workspace_words(heads, 16, 640, 1, 160), dtype=torch.int32)
+    ops.plan_attention(spans, heads, workspace, 640)(queries, cache, None, empty(3, 20, 512))
+    routing = SigmoidRouting(empty(256, dtype=torch.float32), 8, 4, 2.5)
+    ops.route(empty(3, 256, dtype=torch.float32), 8, True, None, routing)
     ops.sigmoid_gate(x, x)
     ops.sigmoid_gate(x, x[:, :1], x)
     heads = DeltaHeads(16, 32, 128, 128, 4)
@@ -168,7 +194,7 @@ def layouts_of_a_row_sum(kernel):
     ],
 )
 def test_every_kernel_compiles_and_fits(compiled, architecture, processors, shared_bytes):
-    from rollout.kernels.triton import launch
+    from rollout.kernels.triton import launch, norm
     from rollout.kernels.triton.gemm.tiling import Card
 
     kernels = compiled(architecture)
@@ -178,6 +204,11 @@ def test_every_kernel_compiles_and_fits(compiled, architecture, processors, shar
         # The trainer's norm makes no FP8 copy, and must add its squares in the same order.
         sums = [*map(layouts_of_a_row_sum, kernels[-4:])]
         assert sums[0::2] == sums[1::2]
+    # Nor may it matter whether a row is some columns of a wider tensor, or was gathered from ranks.
+    wide = torch.empty(2, 1344, dtype=torch.bfloat16)
+    for x in (wide[:, :768], wide[:, :768].contiguous()):
+        norm.add_rms_norm(x, None, wide[0, :768], 1e-6)
+    assert layouts_of_a_row_sum(kernels[-1]) == layouts_of_a_row_sum(kernels[-2])
     sources = "".join(path.read_text() for path in Path(launch.__file__).parent.rglob("*.py"))
     unused = set(re.findall(r"\blaunch\(\s*(_\w+)", sources)) - {each.name for each in kernels}
     unused -= {name for name in unused if architecture == 80 and re.search(_FP8_ONLY, name)}

@@ -65,6 +65,8 @@ def fail_on(monkeypatch, thread, kind, method, error):
         ("qwen3.5-moe", 2),
         ("qwen3-next", 2),
         ("olmo3", 2),
+        ("deepseek-v3", 4),
+        ("moonlight", 2),
     ],
 )
 def test_every_family_keeps_its_bits_and_its_checksums(variant, size):

@@ -210,7 +210,7 @@ def test_a_wake_that_fails_on_one_replica_wakes_none(pool, w0, monkeypatch):
     assert probe(pool) == fresh_probe(w0)
 
 
-@pytest.mark.parametrize("variant", ["llama", "phi3", "qwen3-moe", "granitemoe"])
+@pytest.mark.parametrize("variant", ["llama", "phi3", "qwen3-moe", "granitemoe", "moonlight"])
 def test_tied_and_fused_weights_from_a_folder(variant, tmp_path):
     (model := variant_model(variant)).save_pretrained(tmp_path)
     with open_pool(tmp_path, 1) as pool:

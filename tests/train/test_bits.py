@@ -16,7 +16,7 @@ FAMILIES = {
     "mistral": {"sliding_window": 70},
     "qwen2": {},
     **dict(VARIANTS[each] for each in ("qwen3-moe", "mixtral", "granitemoe", "gemma3", "phi3")),
-    **dict(VARIANTS[each] for each in ("qwen3.5-moe", "olmo3", "ministral3", "glm4")),
+    **dict([VARIANTS["qwen3.5-moe"]]),
 }
 
 

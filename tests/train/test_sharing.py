@@ -15,6 +15,8 @@ CASES = [
     ("qwen3", {}),
     ("gemma3", {"kv_dtype": "fp8"}),
     ("qwen3.5-moe", {}),
+    ("olmo3", {}),
+    ("glm4.7-flash", {}),
 ]
 
 

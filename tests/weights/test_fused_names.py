@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from rollout import WeightError, WeightSender, checksums
 from tests.tiny import fresh_probe, open_engine, probe
@@ -33,6 +33,27 @@ def test_every_source_gives_the_same_weights(tmp_path, device, variant):
         assert engine.checksums() == checksums(new, dtype) == checksums(stored, dtype)
     with open_engine(tmp_path, device, load="random", cuda_graphs=False) as engine:
         assert probe(engine) != expected
+
+
+def test_a_routers_choice_bias_stays_float32_from_any_source(tmp_path, device):
+    old, new = variant_model("deepseek-v3"), variant_model("deepseek-v3", 1)
+    new.save_pretrained(tmp_path)
+    stored = load_file(path := tmp_path / "model.safetensors")
+    prediction = (f"model.layers.2.{name}.weight" for name in ("eh_proj", "self_attn.o_proj"))
+    save_file(stored | {name: torch.ones(2, 2) for name in prediction}, path)
+    wanted, name = checksums(new, torch.bfloat16), "model.layers.1.mlp.gate.e_score_correction_bias"
+    assert wanted[name] == checksums(new, torch.float32)[name]
+    with (
+        open_engine(old, device, dtype="bfloat16", cuda_graphs=False) as engine,
+        WeightSender(engine.listen(), transport="gloo", bucket_bytes=7002) as sender,
+    ):
+        for send in (engine.update_weights, sender.send):
+            for source in (new, tmp_path, iter(stored.items())):
+                engine.update_weights(old)
+                send(source)
+                assert engine.checksums() == wanted
+        with pytest.raises(WeightError, match=f"missing.*{name}"):
+            engine.update_weights(list(new.named_parameters()))
 
 
 def test_parts_and_wholes_may_mix_but_not_overlap():

@@ -4,10 +4,12 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from rollout.errors import TransferError, WeightError
 from rollout.weights.entry import Entry, as_rows
+from rollout.weights.names import is_choice_bias
 from rollout.weights.update import Update
 
 
@@ -23,9 +25,10 @@ class Segment(NamedTuple):
     def row_shape(self) -> tuple[int, ...]:
         return self.shape[2:] if len(self.shape) == 3 else self.shape[1:]
 
-    @property
-    def elements(self) -> int:
-        return self.rows * math.prod(self.row_shape)
+    def elements(self, dtype: torch.dtype) -> int:
+        """How many it takes in a bucket of this dtype."""
+        each = 4 // dtype.itemsize if is_choice_bias(self.name) else 1
+        return self.rows * math.prod(self.row_shape) * each
 
 
 def pack(entries: Iterable[Entry], claim: Callable[[], Tensor]) -> Iterator[list[Segment]]:
@@ -36,6 +39,8 @@ def pack(entries: Iterable[Entry], claim: Callable[[], Tensor]) -> Iterator[list
     bucket, segments = claim(), list[Segment]()
     for entry in entries:
         tensor = as_rows(entry.load())
+        if is_choice_bias(entry.name):  # Its float32 bits travel as they are.
+            tensor = tensor.float().contiguous().unsqueeze(-1).view(bucket.dtype)
         first, width = 0, math.prod(tensor.shape[1:])
         if not tensor.ndim or not tensor.numel():
             raise WeightError(f"{entry.name} has shape {list(entry.shape)}, which no weight has")
@@ -63,6 +68,7 @@ def check_segments(segments: list[Segment], update: Update) -> None:
 
 
 def unpack(bucket: Tensor, segments: list[Segment], update: Update) -> None:
-    sizes = [each.elements for each in segments]
+    sizes = [each.elements(bucket.dtype) for each in segments]
     for segment, flat in zip(segments, bucket.split(sizes), strict=True):
-        update.write(segment.name, flat.view(segment.rows, *segment.row_shape))
+        values = flat.clone().view(torch.float32) if is_choice_bias(segment.name) else flat
+        update.write(segment.name, values.view(segment.rows, *segment.row_shape))

@@ -145,7 +145,7 @@ class Link:
         self._producer.seal()
         self.clients.ask({"op": "bucket", "slot": slot, "pieces": segments})
         self._producer.send(
-            slot, sum(segment.elements for segment in segments) * self._dtype.itemsize
+            slot, sum(each.elements(self._dtype) for each in segments) * self._dtype.itemsize
         )
 
     def _commit(self, version: int) -> None:

@@ -122,7 +122,7 @@ class Session:
     def bucket(self, slot: int, pieces: list[buckets.Segment]) -> None:
         update, store = self._current_update(), self._host.store
         buckets.check_segments(pieces, update)
-        size = sum(each.elements for each in pieces) * store.dtype.itemsize
+        size = sum(each.elements(store.dtype) for each in pieces) * store.dtype.itemsize
         if not (0 <= slot < SLOTS and 0 < size <= self._setup.bucket_bytes):
             raise TransferError(f"{size} bytes in slot {slot} are not the contents of one bucket")
         self._answer({})

@@ -60,7 +60,12 @@ def _mlp(mlp: Scope, index: int) -> GatedMLP | MoE:
         return GatedMLP(mlp)
     shared = GatedMLP(mlp / "shared_expert", inner=config.shared_expert_intermediate_size)
     return MoE(
-        mlp, config.num_experts, config.moe_intermediate_size, normalise=normalise, shared=shared
+        mlp,
+        config.num_experts,
+        config.moe_intermediate_size,
+        normalise=normalise,
+        shared=shared,
+        shared_gate=True,
     )
 
 

@@ -3,10 +3,12 @@
 from rollout.engine.models.layers.attention import Attention
 from rollout.engine.models.layers.decoder import Block, Decoder, ForwardContext
 from rollout.engine.models.layers.delta_net import GatedDeltaNet
+from rollout.engine.models.layers.latent_attention import LatentAttention
 from rollout.engine.models.layers.linear import Linear
 from rollout.engine.models.layers.mlp import GatedMLP
 from rollout.engine.models.layers.moe import MoE
 from rollout.engine.models.layers.norm import RMSNorm
+from rollout.engine.models.layers.router import SigmoidRouter
 
 __all__ = [
     "Attention",
@@ -15,7 +17,9 @@ __all__ = [
     "ForwardContext",
     "GatedDeltaNet",
     "GatedMLP",
+    "LatentAttention",
     "Linear",
     "MoE",
     "RMSNorm",
+    "SigmoidRouter",
 ]

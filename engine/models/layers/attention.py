@@ -49,7 +49,7 @@ class Attention:
         if heads % kv:
             raise ModelError(f"num_key_value_heads={kv} does not divide {heads} heads")
         self.heads = Heads(heads // scope.tp_size, max(kv // scope.tp_size, 1), dim)  # This rank's.
-        self.cache = CacheSpec(self.heads, window)
+        self.cache, self.widths = CacheSpec(self.heads, window), {"head_dim": dim}
         settings, rotated = dict(rope_parameters or config.rope_parameters), dim
         if partial_rope:
             rotated = int(dim * settings.pop("partial_rotary_factor", 1))

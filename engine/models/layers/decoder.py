@@ -9,6 +9,7 @@ from torch import Tensor
 
 from rollout.engine.models.layers.attention import Attention, AttentionContext
 from rollout.engine.models.layers.delta_net import GatedDeltaNet, RecurrentContext
+from rollout.engine.models.layers.latent_attention import LatentAttention, LatentContext
 from rollout.engine.models.layers.linear import Linear
 from rollout.engine.models.layers.mlp import GatedMLP
 from rollout.engine.models.layers.moe import MoE, MoEContext
@@ -21,14 +22,14 @@ FINAL = -1
 """As a tap: the normed hidden states. Any other is the residual stream after so many blocks."""
 
 
-class ForwardContext(AttentionContext, MoEContext, RecurrentContext, Protocol):
+class ForwardContext(AttentionContext, LatentContext, MoEContext, RecurrentContext, Protocol):
     """One forward pass: the engine's over its KV pool, or the trainer's with gradients."""
 
 
 @dataclass(frozen=True)
 class Block:
     attention_norm: RMSNorm | None
-    attention: Attention | GatedDeltaNet
+    attention: Attention | LatentAttention | GatedDeltaNet
     mlp_norm: RMSNorm | None
     mlp: GatedMLP | MoE
     # These apply to what attention and the MLP add to the residual.
@@ -75,7 +76,9 @@ class Stack:
         self.linears = [linear for each in self.blocks for linear in each.linears]
         self.moe_layers = [each.mlp for each in self.blocks if isinstance(each.mlp, MoE)]
         mixers = [each.attention for each in self.blocks]
-        self.attention_layers = [each for each in mixers if isinstance(each, Attention)]
+        self.attention_layers = [
+            each for each in mixers if isinstance(each, Attention | LatentAttention)
+        ]
         self.recurrent_layers = [each for each in mixers if isinstance(each, GatedDeltaNet)]
         if not self.attention_layers:
             raise ModelError("layer_types has no full_attention layer, and the engine needs one")

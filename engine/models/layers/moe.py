@@ -6,6 +6,7 @@ from torch import Tensor
 
 from rollout.engine.models.layers.linear import LinearContext
 from rollout.engine.models.layers.mlp import GatedMLP
+from rollout.engine.models.layers.router import SigmoidRouter
 from rollout.engine.models.scope import Scope
 from rollout.engine.models.settings import is_gelu
 from rollout.errors import ModelError
@@ -25,10 +26,12 @@ class MoE:
         inner: int,
         *,
         normalise: bool = True,
+        sigmoid: SigmoidRouter | None = None,
         shared: GatedMLP | None = None,
+        shared_gate: bool = False,
     ) -> None:
         """With `normalise`, a token's routing weights add up to 1. Every token also goes to the
-        `shared` expert, whose sigmoid gate is one more row of the router."""
+        `shared` expert, which is added last. A `shared_gate` is one more row of the router."""
         config, hidden = scope.config, scope.config.hidden_size
         if is_gelu(config, "hidden_act"):
             raise ModelError(f"hidden_act={config.hidden_act!r} is not supported")
@@ -38,9 +41,10 @@ class MoE:
         self.num_experts, self.inner, self.normalise = experts, inner, normalise
         self.shared, self.linears = shared, shared.linears if shared else ()
         rows = {"gate.weight": [range(experts)]}
-        if shared:
+        self.sigmoid, self._has_shared_gate = sigmoid, shared_gate
+        if shared_gate:
             rows["shared_expert_gate.weight"] = [range(experts, experts + 1)]
-        self.router = scope.weight("gate.weight", experts + bool(shared), hidden, fuses=rows)
+        self.router = scope.weight("gate.weight", experts + shared_gate, hidden, fuses=rows)
         self.gate_up = scope.weight(
             "experts.gate_up_proj", experts, 2 * inner, hidden, shard=[Section(inner)] * 2, fp8=True
         )
@@ -52,5 +56,9 @@ class MoE:
         logits = context.logits(x, self.router)
         out = context.moe(x, logits[:, : self.num_experts], self)
         if self.shared:
-            out = context.sigmoid_gate(self.shared.own_columns(x, context), logits[:, -1:], out)
+            shared = self.shared.own_columns(x, context)
+            if self._has_shared_gate:
+                out = context.sigmoid_gate(shared, logits[:, -1:], out)
+            else:
+                out = out + shared
         return context.all_gather(out)

@@ -8,10 +8,17 @@ from rollout.engine.models.scope import Scope
 
 
 class RMSNorm:
-    def __init__(self, scope: Scope, width: int | None = None, *, offset: float = 0.0) -> None:
-        """Its gain is `weight + offset`."""
+    def __init__(
+        self,
+        scope: Scope,
+        width: int | None = None,
+        *,
+        offset: float = 0.0,
+        eps: float | None = None,
+    ) -> None:
+        """Its gain is `weight + offset`. The width and `eps` are by default the config's."""
         self.weight = scope.weight("weight", width or scope.config.hidden_size)
-        self.eps: float = scope.config.rms_norm_eps
+        self.eps: float = scope.config.rms_norm_eps if eps is None else eps
         self.offset = offset
 
 

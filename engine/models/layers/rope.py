@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -59,6 +60,11 @@ def rope_from(settings: Mapping[str, Any], dim: int, reach: int, scaling: float 
     return RoPE(tuple(frequencies.tolist()), reach, magnitude)
 
 
+def yarn_gain(factor: float, strength: float) -> float:
+    """How much longer YaRN makes queries and keys, where it stretches the context by `factor`."""
+    return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+
 def _blend(plain: Tensor, factor: float, slowed_share: Tensor) -> Tensor:
     share = slowed_share.clamp(0, 1)
     return plain / factor * share + plain * (1 - share)
@@ -96,9 +102,7 @@ def _yarn(plain: Tensor, settings: Mapping[str, Any], reach: int) -> tuple[Tenso
     first, last = max(first, 0), min(last, 2 * len(plain) - 1)
     slowed = (torch.arange(len(plain), dtype=torch.float32) - first) / (last - first or 1e-3)
 
-    def gain(strength: float) -> float:
-        return 1 + 0.1 * strength * math.log(max(factor, 1))
-
+    gain = partial(yarn_gain, factor)
     magnitude = settings.get("attention_factor")
     if magnitude is None:
         above, below = settings.get("mscale"), settings.get("mscale_all_dim")

@@ -31,7 +31,7 @@ from rollout.kernels.triton.quantise import Fp8Copy, store_row_fp8
 _HEADER = tl.constexpr(decode_plan.HEADER_WORDS)
 _TOKEN = tl.constexpr(decode_plan.TOKEN_WORDS)
 _ITEM = tl.constexpr(decode_plan.ITEM_WORDS)
-_STATE_HEAD = tl.constexpr(4)  # A stored state is max, sum, padding to 16 bytes, and then acc.
+STATE_HEAD = tl.constexpr(4)  # A stored state is max, sum, padding to 16 bytes, and then acc.
 _MERGED_AT_ONCE = tl.constexpr(8)
 _PROGRAMS_PER_SM = 4
 
@@ -81,10 +81,10 @@ def _item_state(
                 keys, values, scales, kv_tile, tile, end, DIM, WINDOW,
             )  # fmt: skip
         row_sum = add_partial_sums(sums)
-    at = states + (state * (KV_HEADS * GROUP) + head) * (_STATE_HEAD + DIM)
+    at = states + (state * (KV_HEADS * GROUP) + head) * (STATE_HEAD + DIM)
     tl.store(at, row_max, live)
     tl.store(at + 1, row_sum, live)
-    tl.store(at[:, None] + _STATE_HEAD + column[None, :], acc, mask)
+    tl.store(at[:, None] + STATE_HEAD + column[None, :], acc, mask)
 
 
 @triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["positions", "is_live"])
@@ -139,11 +139,11 @@ def _merge_chunks(
     for start in range(first, stop, _MERGED_AT_ONCE):
         loaded: tl.tuple = ()
         for nth in tl.static_range(_MERGED_AT_ONCE):
-            at = states + ((first_state + start + nth) * HEADS + head) * (_STATE_HEAD + DIM)
+            at = states + ((first_state + start + nth) * HEADS + head) * (STATE_HEAD + DIM)
             held = start + nth < stop
             loaded += (
                 tl.load(at, held, float("-inf")), tl.load(at + 1, held, 0.0),
-                tl.load(at[:, None] + _STATE_HEAD + column, (column < DIM) & held, 0.0),
+                tl.load(at[:, None] + STATE_HEAD + column, (column < DIM) & held, 0.0),
             )  # fmt: skip
         tl.debug_barrier()  # Issues all the loads now. ptxas would delay each until its use.
         for nth in tl.static_range(0, 3 * _MERGED_AT_ONCE, 3):
@@ -159,7 +159,7 @@ def _merge_chunks(
 
 def state_words(heads: Heads) -> int:
     """Of one token and chunk."""
-    return heads.query * (int(_STATE_HEAD.value) + heads.dim)
+    return heads.query * (int(STATE_HEAD.value) + heads.value_dim)
 
 
 def attend(
@@ -205,7 +205,20 @@ def attend(
     )  # fmt: skip
     if prefill is not None:
         prefill(overlaps=overlaps)
+    merge_chunks(tokens, work, progress, states, out, heads, window, fp8)
+
+
+def merge_chunks(
+    tokens: int,
+    work: Tensor,
+    progress: tuple[Tensor, Tensor],
+    states: Tensor,
+    out: Tensor,
+    heads: Heads,
+    window: int | None,
+    fp8: Fp8Copy,
+) -> None:
     launch(
-        _merge_chunks, (tokens, heads.query), work, *progress, states, out, *fp8,
-        heads.query, heads.dim, window, width, num_warps=1,
+        _merge_chunks, (tokens, heads.query), work, *progress, states, out, *fp8, heads.query,
+        heads.value_dim, window, max(16, triton.next_power_of_2(heads.value_dim)), num_warps=1,
     )  # fmt: skip

@@ -18,6 +18,7 @@ be, the first chunk that it has a state for, its position, and a 1; the items, w
 their tokens; and their pages.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -32,11 +33,14 @@ CHUNK = CHUNK_PAGES * PAGE
 HEADER_WORDS, TOKEN_WORDS = 2, 4
 # Where its tokens are, how many, where tile 0's page would be, first tile, end, first token.
 ITEM_WORDS = 6
+LATENT_ROWS = 32  # The query heads of one program of MLA.
 _LEAST_SAVING = 0.3  # Of the keys that narrow items alone would read.
 
 
 def item_rows(heads: Heads) -> tuple[int, int]:
     """The query heads that a narrow and a wide item have room for."""
+    if heads.latent:  # Several programs may share an item, so a wide one fills them exactly.
+        return max(LATENT_ROWS, heads.group), math.lcm(LATENT_ROWS, heads.group)
     narrow = max(16, triton.next_power_of_2(heads.group))
     return narrow, max(64, narrow)
 

@@ -17,7 +17,7 @@ from rollout.kernels.triton.fp8 import from_fp8
 from rollout.kernels.triton.gemm.tiling import Card
 from rollout.kernels.triton.launch import CHUNK_PAGES, PAGE
 
-_NO_SCORE = tl.constexpr(-1e30)  # Finite, so that two empty states merge without inf - inf.
+NO_SCORE = tl.constexpr(-1e30)  # Finite, so that two empty states merge without inf - inf.
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 
@@ -39,7 +39,7 @@ def tma_descriptors(cache: LayerCache, width: int) -> list[TensorDescriptor]:
 
 @triton.jit
 def empty_state(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    row_max = tl.full((ROWS,), _NO_SCORE, tl.float32)
+    row_max = tl.full((ROWS,), NO_SCORE, tl.float32)
     return row_max, tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, WIDTH), tl.float32)
 
 
@@ -100,12 +100,12 @@ def _fold_tile(
     row_max: tl.tensor, sums: tl.tensor, acc: tl.tensor,
     scores: tl.tensor, values: tl.tensor, visible: tl.tensor, DIM: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """One online softmax step. A row whose max is _NO_SCORE ignores its old sums and acc."""
+    """One online softmax step. A row whose max is NO_SCORE ignores its old sums and acc."""
     SCALE: tl.constexpr = DIM**-0.5 * LOG2_E
     if visible is not None:
         scores = tl.where(visible, scores, float("-inf"))
     new_max = tl.maximum(row_max, tl.max(scores, 1) * SCALE)
-    rescale = tl.where(row_max == _NO_SCORE, 0.0, tl.exp2(row_max - new_max))[:, None]
+    rescale = tl.where(row_max == NO_SCORE, 0.0, tl.exp2(row_max - new_max))[:, None]
     probs = tl.exp2(tl.fma(scores, SCALE, -new_max[:, None]))
     sums = tl.fma(sums, rescale, _partial_sums(probs))
     acc = tl.dot(probs.to(values.dtype), values, acc * rescale, input_precision="ieee")
@@ -166,7 +166,7 @@ def fold_full_tiles(
             row_max, row_sum, acc = merge_states(
                 row_max, row_sum, acc, chunk_max, add_partial_sums(chunk_sums), chunk_acc
             )
-            chunk_max = tl.full((ROWS,), _NO_SCORE, tl.float32)
+            chunk_max = tl.full((ROWS,), NO_SCORE, tl.float32)
         chunk_max, chunk_sums, chunk_acc = _fold_tile(
             chunk_max, chunk_sums, chunk_acc,
             _scores(queries, from_fp8(keys.load([row, 0]), scales, kv_tile, PAGE, 0)),
@@ -177,5 +177,5 @@ def fold_full_tiles(
         row_max, row_sum, acc = merge_states(
             row_max, row_sum, acc, chunk_max, add_partial_sums(chunk_sums), chunk_acc
         )
-        chunk_max = tl.full((ROWS,), _NO_SCORE, tl.float32)
+        chunk_max = tl.full((ROWS,), NO_SCORE, tl.float32)
     return row_max, row_sum, acc, chunk_max, chunk_sums, chunk_acc

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rollout.kernels.cuda.copies import upload, upload_into
 from rollout.kernels.layout import Attend, Heads, LayerCache, Spans
-from rollout.kernels.triton.attention import decode, decode_plan, prefill
+from rollout.kernels.triton.attention import decode, decode_plan, latent, prefill
 from rollout.kernels.triton.gemm.tiling import Card
 from rollout.kernels.triton.quantise import attach_fp8
 
@@ -70,7 +70,7 @@ def plan_attention(
         lists = decode_plan.work_list(spans.rows(slice(singles)), heads, card.processors, room)
         has_wide = bool(lists[0][1])
         attend = partial(
-            decode.attend,
+            latent.decode if heads.latent else decode.attend,
             tokens=singles,
             states=states,
             heads=heads,
@@ -83,6 +83,8 @@ def plan_attention(
     if singles < len(spans.counts):
         lists, blocks = prefill.work_list(spans.rows(slice(singles, None)), singles, heads)
         sent = [upload(each, workspace.device) for each in lists]
-        prefilling = partial(prefill.attend, blocks=blocks, heads=heads, card=card), sent
-    has_whole_blocks = heads.dim in (128, 256)  # A program has only one head of a token.
+        kernel = latent.prefill if heads.latent else prefill.attend
+        prefilling = partial(kernel, blocks=blocks, heads=heads, card=card), sent
+    # A program has only one head of a token.
+    has_whole_blocks = heads.dim in (128, 256) and not heads.latent
     return _Attention(decoding, prefilling, int(has_wide), progress, feeds_fp8 and has_whole_blocks)

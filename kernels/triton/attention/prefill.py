@@ -91,9 +91,13 @@ def _stacked(heads: Heads) -> int:
     return math.gcd(heads.group, 16)
 
 
+def block_tokens(heads: Heads) -> int:
+    return _BLOCK_ROWS // _stacked(heads)
+
+
 def work_list(spans: Spans, first_token: int, heads: Heads) -> tuple[list[NDArray[np.int32]], int]:
     """Returns a work list for each cache group, and their number of blocks."""
-    size, ends = _BLOCK_ROWS // _stacked(heads), spans.starts + spans.counts
+    size, ends = block_tokens(heads), spans.starts + spans.counts
     last = (ends - 1) // size
     row, nth = unroll(last + 1 - spans.starts // size)
     origin = (last[row] - nth) * size  # Within a row, the longest first.

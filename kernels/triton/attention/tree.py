@@ -6,6 +6,8 @@ tile of queries and visits its keys, and the other holds a tile of keys and visi
 shared prefix's gradient is summed in registers, and nothing is added atomically.
 """
 
+from typing import Any
+
 import numpy as np
 import torch
 import triton
@@ -18,7 +20,7 @@ from rollout.kernels import layout
 from rollout.kernels.cuda.copies import upload
 from rollout.kernels.layout import Heads, LayerCache, unroll
 from rollout.kernels.tree import PrefixTree
-from rollout.kernels.triton.attention import prefill
+from rollout.kernels.triton.attention import latent, prefill
 from rollout.kernels.triton.attention.online_softmax import LOG2_E
 from rollout.kernels.triton.gemm.tiling import Card
 from rollout.kernels.triton.launch import PAGE, await_inputs, launch
@@ -161,11 +163,12 @@ class TreeAttention:
     def __call__(
         self, queries: Tensor, cache: LayerCache, window: int | None, out: Tensor
     ) -> Tensor:
+        plan: dict[str, Any] = {"blocks": self._blocks, "work": self._work, "heads": self._heads}
+        if self._heads.latent:  # Its backward pass is another form's, with its own log-sum-exp.
+            latent.prefill(queries, cache, None, out, card=self._card, **plan)
+            return out.new_empty(0)
         lse = out.new_zeros(self._heads.query, len(out) + self._padding, dtype=torch.float32)
-        prefill.attend(
-            queries, cache, window, out, blocks=self._blocks, work=self._work, heads=self._heads,
-            card=self._card, lse=lse,
-        )  # fmt: skip
+        prefill.attend(queries, cache, window, out, card=self._card, lse=lse, **plan)
         return lse
 
     def gradients(
