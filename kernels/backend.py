@@ -13,6 +13,7 @@ from rollout.kernels.layout import (
     PLAIN_ROPE,
     Adapt,
     Attend,
+    ClampedWeights,
     Gather,
     HeadNorm,
     Heads,
@@ -60,8 +61,10 @@ class Backend(Protocol):
     def sigmoid_gate(self, x: Tensor, gates: Tensor, added: Tensor | None = None) -> Tensor:
         """`x * sigmoid(gates) + added`, rounded once. `gates` has one column, or as many as `x`."""
 
-    def logits(self, x: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
-        """x [tokens, in] @ weight [out, in].T, left in float32."""
+    def logits(
+        self, x: Tensor, weight: Tensor, out: Tensor | None = None, bias: Tensor | None = None
+    ) -> Tensor:
+        """x [tokens, in] @ weight [out, in].T + bias, left in float32."""
 
     def head_linear(self, x: Tensor, weight: Tensor) -> Tensor:
         """x [tokens, heads, in] @ weight [heads, out, in].mT, head by head. Both may be views."""
@@ -98,6 +101,16 @@ class Backend(Protocol):
         gather: Gather | None = None,  # Between the GEMMs, if the weights are one rank's rows.
     ) -> Tensor:
         """Rounds each expert's output, and adds them by weight in float32, first choice first."""
+
+    def clamped_moe(
+        self,
+        x: Tensor,
+        experts: Tensor,
+        routing_weights: Tensor,
+        weights: ClampedWeights,
+        gather: Gather | None = None,
+    ) -> Tensor:
+        """As `moe`. A bias is added in float32, before its product is rounded."""
 
     def plan_adapters(self, slot_of: Tensor, slots: int) -> Adapt:
         """Prepares one step's LoRA. `slot_of` [tokens] is an adapter slot, or `slots` for none."""

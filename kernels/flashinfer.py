@@ -60,9 +60,16 @@ class _Attention:
     variant: int = 0
 
     def __call__(
-        self, queries: Tensor, cache: LayerCache, window: int | None, out: Tensor, group: int = 0
+        self,
+        queries: Tensor,
+        cache: LayerCache,
+        window: int | None,
+        out: Tensor,
+        group: int = 0,
+        sinks: Tensor | None = None,
     ) -> None:
         out = out.view_as(queries)
+        assert sinks is None
         if singles := self.singles:
             self.decoders[singles, window].run(queries[:singles], cache[:2], out=out[:singles])
         if singles < len(queries):

@@ -74,6 +74,25 @@ class LatentWeights(NamedTuple):
     eps: float
 
 
+class Routed(NamedTuple):
+    """Both are [tokens, top_k]."""
+
+    experts: Tensor  # int32
+    weights: Tensor  # float32
+
+
+class ClampedWeights(NamedTuple):
+    """gpt-oss's experts. With the gate cut to at most `limit`, and the up to within it, the
+    activation is gate * sigmoid(alpha * gate) * (up + 1)."""
+
+    gate_up: Tensor  # [experts, hidden, 2 * inner], whose even columns are the gates of the odd.
+    gate_up_bias: Tensor  # [experts, 2 * inner]
+    down: Tensor  # [experts, inner, hidden]
+    down_bias: Tensor
+    alpha: float
+    limit: float
+
+
 class SigmoidRouting(NamedTuple):
     """DeepSeek-V3's router. An expert's score is the sigmoid of its logit."""
 
@@ -139,10 +158,18 @@ class Attend(Protocol):
         """Which kernels a decode step launches. It may differ once many rows share a chunk."""
 
     def __call__(
-        self, queries: Tensor, cache: LayerCache, window: int | None, out: Tensor, group: int = 0
+        self,
+        queries: Tensor,
+        cache: LayerCache,
+        window: int | None,
+        out: Tensor,
+        group: int = 0,
+        sinks: Tensor | None = None,
     ) -> None:
         """`queries` are [tokens, heads, dim]. `out` is [tokens, heads, value dim], or has the heads
-        side by side. A query sees its last `window` keys, by this cache group's block table."""
+        side by side. A query sees its last `window` keys, by this cache group's block table.
+
+        A head's sink is one more score, whose value is 0. It is merged into the softmax last."""
 
     def at(self, positions: Tensor, is_live: Tensor) -> "Attend":
         """The same for any step within the horizon, by int32 [tokens] on the device. The output of

@@ -108,7 +108,12 @@ class AttendTree(Protocol):
     """Attention of each row to its ancestors, planned once and called by every layer."""
 
     def __call__(
-        self, queries: Tensor, cache: LayerCache, window: int | None, out: Tensor
+        self,
+        queries: Tensor,
+        cache: LayerCache,
+        window: int | None,
+        out: Tensor,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         """As `Attend`, with its bits, over a cache that is filled by the tree's `paging`.
 
@@ -123,6 +128,7 @@ class AttendTree(Protocol):
         out: Tensor,
         lse: Tensor,
         of_out: Tensor,
+        sinks: Tensor | None = None,
     ) -> list[Tensor]:
-        """Of the queries, the keys and the values, each [rows, heads, dim]. They pass straight
-        through any rounding to FP8."""
+        """Of the queries, the keys and the values, each [rows, heads, dim], and then of any sinks.
+        They pass straight through any rounding to FP8."""

@@ -112,6 +112,10 @@ VARIANTS = {
     "glm": ("glm", {"pad_token_id": None, "eos_token_id": []}),
     "glm4": ("glm4", {"pad_token_id": None, "eos_token_id": []}),
     "qwen2-moe": ("qwen2_moe", SHARED | SLIDING | {"decoder_sparse_step": 2}),
+    "gpt-oss": (
+        "gpt_oss",
+        MOE | ALTERNATING | {"intermediate_size": 64, "swiglu_limit": 2.0, "rope_parameters": YARN},
+    ),
     "glm4.5": ("glm4_moe", SIGMOID | {"use_qk_norm": True, "attention_bias": True}),
     "deepseek-v3": (
         "deepseek_v3",

@@ -11,7 +11,7 @@ from rollout.weights import files
 from rollout.weights.entry import Entry, tensor_entry
 from rollout.weights.fp8 import with_scales_applied
 from rollout.weights.hub import base_folder
-from rollout.weights.names import is_used, plain_name
+from rollout.weights.names import is_mxfp4, is_used, plain_name
 
 
 def checkpoint_entries(folder: Path) -> list[Entry]:
@@ -41,8 +41,9 @@ def stored_entries(path: Path) -> dict[str, Entry]:
     entries = {}
     for name in shard.keys():  # noqa: SIM118 (not a dict)
         header = shard.get_slice(name)
-        if is_used(plain_name(name)) and not header.get_dtype().startswith(("F", "BF")):
-            raise WeightError(f"{name} in {path} is {header.get_dtype()}; weights are floats")
+        kinds, wanted = (("U8",), "bytes") if is_mxfp4(name) else (("F", "BF"), "floats")
+        if is_used(plain_name(name)) and not header.get_dtype().startswith(kinds):
+            raise WeightError(f"{name} in {path} is {header.get_dtype()}; weights are {wanted}")
         shape, load = tuple(header.get_shape()), partial(shard.get_tensor, name)
         entries[name] = Entry(plain_name(name), shape, load, is_fp8=header.get_dtype() == "F8_E4M3")
     return entries

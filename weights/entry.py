@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from rollout.errors import WeightError
-from rollout.weights.names import is_used, plain_name
+from rollout.weights.names import is_mxfp4, is_used, plain_name
 
 Reader = Callable[[Tensor], Tensor]
 
@@ -28,7 +28,10 @@ def tensor_entry(name: object, tensor: object, read: Reader | None = None) -> En
         kinds = f"({type(name).__name__}, {type(tensor).__name__})"
         raise WeightError(f"weights are (name, tensor) pairs, but {name!r} came as {kinds}")
     is_dense_float = tensor.is_floating_point() and tensor.layout == torch.strided
-    if not is_dense_float and is_used(plain_name(name)):
+    if is_mxfp4(name):
+        if tensor.dtype != torch.uint8:
+            raise WeightError(f"{name} is {tensor.dtype}; MXFP4 comes as torch.uint8")
+    elif not is_dense_float and is_used(plain_name(name)):
         raise WeightError(f"{name} is {tensor.dtype}, {tensor.layout}; weights are dense floats")
     if tensor.is_meta or is_lazy(tensor):
         raise WeightError(f"{name} is lazy or on the meta device, so it has no values to copy")

@@ -13,7 +13,7 @@ _RENAMES = tuple(
         r"^(model\.)?language_model\.(model\.)?(?!lm_head\.)": "model.",
         r"^language_model\.(?=lm_head\.)": "",
         r"\bblock_sparse_moe\.": "mlp.",
-        r"\bmlp\.router(\.layer)?\.weight$": "mlp.gate.weight",
+        r"\bmlp\.router(\.layer)?\.(?=(weight|bias)$)": "mlp.gate.",
         r"\bmlp\.input_linear\.weight$": "mlp.experts.gate_up_proj",
         r"\bmlp\.output_linear\.weight$": "mlp.experts.down_proj",
         r"(?<=\d\.)w1(?=\.weight$)": "gate_proj",
@@ -42,6 +42,11 @@ def plain_name(name: str) -> str:
 def is_used(name: str) -> bool:
     """Whether the text model reads the tensor of this plain name."""
     return not _UNUSED.search(name)
+
+
+def is_mxfp4(name: str) -> bool:
+    """Whether it is one of the two tensors of bytes that stand for a stack of experts."""
+    return name.endswith(("_proj_blocks", "_proj_scales"))
 
 
 def is_choice_bias(name: str) -> bool:

@@ -17,6 +17,7 @@ from rollout.weights.files import has_adapter
 from rollout.weights.fp8 import with_scales_applied
 from rollout.weights.hub import base_folder
 from rollout.weights.modules import policy_entries
+from rollout.weights.mxfp4 import with_mxfp4_expanded
 from rollout.weights.names import is_used, prediction_layers
 from rollout.weights.peft_folder import load_peft_model
 from rollout.weights.peft_settings import check_live_settings
@@ -42,7 +43,7 @@ def read_source(source: Source) -> Entries:
     elif isinstance(source, Iterable) and not isinstance(source, Tensor):
         entries = map(_pair_entry, source.items() if isinstance(source, Mapping) else source)
         if not isinstance(source, Collection):
-            return with_scales_applied(filter(_is_weight, entries), is_stream=True)
+            return _decoded(filter(_is_weight, entries), is_stream=True)
     else:
         raise WeightError(
             "weights come from a module, a mapping, (name, tensor) pairs or a checkpoint folder, "
@@ -50,7 +51,7 @@ def read_source(source: Source) -> Entries:
         )
     weights = list(filter(_is_weight, entries))
     unused = prediction_layers(each.name for each in weights)
-    return list(with_scales_applied(each for each in weights if not each.name.startswith(unused)))
+    return list(_decoded(each for each in weights if not each.name.startswith(unused)))
 
 
 def join_gathers(entries: Iterator[Entry]) -> None:
@@ -74,6 +75,12 @@ def random_entries(store: WeightStore, seed: int) -> list[Entry]:
         return tensor.fill_(1) if is_norm else tensor.normal_(0, 0.02, generator=generator)
 
     return [replace(each, load=partial(make, each)) for each in store.entries()]
+
+
+def _decoded(entries: Iterable[Entry], *, is_stream: bool = False) -> Iterator[Entry]:
+    """Quantised tensors become the values that they stand for."""
+    expanded = with_mxfp4_expanded(entries, is_stream=is_stream)
+    return with_scales_applied(expanded, is_stream=is_stream)
 
 
 def _pair_entry(pair: object) -> Entry:

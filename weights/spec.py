@@ -52,9 +52,10 @@ class WeightSpec:
     shard: Sequence[Section]  # From the top down, and the same for each expert.
     tied_to: str | None = None  # The weight whose memory it shares.
     fp8: bool = False  # Whether it is stored in FP8 blocks, once rounded to `dtype`.
+    by_columns: bool = False  # Whether its outputs, which `shard` lists, are its last axis.
 
     def rank_rows(self, rank: int, tp_size: int) -> NDArray[np.int64]:
-        """The rows that a rank holds, of each expert alike, in ascending order."""
+        """The rows, or columns, that a rank holds, of each expert alike, in ascending order."""
         start, runs = 0, []
         for rows, unit in self.shard:
             pieces = min(rows // unit, tp_size)
@@ -64,5 +65,5 @@ class WeightSpec:
         return np.concatenate(runs)
 
     def rank_shape(self, tp_size: int) -> tuple[int, ...]:
-        axis = int(len(self.shape) == 3)
+        axis = len(self.shape) - 1 if self.by_columns else int(len(self.shape) == 3)
         return *self.shape[:axis], len(self.rank_rows(0, tp_size)), *self.shape[axis + 1 :]

@@ -38,7 +38,7 @@ class WeightStore:
         self._parts: dict[str, tuple[WeightSpec, Part]] = {}
         for spec in specs:
             parts = dict(spec.parts)
-            if names := part_names(spec.name, spec.shape):
+            if not spec.by_columns and (names := part_names(spec.name, spec.shape)):
                 self.fused[spec.name], parts = names, _equal_parts(spec, names)
             self._parts |= {name: (spec, part) for name, part in {**spec.parts, **parts}.items()}
             if spec.tied_to:

@@ -16,8 +16,8 @@ def choose_backend(model: Stack, options: Options) -> Backend:
     backend = backend_for(options.device, fp8_weights=model.fp8_weights)
     if options.attention != "flashinfer":
         return backend
-    if model.heads.latent:
-        raise ModelError('attention="flashinfer" does not take multi-head latent attention (MLA)')
+    if model.heads.latent or any(each.sinks for each in model.attention_layers):
+        raise ModelError('attention="flashinfer" takes neither latent attention (MLA) nor sinks')
     if model.heads.dim not in (64, 128, 256):
         raise ModelError(
             f'attention="flashinfer" needs a head_dim of 64, 128 or 256, not {model.heads.dim}'

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from rollout.engine.models.layers import (
     Attention,
+    ClampedExperts,
+    Experts,
     GatedDeltaNet,
     LatentAttention,
     Linear,
@@ -17,7 +19,7 @@ from rollout.engine.models.layers.rope import RoPE
 from rollout.engine.parallel.group import TPGroup
 from rollout.kernels.backend import Backend
 from rollout.kernels.fp8 import Matrix
-from rollout.kernels.layout import Adapt, Attend, LayerCache, LowRank
+from rollout.kernels.layout import Adapt, Attend, Gather, LayerCache, LowRank, Routed
 from rollout.kernels.recurrent import DeltaWeights, LayerState, Recur
 from rollout.weights.spec import WeightSpec
 from rollout.weights.store import WeightStore
@@ -55,20 +57,23 @@ class PagedContext:
     def sigmoid_gate(self, x: Tensor, gates: Tensor, added: Tensor | None = None) -> Tensor:
         return self.backend.sigmoid_gate(x, gates, added)
 
-    def logits(self, x: Tensor, spec: WeightSpec) -> Tensor:
-        return self.backend.logits(x, self.store[spec])
+    def logits(self, x: Tensor, spec: WeightSpec, bias: WeightSpec | None = None) -> Tensor:
+        return self.backend.logits(x, self.store[spec], bias=self._tensor(bias))
 
-    def moe(self, x: Tensor, logits: Tensor, layer: MoE) -> Tensor:
-        gate_up, down = self.store.matrix(layer.gate_up), self.store.matrix(layer.down)
-        sigmoid = (
-            layer.sigmoid.routing(self.store[layer.sigmoid.choice_bias]) if layer.sigmoid else None
-        )
-        experts, routing_weights = self.backend.route(
-            logits, layer.top_k, layer.normalise, None, sigmoid
-        )
-        self.experts.append(experts)
-        gather = self.tp_group.gather if self.tp_group else None
-        return self.backend.moe(x, experts, routing_weights, gate_up, down, gather)
+    def route(self, logits: Tensor, layer: MoE) -> Routed:
+        router = layer.sigmoid
+        sigmoid = router.routing(self.store[router.choice_bias]) if router else None
+        routed = Routed(*self.backend.route(logits, layer.top_k, layer.normalise, None, sigmoid))
+        self.experts.append(routed.experts)
+        return routed
+
+    def moe(self, x: Tensor, routed: Routed, layer: Experts) -> Tensor:
+        up, down = self.store.matrix(layer.up), self.store.matrix(layer.down)
+        return self.backend.moe(x, *routed, up, down, self._gather)
+
+    def clamped_moe(self, x: Tensor, routed: Routed, layer: ClampedExperts) -> Tensor:
+        weights = layer.weights(*(self.store[spec] for spec in layer.specs))
+        return self.backend.clamped_moe(x, *routed, weights, self._gather)
 
     def add_rms_norm(
         self, x: Tensor, residual: Tensor | None, layer: RMSNorm
@@ -84,7 +89,7 @@ class PagedContext:
             qkv, table, self.positions, slots, cache, norm, layer.rope_style
         )
         out = queries.new_empty(queries.flatten(1).shape)
-        self.attention(queries, cache, layer.window, out, group)
+        self.attention(queries, cache, layer.window, out, group, self._tensor(layer.sinks))
         return out
 
     def attend_latent(self, queries: Tensor, compressed: Tensor, layer: LatentAttention) -> Tensor:
@@ -112,4 +117,11 @@ class PagedContext:
         return adapt(x, by_linear[layer.weight.name], base, gelu, overlap=True)
 
     def _weight_and_bias(self, layer: Linear) -> tuple[Matrix, Tensor | None]:
-        return self.store.matrix(layer.weight), self.store[layer.bias] if layer.bias else None
+        return self.store.matrix(layer.weight), self._tensor(layer.bias)
+
+    def _tensor(self, spec: WeightSpec | None) -> Tensor | None:
+        return self.store[spec] if spec else None
+
+    @property
+    def _gather(self) -> Gather | None:
+        return self.tp_group.gather if self.tp_group else None

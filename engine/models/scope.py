@@ -31,6 +31,7 @@ class Scope:
         *shape: int,
         fuses: Mapping[str, Sequence[range]] = {},
         shard: Sequence[Section] = (),
+        by_columns: bool = False,
         tied_to: str | None = None,
         stored: tuple[int, ...] | None = None,  # The parameter's shape, if that differs.
         dtype: torch.dtype | None = None,  # By default the model's.
@@ -52,6 +53,6 @@ class Scope:
             raise ModelError(
                 f"FP8 weights need their inputs in multiples of 16, and {name} has {shape[-1]}"
             )
-        spec = WeightSpec(name, shape, dtype or self.dtype, parts, shard, tied_to, fp8)
+        spec = WeightSpec(name, shape, dtype or self.dtype, parts, shard, tied_to, fp8, by_columns)
         self.declared.append(spec)
         return spec

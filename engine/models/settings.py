@@ -21,13 +21,14 @@ def require_unset(config: Any, *names: str) -> None:
 
 
 def is_block_fp8(config: Any) -> bool:
-    """Whether the checkpoint is quantised, which it may be in only that one way."""
-    if not (given := config.to_dict().get("quantization_config")):
+    """The only other quantised checkpoints are in MXFP4, and are expanded as they are read."""
+    given = config.to_dict().get("quantization_config")
+    if not given or given.get("quant_method") == "mxfp4":
         return False
     if given.get("quant_method") != "fp8":
         raise ModelError(
             f"the config's quantization_config has quant_method={given.get('quant_method')!r}, "
-            "which is not supported; 'fp8' is"
+            "which is not supported; 'fp8' and 'mxfp4' are"
         )
     for name, wanted in _BLOCK_FP8.items():
         found = given.get(name, None if name == "weight_block_size" else wanted)

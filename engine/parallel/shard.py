@@ -34,10 +34,11 @@ def build_shard(
 def check_cpu_products(model: Decoder, rank: int, size: int) -> None:
     """A BLAS library picks its kernel by shape, so a shard could be summed in another order."""
     multiply, generator = backend_for(torch.device("cpu")).logits, torch.Generator()
-    experts = (spec for each in model.moe_layers for spec in (each.gate_up, each.down))
+    experts = (spec for each in model.moe_layers for spec in (each.experts.up, each.experts.down))
     sharded = *(each.weight for each in model.linears), *experts
     for spec in {each.shape: each for each in sharded}.values():
         (height, depth), rows = spec.shape[-2:], spec.rank_rows(rank, size)
+        height, depth = (depth, height) if spec.by_columns else (height, depth)
         both = torch.randn(1 + height, depth, generator=generator, dtype=torch.float32)
         x, weight = both[:1], both[1:]
         if not torch.equal(multiply(x, weight)[:, rows], multiply(x, weight[rows])):

@@ -32,12 +32,14 @@ class ShardedStore(WeightStore):
         with self._tp_group.collective_rpc_async(
             "spread", name=name, scales=scales, first=first, count=count
         ):
-            own = self._own(name, scales)
-            rows = self._tp_group.broadcast(
-                own.new_empty(count, own.shape[1]) if rows is None else rows
-            )
-            held, local = self._held(name, self._tp_group.rank, slice(first, first + count))
-            own.index_copy_(0, local, rows.index_select(0, held))
+            own, spec, rank = self._own(name, scales), self._parts[name][0], self._tp_group.rank
+            width = spec.shape[-1] if spec.by_columns else own.shape[1]
+            rows = self._tp_group.broadcast(own.new_empty(count, width) if rows is None else rows)
+            if spec.by_columns:
+                own[first : first + count] = rows.index_select(1, self._columns(spec, rank))
+            else:
+                held, local = self._held(name, rank, slice(first, first + count))
+                own.index_copy_(0, local, rows.index_select(0, held))
 
     def read_stored(self, name: str, scales: bool) -> Tensor:
         """Each rank in turn sends its rows."""
@@ -47,10 +49,14 @@ class ShardedStore(WeightStore):
         with (tp_group := self._tp_group).collective_rpc_async(
             "read_stored", name=name, scales=scales
         ):
-            whole = own.new_empty(row_count(shape), own.shape[1])
+            whole = own.new_empty(row_count(shape), shape[-1] if spec.by_columns else own.shape[1])
             for rank in range(tp_group.size):
-                held, local = self._held(name, rank, slice(None))
-                whole.index_copy_(0, held, tp_group.broadcast(own.index_select(0, local), rank))
+                if spec.by_columns:
+                    columns = self._columns(spec, rank)
+                    whole.index_copy_(1, columns, tp_group.broadcast(own.clone(), rank))
+                else:
+                    held, local = self._held(name, rank, slice(None))
+                    whole.index_copy_(0, held, tp_group.broadcast(own.index_select(0, local), rank))
         return whole.view(shape)
 
     def wait_for_copies(self) -> None:
@@ -61,6 +67,9 @@ class ShardedStore(WeightStore):
     def _own(self, name: str, scales: bool) -> Tensor:
         own = self._stored(name, scales)[0]
         return own.view(row_count(own.shape), -1)
+
+    def _columns(self, spec: WeightSpec, rank: int) -> Tensor:
+        return upload(spec.rank_rows(rank, self._tp_group.size), self.device)
 
     def _held(self, name: str, rank: int, some: slice) -> tuple[Tensor, Tensor]:
         """Which of some of this name's rows a rank holds, and at which rows of its own tensor."""

@@ -38,7 +38,9 @@ class CpuBackend:
     sigmoid_gate = staticmethod(activation.sigmoid_gate)
     add_rms_norm = staticmethod(norm.add_rms_norm)
     route = staticmethod(moe.route)
-    moe = moe.moe  # This and the next three are methods: they call the back end's GEMMs.
+    # This and the next four are methods: they call the back end's GEMMs.
+    clamped_moe = moe.clamped_moe
+    moe = moe.moe
     head_linear = latent.head_linear
     absorb_and_store = latent.absorb_and_store
     plan_adapters = lora.plan_adapters
@@ -70,5 +72,7 @@ class CpuBackend:
     ) -> Tensor:
         return self.products.gated_linear(x, weight, bias, gelu)
 
-    def logits(self, x: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
-        return self.products.logits(x, weight, out)
+    def logits(
+        self, x: Tensor, weight: Tensor, out: Tensor | None = None, bias: Tensor | None = None
+    ) -> Tensor:
+        return self.products.logits(x, weight, out, bias)

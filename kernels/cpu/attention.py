@@ -51,12 +51,18 @@ class _Attention:
     _plans: dict[tuple[int | None, int], list[_Visits]] = field(default_factory=dict)
 
     def __call__(
-        self, queries: Tensor, cache: LayerCache, window: int | None, out: Tensor, group: int = 0
+        self,
+        queries: Tensor,
+        cache: LayerCache,
+        window: int | None,
+        out: Tensor,
+        group: int = 0,
+        sinks: Tensor | None = None,
     ) -> None:
         if (window, group) not in self._plans:
             self._plans[window, group] = list(self._plan(window, self.spans.block_tables[group]))
         for visits in self._plans[window, group]:
-            attended = _attend(queries[visits.tokens], cache, visits, self.heads)
+            attended = _attend(queries[visits.tokens], cache, visits, self.heads, sinks)
             out.view(len(out), self.heads.query, -1)[visits.tokens] = attended
 
     def at(self, positions: Tensor, is_live: Tensor) -> Attend:
@@ -89,7 +95,9 @@ def _column(values: NDArray[np.int64]) -> Tensor:
     return torch.from_numpy(values.astype(np.int32)[:, None])
 
 
-def _attend(queries: Tensor, cache: LayerCache, visits: _Visits, heads: Heads) -> Tensor:
+def _attend(
+    queries: Tensor, cache: LayerCache, visits: _Visits, heads: Heads, sinks: Tensor | None
+) -> Tensor:
     dim, keys, key_tile = heads.dim, cache.keys, visits.tile
     if heads.latent:  # The pool lies as values do, so the tiles in use are transposed here.
         used, key_tile = visits.tile.unique(return_inverse=True)
@@ -105,7 +113,10 @@ def _attend(queries: Tensor, cache: LayerCache, visits: _Visits, heads: Heads) -
     offsets = torch.arange(PAGE, dtype=torch.int32)
     seen = offsets.clamp(visits.oldest, visits.newest)
     scores.masked_fill_(seen != offsets, -torch.inf)
-    row_max = scores.new_full(visits.first_visit.shape, -torch.inf)
+    sinks = None if sinks is None else sinks.float().repeat(len(queries))
+    row_max = (
+        scores.new_full(visits.first_visit.shape, -torch.inf) if sinks is None else sinks.clone()
+    )
     row_max.scatter_reduce_(0, visits.query, scores.amax(1), "amax")
     probs = scores.sub_(row_max.index_select(0, visits.query)[:, None]).exp_()
 
@@ -115,4 +126,6 @@ def _attend(queries: Tensor, cache: LayerCache, visits: _Visits, heads: Heads) -
     )  # fmt: skip
     tile_sums = probs.sum(1, keepdim=True)
     row_sum = F.embedding_bag(torch.arange(len(probs)), tile_sums, visits.first_visit, mode="sum")
+    if sinks is not None:
+        row_sum += (sinks - row_max).exp_()[:, None]
     return acc.div_(row_sum).view(queries.shape)[..., : heads.value_dim]

@@ -30,8 +30,10 @@ class Matmul:
         both = self._transposed(x, weight, bias).to(x.dtype)
         return gated(both[0::2], both[1::2], gelu).T.contiguous().to(x.dtype)
 
-    def logits(self, x: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
-        product = self._transposed(x, weight, None).T
+    def logits(
+        self, x: Tensor, weight: Tensor, out: Tensor | None = None, bias: Tensor | None = None
+    ) -> Tensor:
+        product = self._transposed(x, weight, bias).T
         return product.contiguous() if out is None else out.copy_(product)
 
     def _transposed(self, x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:

@@ -1,12 +1,14 @@
 """The MoE layer: top_k routing, and a GEMM for each expert that has tokens."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from rollout.kernels.backend import Backend
 from rollout.kernels.cpu.activation import gated, sigmoid
 from rollout.kernels.fp8 import Matrix
-from rollout.kernels.layout import LEAST_SCORE_SUM, Gather, SigmoidRouting
+from rollout.kernels.layout import LEAST_SCORE_SUM, ClampedWeights, Gather, SigmoidRouting
 
 
 def route(
@@ -58,22 +60,51 @@ def moe(
     down: Matrix,
     gather: Gather | None = None,
 ) -> Tensor:
-    top_k, chosen = experts.shape[1], experts.flatten()
-    listed = enumerate(chosen.argsort().split(chosen.bincount().tolist()))
-    used = [(expert, assigned) for expert, assigned in listed if len(assigned)]
-
-    def grouped(rows: Tensor, weight: Matrix) -> Tensor:
-        out = x.new_empty(len(chosen), weight.shape[1])
-        for expert, assigned in used:
-            out[assigned] = backend.linear(
-                rows[assigned * len(rows) // len(out)], weight[expert], None
-            )
-        return out
-
-    gates, ups = grouped(x, gate_up).chunk(2, 1)
+    grouped = _GroupedGemm(backend, experts)
+    gates, ups = grouped(x, lambda expert: (gate_up[expert], None)).chunk(2, 1)
     inner = gated(gates, ups).to(x.dtype)
-    outputs = grouped(gather(inner) if gather else inner, down)
-    acc = torch.zeros(len(x), down.shape[1], dtype=torch.float32, device=x.device)
+    outputs = grouped(gather(inner) if gather else inner, lambda expert: (down[expert], None))
+    return _combined(outputs, routing_weights)
+
+
+def clamped_moe(
+    backend: Backend,
+    x: Tensor,
+    experts: Tensor,
+    routing_weights: Tensor,
+    weights: ClampedWeights,
+    gather: Gather | None = None,
+) -> Tensor:
+    gate_up, gate_up_bias, down, down_bias, alpha, limit = weights
+    grouped = _GroupedGemm(backend, experts)
+    both = grouped(x, lambda nth: (gate_up[nth].T.contiguous(), gate_up_bias[nth])).float()
+    gates, ups = both[:, 0::2].clamp(max=limit), both[:, 1::2].clamp(-limit, limit)
+    inner = (gates * sigmoid(gates * alpha) * (ups + 1)).to(x.dtype)
+    inner = gather(inner) if gather else inner
+    outputs = grouped(inner, lambda nth: (down[nth].T.contiguous(), down_bias[nth]))
+    return _combined(outputs, routing_weights)
+
+
+class _GroupedGemm:
+    """Gives a row for each assignment, from a row for each token or for each assignment."""
+
+    def __init__(self, backend: Backend, experts: Tensor) -> None:
+        chosen = experts.flatten()
+        self._linear, self._order = backend.linear, chosen.argsort()
+        listed = enumerate(self._order.split(chosen.bincount().tolist()))
+        self._used = [(expert, assigned) for expert, assigned in listed if len(assigned)]
+
+    def __call__(
+        self, rows: Tensor, weight_and_bias: Callable[[int], tuple[Matrix, Tensor | None]]
+    ) -> Tensor:
+        repeats = len(self._order) // len(rows)
+        outputs = [self._linear(rows[own // repeats], *weight_and_bias(e)) for e, own in self._used]
+        return torch.cat(outputs)[self._order.argsort()]
+
+
+def _combined(outputs: Tensor, routing_weights: Tensor) -> Tensor:
+    tokens, top_k = routing_weights.shape
+    acc = outputs.new_zeros(tokens, outputs.shape[1], dtype=torch.float32)
     for nth in range(top_k):
         acc += outputs[nth::top_k].float() * routing_weights[:, nth, None]
-    return acc.to(x.dtype)
+    return acc.to(outputs.dtype)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rollout.kernels.backend import Backend
 from rollout.kernels.fp8 import Matrix
-from rollout.kernels.layout import Attend, Gather, Heads, Spans
+from rollout.kernels.layout import Attend, ClampedWeights, Gather, Heads, Spans
 from rollout.kernels.recurrent import Recur, Runs
 from rollout.kernels.tree import AttendTree, PrefixTree
 from rollout.kernels.triton import activation, batch, latent, launch, lora, norm, rope
@@ -19,7 +19,7 @@ from rollout.kernels.triton.gemm.fp8_matmul import fp8_matmul
 from rollout.kernels.triton.gemm.matmul import Matmul
 from rollout.kernels.triton.gemm.tiling import Card
 from rollout.kernels.triton.moe import routing
-from rollout.kernels.triton.moe.experts import fused_moe
+from rollout.kernels.triton.moe.experts import clamped_moe, fused_moe
 from rollout.kernels.triton.quantise import quantised
 from rollout.kernels.triton.recurrent import delta_net
 from rollout.kernels.triton.sampling import (
@@ -65,8 +65,10 @@ class TritonBackend:
     def kv_dtype(self, dtype: torch.dtype, *, fp8: bool) -> torch.dtype:
         return torch.float8_e4m3fn if fp8 else dtype
 
-    def logits(self, x: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
-        return self.products.logits(x, weight, out)
+    def logits(
+        self, x: Tensor, weight: Tensor, out: Tensor | None = None, bias: Tensor | None = None
+    ) -> Tensor:
+        return self.products.logits(x, weight, out, bias)
 
     def sigmoid_gate(self, x: Tensor, gates: Tensor, added: Tensor | None = None) -> Tensor:
         return activation.sigmoid_gate(x, gates, added, feeds_fp8=self.feeds_fp8)
@@ -96,6 +98,16 @@ class TritonBackend:
         gather: Gather | None = None,
     ) -> Tensor:
         return fused_moe(self.products.card, x, experts, routing_weights, gate_up, down, gather)
+
+    def clamped_moe(
+        self,
+        x: Tensor,
+        experts: Tensor,
+        routing_weights: Tensor,
+        weights: ClampedWeights,
+        gather: Gather | None = None,
+    ) -> Tensor:
+        return clamped_moe(self.products.card, x, experts, routing_weights, weights, gather)
 
 
 def backend(card: Card | None = None, *, fp8_weights: bool = False) -> Backend:

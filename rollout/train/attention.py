@@ -50,9 +50,11 @@ class TreeAttention:
         )
         self._attend = backend.plan_tree_attention(tree, heads, device)
 
-    def __call__(self, layer: AttentionLayer, qkv: Tensor, *gains: Tensor) -> Tensor:
+    def __call__(
+        self, layer: AttentionLayer, qkv: Tensor, sinks: Tensor | None, *gains: Tensor
+    ) -> Tensor:
         apply: Any = _Attend.apply
-        out: Tensor = apply(self, layer, qkv, *gains)
+        out: Tensor = apply(self, layer, qkv, sinks, *gains)
         return out
 
     def fill_pool(self, store: Callable[[Tensor | slice, Tensor, Tensor], Tensor]) -> Tensor:
@@ -61,7 +63,9 @@ class TreeAttention:
             store(rows, self._positions[rows], self._copied_slots)
         return store(slice(None), self._positions, self._slot_mapping)
 
-    def forward(self, layer: AttentionLayer, qkv: Tensor, *gains: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, layer: AttentionLayer, qkv: Tensor, sinks: Tensor | None, *gains: Tensor
+    ) -> tuple[Tensor, Tensor]:
         store, table = self._backend.rotate_and_store, self._tables[layer.rope]
         cache, norm = self._cache(qkv, self._pages), layer.head_norm(*gains)
         queries = self.fill_pool(
@@ -70,7 +74,7 @@ class TreeAttention:
             )
         )
         out = queries.new_empty(queries.shape)
-        return out, self._attend(queries, cache, layer.window, out)
+        return out, self._attend(queries, cache, layer.window, out, sinks)
 
     def backward(
         self,
@@ -79,14 +83,19 @@ class TreeAttention:
         out: Tensor,
         lse: Tensor,
         qkv: Tensor,
+        sinks: Tensor | None,
         *gains: Tensor,
-    ) -> list[Tensor]:
+    ) -> list[Tensor | None]:
         backend, table, norm = self._backend, self._tables[layer.rope], layer.head_norm(*gains)
         cache, style = self._cache(qkv, -(-len(qkv) // PAGE)), layer.rope_style
         slots = torch.arange(len(qkv), dtype=torch.int32, device=qkv.device)
         queries = backend.rotate_and_store(qkv, table, self._positions, slots, cache, norm, style)
-        gradients = self._attend.gradients(queries, cache, layer.window, out, lse, of_out)
-        return backend.rotate_gradient(qkv, table, self._positions, norm, gradients, style)
+        gradients = self._attend.gradients(queries, cache, layer.window, out, lse, of_out, sinks)
+        of_sinks = None if sinks is None else gradients.pop()
+        of_qkv, *of_gains = backend.rotate_gradient(
+            qkv, table, self._positions, norm, gradients, style
+        )
+        return [of_qkv, of_sinks, *of_gains]
 
     def _cache(self, like: Tensor, pages: int) -> LayerCache:
         shape = (2, pages, self._heads.kv, PAGE, self._heads.dim)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from rollout.engine.models.layers import Decoder
 from rollout.errors import RequestError
-from rollout.kernels.layout import LEAST_SCORE_SUM, SigmoidRouting
+from rollout.kernels.layout import LEAST_SCORE_SUM, ClampedWeights, SigmoidRouting
 
 
 def routing_formula(
@@ -30,14 +30,36 @@ def routing_formula(
 def moe_formula(
     experts: Tensor, x: Tensor, routing_weights: Tensor, gate_up: Tensor, down: Tensor
 ) -> Tensor:
-    owners, order = experts.long().flatten().sort()
-    num_experts = torch.arange(len(down), device=x.device)
-    ends = torch.searchsorted(owners, num_experts, right=True, out_int32=True)
-    rows = x.index_select(0, order // experts.shape[1])
+    order, ends, rows = _by_expert(experts, len(down), x)
     gates, ups = F.grouped_mm(rows, gate_up.to(x.dtype).mT, offs=ends).chunk(2, 1)
     outputs = F.grouped_mm(F.silu(gates) * ups, down.to(x.dtype).mT, offs=ends)
-    by_token = outputs.index_select(0, order.argsort()).view(*experts.shape, -1)
-    return (by_token * routing_weights[..., None].to(x.dtype)).sum(1)
+    return _combined(outputs, order, routing_weights)
+
+
+def clamped_moe_formula(
+    experts: Tensor, x: Tensor, routing_weights: Tensor, weights: ClampedWeights
+) -> Tensor:
+    gate_up, gate_up_bias, down, down_bias, alpha, limit = weights
+    order, ends, rows = _by_expert(experts, len(down), x)
+    owners = F.one_hot(experts.long().flatten()[order], len(down)).to(x.dtype)
+    both = F.grouped_mm(rows, gate_up, offs=ends) + owners @ gate_up_bias
+    gates, ups = both[:, 0::2].clamp(max=limit), both[:, 1::2].clamp(-limit, limit)
+    inner = gates * (gates * alpha).sigmoid() * (ups + 1)
+    outputs = F.grouped_mm(inner, down, offs=ends) + owners @ down_bias
+    return _combined(outputs, order, routing_weights)
+
+
+def _by_expert(experts: Tensor, count: int, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The assignments in order of expert, where each expert's end, and their rows of `x`."""
+    owners, order = experts.long().flatten().sort()
+    every = torch.arange(count, device=x.device)
+    ends = torch.searchsorted(owners, every, right=True, out_int32=True)
+    return order, ends, x.index_select(0, order // experts.shape[1])
+
+
+def _combined(outputs: Tensor, order: Tensor, routing_weights: Tensor) -> Tensor:
+    by_token = outputs.index_select(0, order.argsort()).view(*routing_weights.shape, -1)
+    return (by_token * routing_weights[..., None].to(outputs.dtype)).sum(1)
 
 
 def checked_experts(

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from rollout.engine.models.layers import (
     Attention,
+    ClampedExperts,
+    Experts,
     GatedDeltaNet,
     LatentAttention,
     Linear,
@@ -18,11 +20,11 @@ from rollout.engine.models.layers import (
     RMSNorm,
 )
 from rollout.kernels.backend import Backend
-from rollout.kernels.layout import LowRank
+from rollout.kernels.layout import ClampedWeights, LowRank, Routed
 from rollout.train.attention import TreeAttention
 from rollout.train.delta_net import TreeRecurrence
-from rollout.train.experts import moe_formula, routing_formula
-from rollout.train.fusion import Unfused, fuse_matrix
+from rollout.train.experts import clamped_moe_formula, moe_formula, routing_formula
+from rollout.train.fusion import Unfused, fuse, fuse_matrix
 from rollout.train.gradients import Exact, Fuse, Gate, Gemm
 from rollout.train.latent_attention import TreeLatentAttention
 from rollout.weights.spec import WeightSpec
@@ -66,24 +68,50 @@ class TrainingContext:
         out: Tensor = Exact.apply(self.backend.sigmoid_gate, _gate_formula, *inputs)
         return out
 
-    def moe(self, x: Tensor, logits: Tensor, layer: MoE) -> Tensor:
-        backend = self.backend
-        experts, routing_weights = self._route(logits, layer)
+    def route(self, logits: Tensor, layer: MoE) -> Routed:
+        given, sigmoid = None if self.experts is None else self.experts[layer], None
+        if router := layer.sigmoid:
+            sigmoid = router.routing(self._fused(router.choice_bias, torch.float32))
+        experts, weights = self.backend.route(
+            logits.detach(), layer.top_k, layer.normalise, given, sigmoid
+        )
+        formula = partial(routing_formula, experts, layer.normalise, sigmoid)
+        return Routed(experts, Exact.apply(lambda _: weights.clone(), formula, logits))
 
-        def kernel(x: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
-            first = fuse_matrix(layer.gate_up, [gate_up], x.dtype)
-            return backend.moe(x, experts, weights, first, fuse_matrix(layer.down, [down], x.dtype))
+    def moe(self, x: Tensor, routed: Routed, layer: Experts) -> Tensor:
+        def kernel(x: Tensor, weights: Tensor, up: Tensor, down: Tensor) -> Tensor:
+            both = fuse_matrix(layer.up, [up], x.dtype), fuse_matrix(layer.down, [down], x.dtype)
+            return self.backend.moe(x, routed.experts, weights, *both)
 
-        formula = partial(moe_formula, experts)
-        gate_up, down = (self.weights[s.name].parameters[0] for s in (layer.gate_up, layer.down))
-        out: Tensor = Exact.apply(kernel, formula, x, routing_weights, gate_up, down)
+        formula = partial(moe_formula, routed.experts)
+        up, down = (self.weights[spec.name].parameters[0] for spec in (layer.up, layer.down))
+        out: Tensor = Exact.apply(kernel, formula, x, routed.weights, up, down)
         return out
 
-    def logits(self, x: Tensor, spec: WeightSpec) -> Tensor:
-        def multiply(x: Tensor, whole: Tensor, _: None) -> Tensor:
-            return self.backend.logits(x, whole)
+    def clamped_moe(self, x: Tensor, routed: Routed, layer: ClampedExperts) -> Tensor:
+        def weights(*parameters: Tensor) -> ClampedWeights:
+            pairs = zip(layer.specs, parameters, strict=True)
+            return layer.weights(*(fuse(spec, [each], x.dtype) for spec, each in pairs))
 
-        out: Tensor = Gemm.apply(multiply, x, None, spec, *self.weights[spec.name].parameters)
+        def kernel(x: Tensor, routing_weights: Tensor, *parameters: Tensor) -> Tensor:
+            return self.backend.clamped_moe(
+                x, routed.experts, routing_weights, weights(*parameters)
+            )
+
+        def formula(x: Tensor, routing_weights: Tensor, *parameters: Tensor) -> Tensor:
+            rounded = layer.weights(*(each.to(x.dtype) for each in parameters))
+            return clamped_moe_formula(routed.experts, x, routing_weights, rounded)
+
+        parameters = (self.weights[spec.name].parameters[0] for spec in layer.specs)
+        out: Tensor = Exact.apply(kernel, formula, x, routed.weights, *parameters)
+        return out
+
+    def logits(self, x: Tensor, spec: WeightSpec, bias: WeightSpec | None = None) -> Tensor:
+        def multiply(x: Tensor, whole: Tensor, added: Tensor | None) -> Tensor:
+            return self.backend.logits(x, whole, bias=added)
+
+        added = self._fused(bias, x.dtype) if bias else None
+        out: Tensor = Gemm.apply(multiply, x, added, spec, *self.weights[spec.name].parameters)
         return out
 
     def add_rms_norm(
@@ -101,7 +129,8 @@ class TrainingContext:
     def attend(self, qkv: Tensor, layer: Attention) -> Tensor:
         assert isinstance(self.attention, TreeAttention)
         gains = [self._fused(each.weight, qkv.dtype) for each in layer.qk_norms]
-        return self.attention(layer, qkv, *gains)
+        sinks = self._fused(layer.sinks, qkv.dtype) if layer.sinks else None
+        return self.attention(layer, qkv, sinks, *gains)
 
     def attend_latent(self, queries: Tensor, compressed: Tensor, layer: LatentAttention) -> Tensor:
         tree = self.attention
@@ -118,16 +147,6 @@ class TrainingContext:
         kernel, formula = partial(recurrence.kernel, layer), partial(recurrence.formula, layer)
         out: Tensor = Exact.apply(kernel, formula, projected, *weights)
         return out
-
-    def _route(self, logits: Tensor, layer: MoE) -> tuple[Tensor, Tensor]:
-        given, sigmoid = None if self.experts is None else self.experts[layer], None
-        if router := layer.sigmoid:
-            sigmoid = router.routing(self._fused(router.choice_bias, torch.float32))
-        experts, weights = self.backend.route(
-            logits.detach(), layer.top_k, layer.normalise, given, sigmoid
-        )
-        formula = partial(routing_formula, experts, layer.normalise, sigmoid)
-        return experts, Exact.apply(lambda _: weights.clone(), formula, logits)
 
     def _fused(self, spec: WeightSpec, dtype: torch.dtype) -> Tensor:
         whole: Tensor = Fuse.apply(spec, dtype, *self.weights[spec.name].parameters)

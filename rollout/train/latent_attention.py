@@ -77,6 +77,6 @@ class TreeLatentAttention:
         queries = queries.roll(-plain, 2) * (heads.scaling * self._dim**0.5)
         padded = [F.pad(each, (0, self._dim - each.shape[2])) for each in (queries, keys, values)]
         out = self._expanded(
-            _Expanded(layer.rope, layer.rope_style), torch.cat(padded, 1).flatten(1)
+            _Expanded(layer.rope, layer.rope_style), torch.cat(padded, 1).flatten(1), None
         )
         return out[..., : layer.value_dim]

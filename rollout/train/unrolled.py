@@ -8,12 +8,16 @@ from torch import Tensor
 
 from rollout.engine.models.layers import (
     Attention,
+    ClampedExperts,
+    Experts,
     GatedDeltaNet,
     LatentAttention,
     Linear,
     MoE,
     RMSNorm,
 )
+from rollout.kernels.layout import Routed
+from rollout.train.experts import routing_formula
 from rollout.weights.spec import WeightSpec
 from rollout.weights.store import WeightStore
 
@@ -100,14 +104,16 @@ class UnrolledContext:
 
     own_columns = all_gather
 
-    def logits(self, x: Tensor, spec: WeightSpec) -> Tensor:
-        return F.linear(x, self._weight(spec)).float()
+    def logits(self, x: Tensor, spec: WeightSpec, bias: WeightSpec | None = None) -> Tensor:
+        return F.linear(x, self._weight(spec), self._weight(bias) if bias else None).float()
 
-    def moe(self, x: Tensor, logits: Tensor, layer: MoE) -> Tensor:
-        shares, experts = logits.softmax(-1).topk(layer.top_k)
-        shares = shares / shares.sum(1, keepdim=True) if layer.normalise else shares
-        out = torch.zeros_like(x)
-        weights = self._weight(layer.gate_up).unbind(), self._weight(layer.down).unbind()
+    def route(self, logits: Tensor, layer: MoE) -> Routed:
+        experts = logits.topk(layer.top_k).indices
+        return Routed(experts, routing_formula(experts, layer.normalise, None, logits))
+
+    def moe(self, x: Tensor, routed: Routed, layer: Experts) -> Tensor:
+        (experts, shares), out = routed, torch.zeros_like(x)
+        weights = self._weight(layer.up).unbind(), self._weight(layer.down).unbind()
         for expert, (gate_up, down) in enumerate(zip(*weights, strict=True)):
             token, nth = (experts == expert).nonzero().T
             gate, up = F.linear(x[token], gate_up).chunk(2, 1)
@@ -120,6 +126,9 @@ class UnrolledContext:
     ) -> tuple[Tensor, Tensor]:
         total = x if residual is None else x + residual
         return self._normed(total, layer), total
+
+    def clamped_moe(self, x: Tensor, routed: Routed, layer: ClampedExperts) -> Tensor:
+        raise TypeError("a draft head has no clamped experts")
 
     def attend_latent(self, queries: Tensor, compressed: Tensor, layer: LatentAttention) -> Tensor:
         raise TypeError("a draft head has no latent attention")

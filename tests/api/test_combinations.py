@@ -65,6 +65,8 @@ MORE_FAMILIES = [
     (2, "glm4.5", "model", {"kv_dtype": "fp8"}),
     (2, "moonlight", "model", {}),
     (3, "glm4.7-flash", "head", {}),
+    (1, "gpt-oss", "suffix", {"kv_dtype": "fp8"}),
+    (3, "gpt-oss", "head", {}),
 ]
 
 

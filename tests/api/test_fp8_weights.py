@@ -166,7 +166,7 @@ def test_a_pool_has_them_too(threads, model):
         assert pool.checksums() == pool._lifecycle.executor._weights.checksums()
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", [each for each in VARIANTS if each != "gpt-oss"])
 def test_checksums_know_which_weights_are_quantised(variant):
     family, settings = VARIANTS[variant]
     sizes = {"moe_intermediate_size": 32} if "moe_intermediate_size" in settings else {}

@@ -25,6 +25,7 @@ WIDTHS = {
     "qwen2_moe": {"num_experts": 8},
     "glm4_moe": {"head_dim": 128, "attention_bias": True, "n_routed_experts": 16},
     "glm4_moe_lite": {"n_routed_experts": 16},
+    "gpt_oss": {"num_local_experts": 8},
     "deepseek_v3": {"n_routed_experts": 16, "first_k_dense_replace": 1},
 }
 

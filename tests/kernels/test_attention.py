@@ -21,6 +21,14 @@ SHAPES = [
 ]
 
 
+def softmax_with_sinks(scores, sinks):
+    """Of [heads, queries, keys]."""
+    if sinks is None:
+        return scores.softmax(2)
+    column = sinks.double()[:, None, None].expand(-1, scores.shape[1], 1)
+    return torch.cat((scores, column), 2).softmax(2)[..., :-1]
+
+
 @dataclass
 class Case:
     """One sequence's queries, and its KV on shuffled pages. Unwritten slots hold NaN."""
@@ -29,6 +37,7 @@ class Case:
     heads: Heads
     window: int | None
     length: int
+    sinks: torch.Tensor | None = None
 
     def __post_init__(self):
         heads, tiles = self.heads, -(-self.length // PAGE)
@@ -65,7 +74,7 @@ class Case:
             attend = attend.at(*(self.target.tensor(x, torch.int32) for x in (at, is_live)))
         queries = self.queries[at]
         out = torch.full_like(queries[..., : self.heads.value_dim], torch.nan, dtype=torch.float32)
-        attend(queries, self.cache, self.window, out, group)
+        attend(queries, self.cache, self.window, out, group, self.sinks)
         return at, out
 
     def exact(self, at):
@@ -73,7 +82,8 @@ class Case:
         scores = torch.einsum("qhd,khd->hqk", self.queries[at].double(), keys)
         distance = torch.as_tensor(at[:, None] - np.arange(self.length), device=scores.device)
         scores[:, (distance < 0) | (distance >= (self.window or self.length))] = -torch.inf
-        probs = (scores * (self.heads.scaling or self.heads.dim**-0.5)).softmax(-1)
+        scores *= self.heads.scaling or self.heads.dim**-0.5
+        probs = softmax_with_sinks(scores, self.sinks)
         return torch.einsum("hqk,khd->qhd", probs, values[..., : self.heads.value_dim])
 
 
@@ -159,6 +169,16 @@ def test_latent_attention_over_shared_chunks_within_a_horizon(target, pool_pages
     target.assert_close(out[is_live].to(target.dtype), case.exact(at[is_live]))
     if not target.small:
         assert torch.equal(out[is_live], case.run([(500, 600)])[1][at[is_live] - 500])
+
+
+@pytest.mark.parametrize("window", [None, 128])
+def test_sinks_take_their_share_in_decode_and_prefill_alike(target, window):
+    heads = Heads(64, 8, 64) if target.device == "cuda" else Heads(4, 2, 16)
+    case = Case(target, heads, window, 520, target.randn(heads.query, scale=5))
+    at, out = case.run([(0, 1), (519, 1), (0, 3), (510, 10)])
+    target.assert_close(out.to(target.dtype), case.exact(at))
+    if not target.small:
+        assert torch.equal(out, case.run([(0, 520)])[1][at])
 
 
 def test_a_nan_does_not_reach_an_earlier_page(target):

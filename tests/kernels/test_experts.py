@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from rollout.kernels.layout import SigmoidRouting
+from rollout.kernels.layout import ClampedWeights, SigmoidRouting
 
 
 def exact_moe(x, experts, weights, gate_up, down):
@@ -87,6 +87,28 @@ def test_moe_matches_float64(target, shape):
     exact = exact_moe(x, experts, weights, gate_up, down)
     gate_up[-1], down[-1] = torch.nan, torch.nan  # A tile may read past its own expert's weights.
     target.assert_close(target.ops.moe(x, experts, weights, gate_up, down), exact)
+
+
+@pytest.mark.parametrize("tokens", [1, 40, 300])
+def test_clamped_experts_match_float64_in_any_batch(target, tokens):
+    hidden, inner = (2880, 2880) if target.device == "cuda" else (72, 40)
+    x, experts, weights, gate_up, down = moe_inputs(target, tokens, 5, 2, hidden, inner)
+    biases = target.randn(5, 2 * inner, seed=4), target.randn(5, hidden, seed=5)
+    own = [each.double()[experts.long()] for each in (gate_up, down, *biases)]
+    both = torch.einsum("th,tkih->tki", x.double(), own[0]) + own[2]
+    gates, ups = both[..., 0::2].clamp(max=1.5), both[..., 1::2].clamp(-1.5, 1.5)
+    outputs = torch.einsum("tki,tkhi->tkh", gates * (1.7 * gates).sigmoid() * (ups + 1), own[1])
+    exact = torch.einsum("tkh,tk->th", outputs + own[3], weights.double())
+
+    gate_up[-1], down[-1] = torch.nan, torch.nan
+    clamped = ClampedWeights(
+        gate_up.mT.contiguous(), biases[0], down.mT.contiguous(), biases[1], 1.7, 1.5
+    )
+    whole = target.ops.clamped_moe(x, experts, weights, clamped)
+    target.assert_close(whole, exact)
+    for rows in () if target.small else (1, 33, 100):
+        some = [each[-rows:].clone() for each in (x, experts, weights)]
+        assert torch.equal(target.ops.clamped_moe(*some, clamped), whole[-rows:])
 
 
 def test_a_token_does_not_depend_on_the_batch(target):

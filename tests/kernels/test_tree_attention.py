@@ -6,6 +6,7 @@ import torch
 
 from rollout.kernels.layout import PAGE, HeadNorm, Heads, Spans
 from rollout.kernels.tree import PrefixTree
+from tests.kernels.test_attention import softmax_with_sinks
 from tests.trees import random_tree
 
 SHAPES = [
@@ -40,7 +41,7 @@ def test_a_tree_has_one_row_for_each_distinct_prefix(seed):
         )
 
 
-def exact(tree, heads, window, queries, keys, values):
+def exact(tree, heads, window, queries, keys, values, sinks=None):
     keys, values = (each.repeat_interleave(heads.group, 1) for each in (keys, values))
     visible = np.zeros((len(tree), len(tree)), bool)
     for path in tree.paths:
@@ -48,7 +49,7 @@ def exact(tree, heads, window, queries, keys, values):
             visible[row, path[: position + 1][-(window or len(path)) :]] = True
     scores = torch.einsum("qhd,khd->hqk", queries, keys) * heads.dim**-0.5
     scores = scores.masked_fill(torch.as_tensor(~visible, device=keys.device), -torch.inf)
-    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), values)
+    return torch.einsum("hqk,khd->qhd", softmax_with_sinks(scores, sinks), values)
 
 
 @pytest.mark.parametrize(("heads", "window", "fp8"), SHAPES)
@@ -59,6 +60,7 @@ def test_forward_and_backward(target, heads, window, fp8):
     queries, of_out = target.randn(2, len(tree), heads.query, heads.dim)
     kv = target.randn(2, len(tree), heads.kv, heads.dim, seed=1)
     kv = kv.to(torch.float8_e4m3fn).to(kv.dtype) if fp8 else kv
+    sinks = target.randn(heads.query, seed=2, scale=2) if window else None
 
     def cache_of(rows, slots, unwritten=torch.nan):
         cache = target.cache(slots.max() // PAGE + 1, heads.kv, heads.dim, fp8)
@@ -75,19 +77,20 @@ def test_forward_and_backward(target, heads, window, fp8):
     slots = np.append(paging.slot_mapping, paging.copied_slots)
     attend = ops.plan_tree_attention(tree, heads, queries.device)
     out = torch.full_like(queries, torch.nan, dtype=torch.float32)
-    lse = attend(queries, cache_of(np.append(every, paging.copied_rows), slots), window, out)
+    lse = attend(queries, cache_of(np.append(every, paging.copied_rows), slots), window, out, sinks)
 
     for path in tree.paths[: 2 if target.small else None]:
         cache, length = cache_of(path, np.arange(len(path))), np.array([len(path)])
         spans = Spans(0 * length, length, np.arange(len(cache.keys), dtype=np.int32)[None, None])
         words = ops.workspace_words(heads, 1, len(path), 1, len(cache.keys))
         alone, workspace = out[path].fill_(torch.nan), target.tensor(np.zeros(words), torch.int32)
-        ops.plan_attention(spans, heads, workspace, len(path))(queries[path], cache, window, alone)
+        paged = ops.plan_attention(spans, heads, workspace, len(path))
+        paged(queries[path], cache, window, alone, sinks=sinks)
         assert torch.equal(alone, out[path])
 
     cache = cache_of(every, every, unwritten=0.0)
-    found = attend.gradients(queries, cache, window, out.to(queries.dtype), lse, of_out)
-    inputs = [each.double().requires_grad_() for each in (queries, *kv)]
+    found = attend.gradients(queries, cache, window, out.to(queries.dtype), lse, of_out, sinks)
+    inputs = [each.double().requires_grad_() for each in (queries, *kv, sinks) if each is not None]
     wanted = torch.autograd.grad(exact(tree, heads, window, *inputs), inputs, of_out.double())
     for ours, theirs in zip(found, wanted, strict=True):
         target.assert_close(ours.to(queries.dtype), theirs)

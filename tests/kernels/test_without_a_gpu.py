@@ -17,6 +17,7 @@ from rollout.kernels.batch import Draws, Processors
 from rollout.kernels.fp8 import Fp8Weight
 from rollout.kernels.layout import (
     PAGE,
+    ClampedWeights,
     HeadNorm,
     Heads,
     LatentWeights,
@@ -83,6 +84,9 @@ def launch_everything(card, dtype, has_fp8=True):
     for tokens in (1, 20, 4096):
         experts, shares = ops.route(empty(tokens, 8, dtype=torch.float32), 8, True, None)
         ops.moe(empty(tokens, 2048), experts, shares, empty(8, 1536, 2048), empty(8, 2048, 768))
+        if tokens != 20:
+            stacks = empty(8, 2880, 5760), empty(8, 5760), empty(8, 2880, 2880), empty(8, 2880)
+            ops.clamped_moe(empty(tokens, 2880), experts, shares, ClampedWeights(*stacks, 1.7, 7.0))
         adapters = LowRank(empty(2, 48, 2048), empty(2, 5120, 48), [48, 48])
         adapt = ops.plan_adapters(empty(tokens, dtype=torch.int32), 2)
         adapt(empty(tokens, 2048), adapters, empty(tokens, 5120), False, tokens > 1)

@@ -67,6 +67,7 @@ def fail_on(monkeypatch, thread, kind, method, error):
         ("olmo3", 2),
         ("deepseek-v3", 4),
         ("moonlight", 2),
+        ("gpt-oss", 4),
     ],
 )
 def test_every_family_keeps_its_bits_and_its_checksums(variant, size):

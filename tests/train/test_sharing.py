@@ -16,6 +16,7 @@ CASES = [
     ("gemma3", {"kv_dtype": "fp8"}),
     ("qwen3.5-moe", {}),
     ("olmo3", {}),
+    ("gpt-oss", {}),
     ("glm4.7-flash", {}),
 ]
 

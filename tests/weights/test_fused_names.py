@@ -11,13 +11,17 @@ from tests.variants import variant_model
 EXPERTS = "model.layers.0.mlp.experts"
 
 
-@pytest.mark.parametrize("variant", ["qwen3-moe", "mixtral", "granitemoe", "phi3", "gemma3"])
+@pytest.mark.parametrize(
+    "variant", ["qwen3-moe", "mixtral", "granitemoe", "phi3", "gemma3", "gpt-oss"]
+)
 def test_every_source_gives_the_same_weights(tmp_path, device, variant):
     old, new = variant_model(variant), variant_model(variant, 1)
     new.save_pretrained(tmp_path)  # Under the names of the family's own checkpoints.
     stored, expected = load_file(tmp_path / "model.safetensors"), fresh_probe(new, device)
     if variant != "granitemoe":  # Its live names differ only in later versions of transformers.
-        assert (stored.keys() <= new.state_dict().keys()) == (variant in ("phi3", "gemma3"))
+        assert (stored.keys() <= new.state_dict().keys()) == (
+            variant in ("phi3", "gemma3", "gpt-oss")
+        )
     assert fresh_probe(tmp_path, device) == expected
     with (
         open_engine(old, device) as engine,

@@ -3,6 +3,7 @@
 from rollout.engine.models.layers.attention import Attention
 from rollout.engine.models.layers.decoder import Block, Decoder, ForwardContext
 from rollout.engine.models.layers.delta_net import GatedDeltaNet
+from rollout.engine.models.layers.experts import ClampedExperts, Experts
 from rollout.engine.models.layers.latent_attention import LatentAttention
 from rollout.engine.models.layers.linear import Linear
 from rollout.engine.models.layers.mlp import GatedMLP
@@ -13,7 +14,9 @@ from rollout.engine.models.layers.router import SigmoidRouter
 __all__ = [
     "Attention",
     "Block",
+    "ClampedExperts",
     "Decoder",
+    "Experts",
     "ForwardContext",
     "GatedDeltaNet",
     "GatedMLP",

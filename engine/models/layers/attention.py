@@ -40,6 +40,7 @@ class Attention:
         fused: bool = False,  # Whether transformers has one qkv_proj too.
         partial_rope: bool = False,  # Whether the family honours `partial_rotary_factor`.
         gated: bool = False,  # Whether each head's rows of q_proj are followed by an output gate's.
+        sinks: bool = False,  # A logit for each head, which takes a share of its softmax.
         inputs: int | None = None,  # By default the config's hidden_size.
     ) -> None:
         self.index, self.window = index, window
@@ -72,6 +73,7 @@ class Attention:
         self.output = Linear(scope, "o_proj", heads * dim, [Section(hidden)], bias)
         self.linears = self.qkv, self.output
         self.qk_norms = [qk_norm(scope / name, dim) for name in ("q_norm", "k_norm") if qk_norm]
+        self.sinks = scope.weight("sinks", heads, shard=[Section(heads)]) if sinks else None
         widths = {"q_norm": heads * dim, "k_norm": kv * dim} if wide_qk_norm else {}
         self._wide_norms = [RMSNorm(scope / name, width) for name, width in widths.items()]
         if wide_qk_norm and kv < scope.tp_size:

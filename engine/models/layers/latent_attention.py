@@ -30,7 +30,7 @@ class LatentContext(LinearContext, NormContext, Protocol):
 
 
 class LatentAttention:
-    window = None
+    window = sinks = None
 
     def __init__(self, scope: Scope, index: int) -> None:
         self.index, config, hidden = index, scope.config, scope.config.hidden_size

@@ -1,60 +1,55 @@
 """The mixture-of-experts (MoE) layer. Each token goes to `top_k` experts, and none is dropped."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 from torch import Tensor
 
+from rollout.engine.models.layers.experts import ClampedExperts, Experts, ExpertsContext
 from rollout.engine.models.layers.linear import LinearContext
 from rollout.engine.models.layers.mlp import GatedMLP
 from rollout.engine.models.layers.router import SigmoidRouter
 from rollout.engine.models.scope import Scope
-from rollout.engine.models.settings import is_gelu
 from rollout.errors import ModelError
-from rollout.weights.spec import Section, WeightSpec
+from rollout.kernels.layout import Routed
+from rollout.weights.spec import WeightSpec
 
 
-class MoEContext(LinearContext, Protocol):
-    def logits(self, x: Tensor, spec: WeightSpec) -> Tensor: ...
-    def moe(self, x: Tensor, logits: Tensor, layer: "MoE") -> Tensor: ...
+class MoEContext(LinearContext, ExpertsContext, Protocol):
+    def logits(self, x: Tensor, spec: WeightSpec, bias: WeightSpec | None = None) -> Tensor: ...
+    def route(self, logits: Tensor, layer: "MoE") -> Routed: ...
 
 
 class MoE:
     def __init__(
         self,
         scope: Scope,
-        experts: int,
+        count: int,
         inner: int,
         *,
-        normalise: bool = True,
+        experts: Callable[[Scope, int, int], Experts | ClampedExperts] = Experts,
+        normalise: bool = True,  # Whether a token's routing weights add up to 1.
         sigmoid: SigmoidRouter | None = None,
-        shared: GatedMLP | None = None,
-        shared_gate: bool = False,
+        router_bias: bool = False,  # On the logits.
+        shared: GatedMLP | None = None,  # An expert for every token, which is added last.
+        shared_gate: bool = False,  # A sigmoid gate on that, as one more row of the router.
     ) -> None:
-        """With `normalise`, a token's routing weights add up to 1. Every token also goes to the
-        `shared` expert, which is added last. A `shared_gate` is one more row of the router."""
-        config, hidden = scope.config, scope.config.hidden_size
-        if is_gelu(config, "hidden_act"):
-            raise ModelError(f"hidden_act={config.hidden_act!r} is not supported")
-        self.top_k: int = config.num_experts_per_tok
-        if not 0 < self.top_k <= experts:
-            raise ModelError(f"num_experts_per_tok={self.top_k} is not from 1 to {experts}")
-        self.num_experts, self.inner, self.normalise = experts, inner, normalise
+        self.top_k: int = scope.config.num_experts_per_tok
+        if not 0 < self.top_k <= count:
+            raise ModelError(f"num_experts_per_tok={self.top_k} is not from 1 to {count}")
+        self.num_experts, self.inner, self.normalise = count, inner, normalise
         self.shared, self.linears = shared, shared.linears if shared else ()
-        rows = {"gate.weight": [range(experts)]}
         self.sigmoid, self._has_shared_gate = sigmoid, shared_gate
+        rows, hidden = {"gate.weight": [range(count)]}, scope.config.hidden_size
         if shared_gate:
-            rows["shared_expert_gate.weight"] = [range(experts, experts + 1)]
-        self.router = scope.weight("gate.weight", experts + shared_gate, hidden, fuses=rows)
-        self.gate_up = scope.weight(
-            "experts.gate_up_proj", experts, 2 * inner, hidden, shard=[Section(inner)] * 2, fp8=True
-        )
-        self.down = scope.weight(
-            "experts.down_proj", experts, hidden, inner, shard=[Section(hidden)], fp8=True
-        )
+            rows["shared_expert_gate.weight"] = [range(count, count + 1)]
+        self.router = scope.weight("gate.weight", count + shared_gate, hidden, fuses=rows)
+        self.router_bias = scope.weight("gate.bias", count) if router_bias else None
+        self.experts = experts(scope / "experts", count, inner)
 
     def __call__(self, x: Tensor, context: MoEContext) -> Tensor:
-        logits = context.logits(x, self.router)
-        out = context.moe(x, logits[:, : self.num_experts], self)
+        logits = context.logits(x, self.router, self.router_bias)
+        out = self.experts(x, context.route(logits[:, : self.num_experts], self), context)
         if self.shared:
             shared = self.shared.own_columns(x, context)
             if self._has_shared_gate:

@@ -20,6 +20,7 @@ from rollout.kernels.triton.attention.online_softmax import (
     fold_full_tiles,
     fold_masked_tile,
     fold_options,
+    merge_sinks,
     merge_states,
     open_chunk,
     tma_descriptors,
@@ -125,7 +126,7 @@ def _chunk_states(
 @triton.jit(do_not_specialize_on_alignment=["positions", "is_live"])
 def _merge_chunks(
     work: tl.tensor, positions: tl.tensor, is_live: tl.tensor, states: tl.tensor, out: tl.tensor,
-    out_codes: tl.tensor, out_scales: tl.tensor,
+    out_codes: tl.tensor, out_scales: tl.tensor, sinks: tl.tensor,
     HEADS: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs()
@@ -150,6 +151,8 @@ def _merge_chunks(
             row_max, row_sum, acc = merge_states(
                 row_max, row_sum, acc, loaded[nth], loaded[nth + 1], loaded[nth + 2]
             )
+    if sinks is not None:
+        row_max, row_sum, acc = merge_sinks(row_max, row_sum, acc, sinks + head)
     out_at = (token * HEADS + head)[:, None] * DIM + column
     tl.store(out + out_at, acc / tl.where(stop > 0, row_sum, 1.0)[:, None], column < DIM)
     if out_codes is not None:
@@ -178,6 +181,7 @@ def attend(
     card: Card,
     prefill: Callable[..., None] | None,
     fp8: Fp8Copy,
+    sinks: Tensor | None,
 ) -> None:
     """Fills the first `tokens` rows of `out`. Without `has_wide` the kernel has no path for wide
     (cascade) items, so it needs fewer registers and less shared memory, and occupancy is higher.
@@ -205,7 +209,7 @@ def attend(
     )  # fmt: skip
     if prefill is not None:
         prefill(overlaps=overlaps)
-    merge_chunks(tokens, work, progress, states, out, heads, window, fp8)
+    merge_chunks(tokens, work, progress, states, out, heads, window, fp8, sinks)
 
 
 def merge_chunks(
@@ -217,8 +221,10 @@ def merge_chunks(
     heads: Heads,
     window: int | None,
     fp8: Fp8Copy,
+    sinks: Tensor | None,
 ) -> None:
+    width = max(16, triton.next_power_of_2(heads.value_dim))
     launch(
-        _merge_chunks, (tokens, heads.query), work, *progress, states, out, *fp8, heads.query,
-        heads.value_dim, window, max(16, triton.next_power_of_2(heads.value_dim)), num_warps=1,
+        _merge_chunks, (tokens, heads.query), work, *progress, states, out, *fp8, sinks,
+        heads.query, heads.value_dim, window, width, num_warps=1,
     )  # fmt: skip

@@ -219,6 +219,7 @@ def decode(
     card: Card,
     prefill: Callable[..., None] | None,
     fp8: Fp8Copy,
+    sinks: None,
 ) -> None:
     """As `decode.attend`."""
     rows, options = _tiling(queries.dtype, card)
@@ -228,7 +229,7 @@ def decode(
         _latent_chunk_states, (stacks, programs), queries, *_operands(cache, heads),
         work, *progress, states, tokens, *_shape(heads), rows, has_wide, **options,
     )  # fmt: skip
-    merge_chunks(tokens, work, progress, states, out, heads, window, fp8)
+    merge_chunks(tokens, work, progress, states, out, heads, window, fp8, sinks)
     if prefill is not None:
         prefill()
 
@@ -244,6 +245,7 @@ def prefill(
     heads: Heads,
     card: Card,
     fp8: tuple[None, None] = (None, None),
+    sinks: None = None,
 ) -> None:
     """As `prefill.attend`. No FP8 GEMM reads these results, so they have no such copy."""
     rows, options = _tiling(queries.dtype, card)

@@ -142,6 +142,17 @@ def merge_states(
 
 
 @triton.jit
+def merge_sinks(
+    row_max: tl.tensor, row_sum: tl.tensor, acc: tl.tensor, sinks: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """`sinks` points to each row's. One is the state of a single key whose value is 0."""
+    sink = tl.load(sinks).to(tl.float32) * LOG2_E
+    new_max = tl.maximum(row_max, sink)
+    old = tl.exp2(row_max - new_max)
+    return new_max, tl.fma(row_sum, old, tl.exp2(sink - new_max)), acc * old[:, None]
+
+
+@triton.jit
 def fold_full_tiles(
     queries: tl.tensor, positions: tl.tensor,
     keys: tl.tensor_descriptor, values: tl.tensor_descriptor, scales: tl.tensor,

@@ -24,16 +24,29 @@ class _Attention:
     feeds_fp8: bool
 
     def __call__(
-        self, queries: Tensor, cache: LayerCache, window: int | None, out: Tensor, group: int = 0
+        self,
+        queries: Tensor,
+        cache: LayerCache,
+        window: int | None,
+        out: Tensor,
+        group: int = 0,
+        sinks: Tensor | None = None,
     ) -> None:
         operands, prefill = (queries, cache, window, out), None
         fp8 = attach_fp8(out, self.feeds_fp8)
         if self.prefill:
             attend, work = self.prefill
-            prefill = partial(attend, *operands, work=work[group], fp8=fp8)
+            prefill = partial(attend, *operands, work=work[group], fp8=fp8, sinks=sinks)
         if self.decode:
             attend, work = self.decode
-            attend(*operands, work=work[group], progress=self.progress, prefill=prefill, fp8=fp8)
+            attend(
+                *operands,
+                work=work[group],
+                progress=self.progress,
+                prefill=prefill,
+                fp8=fp8,
+                sinks=sinks,
+            )
         elif prefill:
             prefill()
 

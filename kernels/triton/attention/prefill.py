@@ -22,6 +22,7 @@ from rollout.kernels.triton.attention.online_softmax import (
     fold_full_tiles,
     fold_masked_tile,
     fold_options,
+    merge_sinks,
     merge_states,
     tma_descriptors,
 )
@@ -37,7 +38,7 @@ def _prefill(
     queries: tl.tensor, keys: tl.tensor, values: tl.tensor, scales: tl.tensor,
     tma_keys: tl.tensor_descriptor, tma_values: tl.tensor_descriptor,
     work: tl.tensor, out: tl.tensor, overlaps: tl.tensor, lse: tl.tensor, lse_stride: tl.tensor,
-    out_codes: tl.tensor, out_scales: tl.tensor,
+    out_codes: tl.tensor, out_scales: tl.tensor, sinks: tl.tensor,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr,
     STACKED: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -72,6 +73,9 @@ def _prefill(
     row_max, row_sum, acc = merge_states(
         row_max, row_sum, acc, chunk_max, add_partial_sums(chunk_sums), chunk_acc
     )
+    if sinks is not None:
+        own = sinks + first_head + row % STACKED
+        row_max, row_sum, acc = merge_sinks(row_max, row_sum, acc, own)
     tl.store(out + at, acc / row_sum[:, None], mask)
     if out_codes is not None:
         result = (acc / row_sum[:, None]).to(out.dtype.element_ty)
@@ -121,6 +125,7 @@ def attend(
     overlaps: bool = False,
     lse: Tensor | None = None,
     fp8: Fp8Copy = (None, None),
+    sinks: Tensor | None = None,
 ) -> None:
     """Fills the rows of `out` that the work list names, and for a backward pass their columns of
     `lse` [heads, tokens]: the log-sum-exp of their scores, in units of log 2."""
@@ -128,7 +133,7 @@ def attend(
     tiles = tma_descriptors(cache, width)
     launch(
         _prefill, (blocks * heads.query // stacked,), queries, *cache, *tiles, work, out,
-        int(overlaps), lse, None if lse is None else lse.stride(0), *fp8,
+        int(overlaps), lse, None if lse is None else lse.stride(0), *fp8, sinks,
         heads.kv, heads.group, heads.dim, window, stacked, _BLOCK_ROWS, width,
         **fold_options(queries.dtype, _BLOCK_ROWS, width, card),
     )  # fmt: skip

@@ -161,14 +161,19 @@ class TreeAttention:
         self._plans: dict[tuple[int | None, int], list[Tensor]] = {}
 
     def __call__(
-        self, queries: Tensor, cache: LayerCache, window: int | None, out: Tensor
+        self,
+        queries: Tensor,
+        cache: LayerCache,
+        window: int | None,
+        out: Tensor,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         plan: dict[str, Any] = {"blocks": self._blocks, "work": self._work, "heads": self._heads}
         if self._heads.latent:  # Its backward pass is another form's, with its own log-sum-exp.
             latent.prefill(queries, cache, None, out, card=self._card, **plan)
             return out.new_empty(0)
         lse = out.new_zeros(self._heads.query, len(out) + self._padding, dtype=torch.float32)
-        prefill.attend(queries, cache, window, out, card=self._card, lse=lse, **plan)
+        prefill.attend(queries, cache, window, out, card=self._card, lse=lse, sinks=sinks, **plan)
         return lse
 
     def gradients(
@@ -179,6 +184,7 @@ class TreeAttention:
         out: Tensor,
         lse: Tensor,
         of_out: Tensor,
+        sinks: Tensor | None = None,
     ) -> list[Tensor]:
         (keys, values, scales), heads, rows = cache, self._heads, len(out)
         if scales is not None:
@@ -205,7 +211,10 @@ class TreeAttention:
                 _key_value_gradients, (tiles * heads.kv,), keys, values, *results,
                 *by_tma(queries.flatten(1), of_out.flatten(1)), *common, **options,
             )  # fmt: skip
-        return [of_queries, of_keys, of_values]
+        if sinks is None:
+            return [of_queries, of_keys, of_values]
+        shares = (sinks.float()[:, None] * LOG2_E.value - lse[:, :rows]).exp2()
+        return [of_queries, of_keys, of_values, -(shares * deltas[:, :rows]).sum(1)]
 
     def _tiling(self, width: int, item_bytes: int) -> tuple[int, dict[str, int]]:
         """Six tiles lie in shared memory. On an H100 two programs then share a processor, so that

@@ -172,9 +172,11 @@ class Matmul:
     ) -> Tensor:
         return self._into(x.new_empty(len(x), len(weight) // 2), x, weight, bias, 1 + gelu)
 
-    def logits(self, x: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
+    def logits(
+        self, x: Tensor, weight: Tensor, out: Tensor | None = None, bias: Tensor | None = None
+    ) -> Tensor:
         out = x.new_empty(len(x), len(weight), dtype=torch.float32) if out is None else out
-        return self._into(out, x, weight, None)
+        return self._into(out, x, weight, bias)
 
     def _into(
         self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, gating: int = 0

@@ -5,9 +5,10 @@ import triton.language as tl
 from torch import Tensor
 
 from rollout.kernels.fp8 import Fp8Weight, Matrix
-from rollout.kernels.layout import Gather
+from rollout.kernels.layout import ClampedWeights, Gather
 from rollout.kernels.triton.gemm.tiling import Card
 from rollout.kernels.triton.launch import await_inputs, launch
+from rollout.kernels.triton.moe.clamped_gemm import biased_grouped_gemm
 from rollout.kernels.triton.moe.fp8_experts import fp8_experts
 from rollout.kernels.triton.moe.grouped_gemm import grouped_gemm
 from rollout.kernels.triton.moe.routing import sort_by_expert
@@ -50,6 +51,29 @@ def fused_moe(
         assert isinstance(gate_up, Fp8Weight)
         assert isinstance(down, Fp8Weight)
         outputs = fp8_experts(card, x, order, assignments, gate_up, down, gather)
-    out, grid = x.new_empty(tokens, hidden), (tokens, triton.cdiv(hidden, _COLUMNS_AT_ONCE.value))
+    return _combined(outputs, routing_weights)
+
+
+def clamped_moe(
+    card: Card,
+    x: Tensor,
+    experts: Tensor,
+    routing_weights: Tensor,
+    weights: ClampedWeights,
+    gather: Gather | None = None,
+) -> Tensor:
+    gate_up, gate_up_bias, down, down_bias, alpha, limit = weights
+    order = sort_by_expert(experts, len(down))
+    inner = biased_grouped_gemm(card, x, gate_up, gate_up_bias, order, (alpha, limit))
+    outputs = biased_grouped_gemm(card, gather(inner) if gather else inner, down, down_bias, order)
+    return _combined(outputs, routing_weights)
+
+
+def _combined(outputs: Tensor, routing_weights: Tensor) -> Tensor:
+    (tokens, top_k), hidden = routing_weights.shape, outputs.shape[1]
+    out, grid = (
+        outputs.new_empty(tokens, hidden),
+        (tokens, triton.cdiv(hidden, _COLUMNS_AT_ONCE.value)),
+    )
     launch(_combine, grid, outputs, routing_weights, out, hidden, top_k, num_warps=4)
     return out

@@ -1,0 +1,60 @@
+"""The experts of an MoE layer: one MLP each, with their weights stacked."""
+
+from functools import partial
+from typing import Protocol
+
+from torch import Tensor
+
+from rollout.engine.models.scope import Scope
+from rollout.engine.models.settings import is_gelu
+from rollout.errors import ModelError
+from rollout.kernels.layout import ClampedWeights, Routed
+from rollout.weights.spec import Section
+
+
+class ExpertsContext(Protocol):
+    def moe(self, x: Tensor, routed: Routed, layer: "Experts") -> Tensor: ...
+    def clamped_moe(self, x: Tensor, routed: Routed, layer: "ClampedExperts") -> Tensor: ...
+
+
+class Experts:
+    def __init__(self, scope: Scope, count: int, inner: int) -> None:
+        config, hidden = scope.config, scope.config.hidden_size
+        if is_gelu(config, "hidden_act"):
+            raise ModelError(f"hidden_act={config.hidden_act!r} is not supported")
+        self.up = scope.weight(
+            "gate_up_proj", count, 2 * inner, hidden, shard=[Section(inner)] * 2, fp8=True
+        )
+        self.down = scope.weight(
+            "down_proj", count, hidden, inner, shard=[Section(hidden)], fp8=True
+        )
+
+    def __call__(self, x: Tensor, routed: Routed, context: ExpertsContext) -> Tensor:
+        """This rank's columns of each token's weighted sum."""
+        return context.moe(x, routed, self)
+
+
+class ClampedExperts:
+    """gpt-oss's, with biases and a clamped SwiGLU. They lie as transformers has them, with their
+    outputs as columns, so that neither an update nor a trainer has to transpose them."""
+
+    def __init__(self, scope: Scope, count: int, inner: int) -> None:
+        if scope.fp8_weights:
+            raise ModelError('weight_dtype="fp8" is not supported with the experts of gpt-oss')
+        config, hidden = scope.config, scope.config.hidden_size
+        self._settings = float(config.swiglu_alpha), float(config.swiglu_limit)
+        declare = partial(scope.weight, by_columns=True)
+        pairs, outputs = [Section(2 * inner, unit=2)], [Section(hidden)]
+        self.up = declare("gate_up_proj", count, hidden, 2 * inner, shard=pairs)
+        up_bias = declare("gate_up_proj_bias", count, 2 * inner, shard=pairs)
+        self.down = declare("down_proj", count, inner, hidden, shard=outputs)
+        down_bias = declare("down_proj_bias", count, hidden, shard=outputs)
+        self.specs = self.up, up_bias, self.down, down_bias
+
+    def weights(self, *tensors: Tensor) -> ClampedWeights:
+        """As the kernels take them, given the tensors of `specs`."""
+        up, up_bias, down, down_bias = tensors
+        return ClampedWeights(up, up_bias, down, down_bias, *self._settings)
+
+    def __call__(self, x: Tensor, routed: Routed, context: ExpertsContext) -> Tensor:
+        return context.clamped_moe(x, routed, self)
