@@ -11,6 +11,7 @@ from rollout.kernels.batch import Draws, Processors
 from rollout.kernels.fp8 import Matrix
 from rollout.kernels.layout import (
     PLAIN_ROPE,
+    Activation,
     Adapt,
     Attend,
     ClampedWeights,
@@ -58,6 +59,8 @@ class Backend(Protocol):
     def gate_gradient(self, both: Tensor, gradient: Tensor, gelu: bool = False) -> Tensor:
         """The gradient of `both`, from the gradient [tokens, n] of `gate(both)`."""
 
+    def squared_relu(self, x: Tensor) -> Tensor: ...
+
     def sigmoid_gate(self, x: Tensor, gates: Tensor, added: Tensor | None = None) -> Tensor:
         """`x * sigmoid(gates) + added`, rounded once. `gates` has one column, or as many as `x`."""
 
@@ -99,6 +102,7 @@ class Backend(Protocol):
         gate_up: Matrix,  # [experts, 2 * inner, hidden], the gates above the ups
         down: Matrix,  # [experts, hidden, inner]
         gather: Gather | None = None,  # Between the GEMMs, if the weights are one rank's rows.
+        activation: Activation = "swiglu",
     ) -> Tensor:
         """Rounds each expert's output, and adds them by weight in float32, first choice first."""
 

@@ -6,7 +6,7 @@ The constants are part of the arithmetic: changing one changes the bits of every
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,6 +30,10 @@ LEAST_SCORE_SUM = 1e-20
 
 GELU_LINEAR, GELU_CUBIC = 2 * (2 / math.pi) ** 0.5, 2 * (2 / math.pi) ** 0.5 * 0.044715
 """The tanh form of GELU is x * sigmoid(GELU_LINEAR * x + GELU_CUBIC * x**3)."""
+
+
+Activation = Literal["swiglu", "geglu", "relu2"]
+"""Of experts. The squared ReLU has no gate, so its first projection has half as many rows."""
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,12 @@
-"""The gated delta rule's arithmetic and state, as both back ends have them.
+"""The arithmetic and state of the gated delta rule and of Mamba2, as both back ends have them.
 
 The definition is the plain recurrence in float32. For each token and value head, with a matrix S:
 
     delta = beta * (value - decay * S @ key)
     output = decay * S @ query + delta * (key @ query)
     S = decay * S + outer(delta, key)
+
+Mamba2's is the same, with its B as the key, its C as the query, and `delta = dt * x`.
 
 A state slot holds S as it was at some earlier position, its base, and a log of each token's key,
 decay and delta since. A step replays the log, which takes no sum and so gives the same bits. It
@@ -14,6 +16,7 @@ token that has not been folded, such as a rejected draft, takes no work.
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
@@ -29,15 +32,13 @@ MOST_TAPS = 8
 
 L2_EPS = 1e-6
 GATE_WORDS, MOST_GROUP = 32, 15  # Two for each value head of a key head, and one more.
+MOST_MAMBA_GROUP = GATE_WORDS  # It has only a decay for each.
 RUN_WORDS, TOKEN_WORDS = 4, 3
 
 
 @dataclass(frozen=True)
-class DeltaHeads:
-    """The shape of one gated delta net layer.
-
-    Its projection has the columns (queries, keys, values, output gates, betas, decays).
-    """
+class RecurrentHeads(ABC):
+    """The shape of one recurrent layer."""
 
     key: int
     value: int
@@ -51,18 +52,45 @@ class DeltaHeads:
         return self.value // self.key
 
     @property
+    @abstractmethod
     def columns(self) -> list[int]:
-        keys, values = self.key * self.key_dim, self.value * self.value_dim
-        return [keys, keys, values, values, self.value, self.value]
+        """Of its projection."""
 
     @property
     def channels(self) -> int:
-        return sum(self.columns[:3])
+        return 2 * self.key * self.key_dim + self.value * self.value_dim
 
     @property
     def log_words(self) -> int:
         """Of one token and key head: its key, its value heads' deltas, and their decays."""
         return self.key_dim + self.group * self.value_dim + GATE_WORDS
+
+
+class DeltaHeads(RecurrentHeads):
+    @property
+    def columns(self) -> list[int]:
+        """Queries, keys, values, output gates, betas and decays."""
+        keys, values = self.key * self.key_dim, self.value * self.value_dim
+        return [keys, keys, values, values, self.value, self.value]
+
+
+class MambaHeads(RecurrentHeads):
+    """A key head is one of Mamba2's groups, and `key_dim` its state size."""
+
+    @property
+    def columns(self) -> list[int]:
+        """Output gates (z), values (x), keys (B), queries (C) and time steps (dt)."""
+        keys, values = self.key * self.key_dim, self.value * self.value_dim
+        return [values, values, keys, keys, self.value]
+
+
+class MambaWeights(NamedTuple):
+    conv: Tensor  # [channels, taps]
+    conv_bias: Tensor
+    a_log: Tensor  # [value heads]. A decay is exp(-exp(a_log) * dt).
+    dt_bias: Tensor  # dt is softplus(its column + dt_bias).
+    skip: Tensor  # [value heads]: D, the factor of x in the output.
+    gain: Tensor  # [value heads * value_dim], of the RMSNorm over each group's gated output.
 
 
 class DeltaWeights(NamedTuple):
@@ -113,7 +141,7 @@ def run_table(
 
 
 class Recur(Protocol):
-    """The gated delta net for one step's tokens, planned once and called by every layer."""
+    """The recurrent layers for one step's tokens, planned once and called by every layer."""
 
     def __call__(
         self,
@@ -127,3 +155,13 @@ class Recur(Protocol):
 
         A token that is not live changes no state. Without `state`, runs start at position 0.
         """
+
+    def mamba(
+        self,
+        projected: Tensor,
+        heads: MambaHeads,
+        weights: MambaWeights,
+        eps: float,
+        state: LayerState | None,
+    ) -> Tensor:
+        """The same for Mamba2, where a call is for the gated delta net."""

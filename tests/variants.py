@@ -49,6 +49,11 @@ LATENT = {
     "num_key_value_heads": 4, "q_lora_rank": 48, "kv_lora_rank": 32, "qk_nope_head_dim": 24,
     "qk_rope_head_dim": 16, "v_head_dim": 32,
 }  # fmt: skip
+MAMBA = {
+    "mamba_num_heads": 4, "mamba_head_dim": 16, "n_groups": 2, "ssm_state_size": 32,
+    "chunk_size": 32, "pad_token_id": None,
+}  # fmt: skip
+NEMOTRON_MOE = SIGMOID | {"moe_shared_expert_intermediate_size": 48, "moe_latent_size": 32}
 VARIANTS = {
     "llama": ("llama", {"tie_word_embeddings": True}),
     "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
@@ -115,6 +120,14 @@ VARIANTS = {
     "gpt-oss": (
         "gpt_oss",
         MOE | ALTERNATING | {"intermediate_size": 64, "swiglu_limit": 2.0, "rope_parameters": YARN},
+    ),
+    "nemotron-h": (
+        "nemotron_h",
+        MAMBA | {"hybrid_override_pattern": "M*-M", "num_hidden_layers": 4, "use_bias": True},
+    ),
+    "nemotron3": (
+        "nemotron_h",
+        MAMBA | NEMOTRON_MOE | {"hybrid_override_pattern": "ME*", "num_hidden_layers": 3},
     ),
     "glm4.5": ("glm4_moe", SIGMOID | {"use_qk_norm": True, "attention_bias": True}),
     "deepseek-v3": (

@@ -6,12 +6,15 @@ from collections.abc import Iterable
 _WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "base_layer"}
 _PREFIXES = ("module.", "base_model.model.", "pretrained_model.")
 
-# A multimodal model's names become its text model's, and Mixtral's and Granite's become Qwen's.
+# A multimodal model's names become its text model's, and other families' become Qwen's.
 _RENAMES = tuple(
     (re.compile(old), new)
     for old, new in {
         r"^(model\.)?language_model\.(model\.)?(?!lm_head\.)": "model.",
         r"^language_model\.(?=lm_head\.)": "",
+        r"^backbone\.": "model.",
+        r"^model\.embeddings\b": "model.embed_tokens",
+        r"^model\.norm_f\b": "model.norm",
         r"\bblock_sparse_moe\.": "mlp.",
         r"\bmlp\.router(\.layer)?\.(?=(weight|bias)$)": "mlp.gate.",
         r"\bmlp\.input_linear\.weight$": "mlp.experts.gate_up_proj",
@@ -26,7 +29,11 @@ _UNUSED = re.compile(
     r"^(model\.)?(visual|vision_tower|multi_modal_projector|mtp|v_head|value_head)\."
     r"|rotary_emb\.inv_freq$|^(d2t|t2d)$"
 )
-_FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+_FUSED = {
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    "up_proj": ("up_proj",),
+    "down_proj": ("down_proj",),
+}
 
 
 def plain_name(name: str) -> str:

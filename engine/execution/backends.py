@@ -6,7 +6,13 @@ from rollout.engine.models.layers.decoder import Stack
 from rollout.engine.options import Options
 from rollout.errors import ModelError
 from rollout.kernels.backend import Backend
+from rollout.kernels.recurrent import DeltaHeads, MambaHeads
 from rollout.kernels.registry import backend_for
+
+_RECURRENT_DIMS = {
+    DeltaHeads: (("linear_key_head_dim", (32, 64, 128)), ("linear_value_head_dim", (32, 64, 128))),
+    MambaHeads: (("ssm_state_size", (32, 64, 128, 256)), ("mamba_head_dim", (16, 32, 64, 80, 128))),
+}
 
 
 def choose_backend(model: Stack, options: Options) -> Backend:
@@ -59,8 +65,8 @@ def check_for_gpu(model: Stack, device: torch.device, *, fp8: bool) -> None:
         if width % 8:
             raise ModelError(f"on a GPU {name} must be a multiple of 8, not {width}")
     for heads in {each.heads for each in model.recurrent_layers}:
-        for name, dim in (("key", heads.key_dim), ("value", heads.value_dim)):
-            if dim not in (32, 64, 128):
-                raise ModelError(
-                    f"on a GPU linear_{name}_head_dim must be 32, 64 or 128, not {dim}"
-                )
+        dims = heads.key_dim, heads.value_dim
+        for (name, known), dim in zip(_RECURRENT_DIMS[type(heads)], dims, strict=True):
+            if dim not in known:
+                listed = f"{', '.join(map(str, known[:-1]))} or {known[-1]}"
+                raise ModelError(f"on a GPU {name} must be {listed}, not {dim}")

@@ -11,7 +11,7 @@ from rollout.engine.execution.kv_pool import PAGES_COPIED_AT_ONCE, KVPool
 from rollout.engine.execution.regions import Carver
 from rollout.engine.execution.scratch import HeadScratch, Scratch
 from rollout.engine.models.heads import Head
-from rollout.engine.models.layers import Decoder
+from rollout.engine.models.layers import Decoder, Mamba2, MoE
 from rollout.engine.options import Options
 from rollout.engine.scheduling.scheduler import Limits
 from rollout.errors import ModelError
@@ -173,8 +173,9 @@ def _forward_bytes(model: Decoder, limits: Limits, device: torch.device) -> int:
     hidden, column = model.head.shape[1], limits.step_tokens * model.head.dtype.itemsize
     widths = 2 * (model.heads.query + 2 * model.heads.kv) * model.heads.dim
     for each in model.recurrent_layers[:1]:  # The projection, and it again in float32.
-        widths = max(2 * widths, 4 * sum(each.heads.columns))
-    widths += max(each.mlps_per_token * (2 * each.mlp.inner + hidden) for each in model.blocks)
+        widths = max(2 * widths, (6 if isinstance(each, Mamba2) else 4) * sum(each.heads.columns))
+    by_mlp = ((m.top_k if isinstance(m, MoE) else 1) * (2 * m.inner + hidden) for m in model.mlps)
+    widths += max(by_mlp, default=0)
     widths += 6 * sum(each.top_k for each in model.moe_layers)  # The experts chosen, and stacked.
     widths *= 2 if model.fp8_weights else 1  # FP8 copies, and gates that are not fused.
     # A grammar's mask takes copies of its rows' logits, outside the sampler's own buffers.

@@ -9,10 +9,10 @@ from rollout.engine.models.layers import (
     Attention,
     ClampedExperts,
     Experts,
-    GatedDeltaNet,
     LatentAttention,
     Linear,
     MoE,
+    RecurrentLayer,
     RMSNorm,
 )
 from rollout.engine.models.layers.rope import RoPE
@@ -20,7 +20,7 @@ from rollout.engine.parallel.group import TPGroup
 from rollout.kernels.backend import Backend
 from rollout.kernels.fp8 import Matrix
 from rollout.kernels.layout import Adapt, Attend, Gather, LayerCache, LowRank, Routed
-from rollout.kernels.recurrent import DeltaWeights, LayerState, Recur
+from rollout.kernels.recurrent import LayerState, Recur
 from rollout.weights.spec import WeightSpec
 from rollout.weights.store import WeightStore
 
@@ -54,6 +54,9 @@ class PagedContext:
     def own_columns(self, x: Tensor) -> Tensor:
         return x.chunk(self.tp_group.size, 1)[self.tp_group.rank] if self.tp_group else x
 
+    def squared_relu(self, x: Tensor) -> Tensor:
+        return self.backend.squared_relu(x)
+
     def sigmoid_gate(self, x: Tensor, gates: Tensor, added: Tensor | None = None) -> Tensor:
         return self.backend.sigmoid_gate(x, gates, added)
 
@@ -69,7 +72,7 @@ class PagedContext:
 
     def moe(self, x: Tensor, routed: Routed, layer: Experts) -> Tensor:
         up, down = self.store.matrix(layer.up), self.store.matrix(layer.down)
-        return self.backend.moe(x, *routed, up, down, self._gather)
+        return self.backend.moe(x, *routed, up, down, self._gather, layer.activation)
 
     def clamped_moe(self, x: Tensor, routed: Routed, layer: ClampedExperts) -> Tensor:
         weights = layer.weights(*(self.store[spec] for spec in layer.specs))
@@ -103,11 +106,10 @@ class PagedContext:
         self.attention(absorbed, cache, None, latents, group)
         return self.backend.head_linear(latents, value_up)
 
-    def recur(self, projected: Tensor, layer: GatedDeltaNet) -> Tensor:
+    def recur(self, projected: Tensor, layer: RecurrentLayer) -> Tensor:
         assert self.recurrence is not None
-        weights = DeltaWeights(*(self.store[spec] for spec in layer.weights))
-        state = self.states[layer.index]
-        return self.recurrence(projected, layer.heads, weights, layer.norm.eps, state)
+        weights = [self.store[spec] for spec in layer.weights]
+        return layer.run(self.recurrence, projected, weights, self.states[layer.index])
 
     def _adapted(self, x: Tensor, layer: Linear, gelu: bool | None) -> Tensor:
         base = self.backend.linear(x, *self._weight_and_bias(layer))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rollout.kernels.recurrent import DeltaHeads, LayerState
+from rollout.kernels.recurrent import LayerState, RecurrentHeads
 from rollout.weights.store import Allocate
 
 _ALIGNMENT = 128
@@ -21,7 +21,12 @@ class StatePool:
 
     @classmethod
     def carve(
-        cls, take: Allocate, layers: Sequence[DeltaHeads], count: int, ring: int, dtype: torch.dtype
+        cls,
+        take: Allocate,
+        layers: Sequence[RecurrentHeads],
+        count: int,
+        ring: int,
+        dtype: torch.dtype,
     ) -> "StatePool":
         """`ring` is how many tokens a log has room for."""
         fields: list[tuple[tuple[int, ...], torch.dtype]] = [((), torch.int32)]

@@ -33,7 +33,7 @@ def start_tp_group(config: Any, devices: Sequence[torch.device]) -> TPGroup:
 
 def initialize(tp_group: TPGroup, config: Any, options: Options) -> Options:
     """Returns the options with a `memory` that every rank has."""
-    tp_group.send((config.to_json_string(use_diff=False), options))
+    tp_group.send((json.dumps(config.to_dict()), options))
     others = tp_group.receive(tuple[str, DeviceIdentity])
     fingerprints, identities = zip(_description(options), *others, strict=True)
     if len(set(fingerprints)) > 1:

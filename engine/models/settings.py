@@ -20,6 +20,14 @@ def require_unset(config: Any, *names: str) -> None:
             raise ModelError(f"the config sets {name}, which is not supported")
 
 
+def require_values(config: Any, **only: object) -> None:
+    """A setting that the config lacks counts as having its one supported value."""
+    for name, wanted in only.items():
+        given = getattr(config, name, wanted)
+        if (tuple(given) if isinstance(given, list) else given) != wanted:
+            raise ModelError(f"{name}={given!r} is not supported; {wanted!r} is")
+
+
 def is_block_fp8(config: Any) -> bool:
     """The only other quantised checkpoints are in MXFP4, and are expanded as they are read."""
     given = config.to_dict().get("quantization_config")

@@ -35,6 +35,7 @@ class CpuBackend:
     compile_only = nullcontext[None]
     gate = staticmethod(activation.gate)
     gate_gradient = staticmethod(activation.gate_gradient)
+    squared_relu = staticmethod(activation.squared_relu)
     sigmoid_gate = staticmethod(activation.sigmoid_gate)
     add_rms_norm = staticmethod(norm.add_rms_norm)
     route = staticmethod(moe.route)

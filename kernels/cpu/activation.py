@@ -17,6 +17,10 @@ def sigmoid(x: Tensor) -> Tensor:
     return 1 / (-x.float()).exp_().add_(1)
 
 
+def squared_relu(x: Tensor) -> Tensor:
+    return x.float().relu().square_().to(x.dtype)
+
+
 def sigmoid_gate(x: Tensor, gates: Tensor, added: Tensor | None = None) -> Tensor:
     product = x.float() * sigmoid(gates)
     return (product if added is None else product + added).to(x.dtype)

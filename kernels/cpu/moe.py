@@ -6,9 +6,15 @@ import torch
 from torch import Tensor
 
 from rollout.kernels.backend import Backend
-from rollout.kernels.cpu.activation import gated, sigmoid
+from rollout.kernels.cpu.activation import gated, sigmoid, squared_relu
 from rollout.kernels.fp8 import Matrix
-from rollout.kernels.layout import LEAST_SCORE_SUM, ClampedWeights, Gather, SigmoidRouting
+from rollout.kernels.layout import (
+    LEAST_SCORE_SUM,
+    Activation,
+    ClampedWeights,
+    Gather,
+    SigmoidRouting,
+)
 
 
 def route(
@@ -59,10 +65,15 @@ def moe(
     gate_up: Matrix,
     down: Matrix,
     gather: Gather | None = None,
+    activation: Activation = "swiglu",
 ) -> Tensor:
     grouped = _GroupedGemm(backend, experts)
-    gates, ups = grouped(x, lambda expert: (gate_up[expert], None)).chunk(2, 1)
-    inner = gated(gates, ups).to(x.dtype)
+    inner = grouped(x, lambda expert: (gate_up[expert], None))
+    if activation == "relu2":
+        inner = squared_relu(inner)
+    else:
+        gates, ups = inner.chunk(2, 1)
+        inner = gated(gates, ups, activation == "geglu").to(x.dtype)
     outputs = grouped(gather(inner) if gather else inner, lambda expert: (down[expert], None))
     return _combined(outputs, routing_weights)
 

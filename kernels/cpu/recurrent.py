@@ -1,4 +1,4 @@
-"""The gated delta net, token by token, for all of a step's runs at once.
+"""The gated delta net and Mamba2, token by token, for all of a step's runs at once.
 
 Products and sums are separate operations, as torch fuses them in a vector but not in its tail.
 """
@@ -19,7 +19,10 @@ from rollout.kernels.recurrent import (
     DeltaHeads,
     DeltaWeights,
     LayerState,
+    MambaHeads,
+    MambaWeights,
     Recur,
+    RecurrentHeads,
     Runs,
 )
 
@@ -62,11 +65,12 @@ class _Recurrence:
         state: LayerState | None,
     ) -> Tensor:
         inputs, by_group = projected[:, : heads.channels], (len(projected), heads.key, heads.group)
-        queries, keys, values = self._convolved(inputs, weights, state).split(heads.columns[:3], 1)
+        queries, keys, values = _silu(self._convolved(inputs, weights.conv, state)).split(
+            heads.columns[:3], 1
+        )
         gates, betas, rates = projected[:, heads.channels :].float().split(heads.columns[3:], 1)
         queries, keys = (_unit(each.view(*by_group[:2], 1, 1, -1)) for each in (queries, keys))
-        rates = rates + weights.dt_bias.float()
-        rates = torch.where(rates > 20, rates, rates.exp().log1p_())
+        rates = _softplus(rates + weights.dt_bias.float())
         decays = (rates * -weights.a_log.float().exp()).exp_().view(*by_group, 1)
         out, deltas = self._recur(
             self._replayed(heads, state), queries * heads.key_dim**-0.5, keys,
@@ -77,8 +81,33 @@ class _Recurrence:
         normed = rms_norm(out, weights.gain, eps, 0.0)
         return gated(gates, normed.flatten(1)).to(projected.dtype)
 
-    def _convolved(self, inputs: Tensor, weights: DeltaWeights, state: LayerState | None) -> Tensor:
-        (slots, nth, _), taps = self.tokens.T, weights.conv.float().T
+    def mamba(
+        self,
+        projected: Tensor,
+        heads: MambaHeads,
+        weights: MambaWeights,
+        eps: float,
+        state: LayerState | None,
+    ) -> Tensor:
+        by_group = len(projected), heads.key, heads.group, -1
+        gates, inputs, steps = projected.split([heads.columns[0], heads.channels, heads.value], 1)
+        mixed = _silu(self._convolved(inputs, weights.conv, state) + weights.conv_bias.float())
+        values, keys, queries = mixed.split(heads.columns[1:4], 1)
+        queries, keys = (each.view(*by_group[:2], 1, 1, -1) for each in (queries, keys))
+        values, steps = values.view(by_group), _softplus(steps.float() + weights.dt_bias.float())
+        decays = (steps * -weights.a_log.float().exp()).exp_().view(by_group)
+        out, deltas = self._recur(
+            self._replayed(heads, state), queries, keys, values, decays, steps.view(by_group),
+            state, corrects=False,
+        )  # fmt: skip
+        if state is not None:
+            self._log(state, inputs, keys, deltas, decays)
+        out = out + values * weights.skip.float().view(by_group[1:])
+        out = gated(gates, out.flatten(1)).view(len(out), heads.key, -1)
+        return rms_norm(out, weights.gain.view(heads.key, -1), eps, 0.0).flatten(1).to(gates.dtype)
+
+    def _convolved(self, inputs: Tensor, conv: Tensor, state: LayerState | None) -> Tensor:
+        (slots, nth, _), taps = self.tokens.T, conv.float().T
         total = inputs.float() * taps[-1]
         for back in range(1, len(taps)):
             earlier = inputs.roll(back, 0).masked_fill_((nth < back)[:, None], 0)
@@ -87,9 +116,9 @@ class _Recurrence:
                 ring = (self.positions[kept] - back) % state.inputs.shape[1]
                 earlier[kept] = state.inputs[slots[kept], ring]
             total += earlier.float() * taps[-1 - back]
-        return total * sigmoid(total)
+        return total
 
-    def _replayed(self, heads: DeltaHeads, state: LayerState | None) -> Tensor:
+    def _replayed(self, heads: RecurrentHeads, state: LayerState | None) -> Tensor:
         """Each run's matrices at its start: [runs, key heads, group, value_dim, key_dim]."""
         shape = len(self.slots), heads.key, heads.group, heads.value_dim, heads.key_dim
         if state is None:
@@ -109,9 +138,10 @@ class _Recurrence:
 
     def _recur(
         self, matrices: Tensor, queries: Tensor, keys: Tensor, values: Tensor, decays: Tensor,
-        betas: Tensor, state: LayerState | None,
+        betas: Tensor, state: LayerState | None, *, corrects: bool = True,
     ) -> tuple[Tensor, Tensor]:  # fmt: skip
-        """Returns each token's outputs and deltas."""
+        """Returns each token's outputs and deltas. The delta rule `corrects` a value by what the
+        matrix recalls for its key."""
         run, nth = np.nonzero(np.arange(self.counts.max(initial=0)) < self.counts[:, None])
         order, sizes = (self.firsts[run] + nth)[np.argsort(nth, kind="stable")], np.bincount(nth)
         operands = queries, keys, values, decays, betas, (keys * queries).sum(-1)
@@ -122,7 +152,7 @@ class _Recurrence:
             matrices = matrices[: len(key)]
             if state is not None:
                 self._fold(matrices, self.starts + step, state)
-            deltas.append(beta * (value - decay * (matrices * key).sum(-1)))
+            deltas.append(beta * (value - decay * (matrices * key).sum(-1) if corrects else value))
             outs.append(decay * (matrices * query).sum(-1) + deltas[-1] * overlap)
             matrices = _updated(matrices, key, deltas[-1], decay)
         both = values.new_zeros(2, *values.shape)
@@ -142,6 +172,14 @@ class _Recurrence:
         record = torch.cat([each[last].flatten(2) for each in (keys, deltas, decays)], 2)
         state.log[..., : record.shape[2]][at] = record
         state.inputs[at] = inputs[last]
+
+
+def _silu(x: Tensor) -> Tensor:
+    return x * sigmoid(x)
+
+
+def _softplus(x: Tensor) -> Tensor:
+    return torch.where(x > 20, x, x.exp().log1p_())
 
 
 def _unit(x: Tensor) -> Tensor:

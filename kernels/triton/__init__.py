@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rollout.kernels.backend import Backend
 from rollout.kernels.fp8 import Matrix
-from rollout.kernels.layout import Attend, ClampedWeights, Gather, Heads, Spans
+from rollout.kernels.layout import Activation, Attend, ClampedWeights, Gather, Heads, Spans
 from rollout.kernels.recurrent import Recur, Runs
 from rollout.kernels.tree import AttendTree, PrefixTree
 from rollout.kernels.triton import activation, batch, latent, launch, lora, norm, rope
@@ -21,7 +21,7 @@ from rollout.kernels.triton.gemm.tiling import Card
 from rollout.kernels.triton.moe import routing
 from rollout.kernels.triton.moe.experts import clamped_moe, fused_moe
 from rollout.kernels.triton.quantise import quantised
-from rollout.kernels.triton.recurrent import delta_net
+from rollout.kernels.triton.recurrent.plan import plan_recurrence
 from rollout.kernels.triton.sampling import (
     filters,
     logits_processors,
@@ -70,6 +70,9 @@ class TritonBackend:
     ) -> Tensor:
         return self.products.logits(x, weight, out, bias)
 
+    def squared_relu(self, x: Tensor) -> Tensor:
+        return activation.squared_relu(x, feeds_fp8=self.feeds_fp8)
+
     def sigmoid_gate(self, x: Tensor, gates: Tensor, added: Tensor | None = None) -> Tensor:
         return activation.sigmoid_gate(x, gates, added, feeds_fp8=self.feeds_fp8)
 
@@ -86,7 +89,7 @@ class TritonBackend:
     def plan_recurrence(
         self, runs: Runs, positions: Tensor, is_live: Tensor, bases: Tensor | None
     ) -> Recur:
-        return delta_net.plan_recurrence(runs, positions, is_live, bases, self.products.card)
+        return plan_recurrence(runs, positions, is_live, bases, self.products.card)
 
     def moe(
         self,
@@ -96,8 +99,11 @@ class TritonBackend:
         gate_up: Matrix,
         down: Matrix,
         gather: Gather | None = None,
+        activation: Activation = "swiglu",
     ) -> Tensor:
-        return fused_moe(self.products.card, x, experts, routing_weights, gate_up, down, gather)
+        return fused_moe(
+            self.products.card, x, experts, routing_weights, gate_up, down, gather, activation
+        )
 
     def clamped_moe(
         self,

@@ -21,6 +21,25 @@ def gated(gate: tl.tensor, up: tl.tensor, GELU: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def relu2(x: tl.tensor) -> tl.tensor:
+    positive = tl.where(x < 0, 0.0, x.to(tl.float32))
+    return positive * positive
+
+
+@triton.jit
+def _squared_relu(
+    x: tl.tensor, out: tl.tensor, codes: tl.tensor, scales: tl.tensor, WIDTH: tl.constexpr
+) -> None:
+    await_inputs()
+    row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * _PAIRS
+    column = first + tl.arange(0, _PAIRS)
+    result = relu2(tl.load(x + row * WIDTH + column, column < WIDTH)).to(out.dtype.element_ty)
+    tl.store(out + row * WIDTH + column, result, column < WIDTH)
+    if codes is not None:
+        store_row_fp8(codes, scales, result, row, first, WIDTH)
+
+
+@triton.jit
 def sigmoid(x: tl.tensor) -> tl.tensor:
     return 1 / (tl.exp(-x) + 1)
 
@@ -98,6 +117,13 @@ def sigmoid_gate(
     grid, shape = (rows, triton.cdiv(width, _PAIRS.value)), (gates.stride(0), gates.shape[1] == 1)
     copy = attach_fp8(out, feeds_fp8 and added is None)  # A sum goes to the residual stream.
     launch(_sigmoid_gate, grid, x, gates, added, out, *copy, width, *shape, num_warps=4)
+    return out
+
+
+def squared_relu(x: Tensor, *, feeds_fp8: bool = False) -> Tensor:
+    (rows, width), out = x.shape, torch.empty_like(x)
+    grid = rows, triton.cdiv(width, _PAIRS.value)
+    launch(_squared_relu, grid, x, out, *attach_fp8(out, feeds_fp8), width, num_warps=4)
     return out
 
 

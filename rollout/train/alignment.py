@@ -11,7 +11,7 @@ from torch import nn
 from rollout import checks
 from rollout.api import Engine
 from rollout.engine.fingerprint import settings_in
-from rollout.engine.models.layers import Block
+from rollout.engine.models.layers import AnyBlock
 from rollout.engine.models.registry import build_model, live_config
 from rollout.engine.options import has_fp8_weights, resolve_dtype
 from rollout.errors import ModelError
@@ -69,7 +69,8 @@ def align(
     fp8_weights = has_fp8_weights(settings.pop("weight_dtype"), config := live_config(root))
     decoder = build_model(config, fp8_weights=fp8_weights)
     check_adapters(model)
-    if not all(hasattr(text, name) for name in ("embed_tokens", "layers", "norm")):
+    embedding, last_norm = forwards.embedding_and_norm(text)
+    if embedding is None or last_norm is None or not hasattr(text, "layers"):
         raise ModelError(f"a {type(text).__name__} is not the decoder that its config names")
     if (layers := len(text.layers)) != len(decoder.blocks):
         raise ModelError(f"the model has {layers} layers, but its config {len(decoder.blocks)}")
@@ -77,8 +78,8 @@ def align(
     head_name = decoder.head.name.removesuffix(".weight")
     head, norm = ModuleWeights(decoder, head_name), ModuleWeights(decoder, "model.norm")
     head.check(root.get_submodule(head_name))
-    norm.check(text.norm)
-    changes: list[tuple[Any, Callable[..., Any], ModuleWeights, Block | None]] = [
+    norm.check(last_norm)
+    changes: list[tuple[Any, Callable[..., Any], ModuleWeights, AnyBlock | None]] = [
         (root, forwards.value_model if decoder.has_scalar_head else forwards.causal_lm, head, None),
         (text, forwards.decoder, norm, None),
     ]

@@ -18,9 +18,9 @@ from rollout.kernels.cuda.copies import upload
 from rollout.kernels.registry import backend_for
 from rollout.kernels.tree import PrefixTree
 from rollout.train.attention import TreeAttention
-from rollout.train.delta_net import TreeRecurrence
 from rollout.train.forward_context import TrainingContext
 from rollout.train.latent_attention import TreeLatentAttention
+from rollout.train.recurrence import TreeRecurrence
 
 
 class Arithmetic:

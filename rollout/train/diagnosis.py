@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from rollout import checks
 from rollout.api import Engine
 from rollout.engine.fingerprint import differences, settings_in
+from rollout.engine.models.layers.block import summed
 from rollout.engine.models.registry import build_model, text_config
 from rollout.errors import RequestError
 from rollout.kernels.tree import PrefixTree
@@ -18,7 +19,7 @@ from rollout.results import Rollout
 from rollout.train.alignment import aligned_parts
 from rollout.train.arithmetic import Arithmetic
 from rollout.train.forward_context import as_on_the_engine
-from rollout.train.forwards import MARK
+from rollout.train.forwards import MARK, embedding_and_norm
 from rollout.train.fusion import ModuleWeights
 from rollout.train.scoring import logprob, value
 from rollout.weights.checksums import checksums
@@ -66,7 +67,8 @@ def diagnose(
 
     outputs: list[Tensor] = []
     with ExitStack() as hooks, torch.no_grad():
-        for each in (text.embed_tokens, *text.layers, text.norm):
+        embedding, norm = embedding_and_norm(text)
+        for each in (embedding, *text.layers, norm):
             hooks.enter_context(each.register_forward_hook(lambda *call: outputs.append(call[2])))
         if is_scalar := arithmetic.model.has_scalar_head:
             ours = value(model, prompts, completions)[0][0]
@@ -131,18 +133,19 @@ def _odd_layers(
     def read(parameter: Tensor) -> Tensor:
         return whole(parameter).to(device)
 
+    embedding, norm = embedding_and_norm(text)
     embedded, *outputs = (each.to(dtype) for each in outputs)
-    if not same_values(embedded[0], module_entries(text.embed_tokens, read)[0].load()[ids]):
+    if not same_values(embedded[0], module_entries(embedding, read)[0].load()[ids]):
         yield "model.embed_tokens"
     inputs = decoder.scaled_embeddings(embedded[0]), *outputs
-    for index, module in enumerate((*text.layers, text.norm)):
-        name = "model.norm" if module is text.norm else f"model.layers.{index}"
+    for index, module in enumerate((*text.layers, norm)):
+        name = "model.norm" if module is norm else f"model.layers.{index}"
         x = inputs[index]
         own = context(ModuleWeights(decoder, name).bind(module, x, merge=merge, read=read))
-        if module is text.norm:
+        if module is norm:
             expected = own.add_rms_norm(x, None, decoder.norm)[0]
         else:
-            expected = torch.add(*decoder.blocks[index](x, None, own))
+            expected = summed(*decoder.blocks[index](x, None, own))
         if not same_values(outputs[index], expected):
             yield name
 

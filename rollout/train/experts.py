@@ -11,7 +11,7 @@ from torch import Tensor
 
 from rollout.engine.models.layers import Decoder
 from rollout.errors import RequestError
-from rollout.kernels.layout import LEAST_SCORE_SUM, ClampedWeights, SigmoidRouting
+from rollout.kernels.layout import LEAST_SCORE_SUM, Activation, ClampedWeights, SigmoidRouting
 
 
 def routing_formula(
@@ -27,12 +27,24 @@ def routing_formula(
     )
 
 
+def activated(x: Tensor, activation: Activation) -> Tensor:
+    if activation == "relu2":
+        return x.relu().square()
+    gates, ups = x.chunk(2, 1)
+    return (F.gelu(gates, approximate="tanh") if activation == "geglu" else F.silu(gates)) * ups
+
+
 def moe_formula(
-    experts: Tensor, x: Tensor, routing_weights: Tensor, gate_up: Tensor, down: Tensor
+    experts: Tensor,
+    activation: Activation,
+    x: Tensor,
+    routing_weights: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
 ) -> Tensor:
     order, ends, rows = _by_expert(experts, len(down), x)
-    gates, ups = F.grouped_mm(rows, gate_up.to(x.dtype).mT, offs=ends).chunk(2, 1)
-    outputs = F.grouped_mm(F.silu(gates) * ups, down.to(x.dtype).mT, offs=ends)
+    inner = activated(F.grouped_mm(rows, gate_up.to(x.dtype).mT, offs=ends), activation)
+    outputs = F.grouped_mm(inner, down.to(x.dtype).mT, offs=ends)
     return _combined(outputs, order, routing_weights)
 
 

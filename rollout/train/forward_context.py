@@ -16,17 +16,21 @@ from rollout.engine.models.layers import (
     GatedDeltaNet,
     LatentAttention,
     Linear,
+    Mamba2,
     MoE,
+    RecurrentLayer,
     RMSNorm,
 )
 from rollout.kernels.backend import Backend
 from rollout.kernels.layout import ClampedWeights, LowRank, Routed
 from rollout.train.attention import TreeAttention
-from rollout.train.delta_net import TreeRecurrence
-from rollout.train.experts import clamped_moe_formula, moe_formula, routing_formula
+from rollout.train.delta_net import delta_net_formula
+from rollout.train.experts import activated, clamped_moe_formula, moe_formula, routing_formula
 from rollout.train.fusion import Unfused, fuse, fuse_matrix
 from rollout.train.gradients import Exact, Fuse, Gate, Gemm
 from rollout.train.latent_attention import TreeLatentAttention
+from rollout.train.mamba import mamba_formula
+from rollout.train.recurrence import TreeRecurrence
 from rollout.weights.spec import WeightSpec
 
 
@@ -63,6 +67,11 @@ class TrainingContext:
 
     own_columns = all_gather
 
+    def squared_relu(self, x: Tensor) -> Tensor:
+        formula = partial(activated, activation="relu2")
+        out: Tensor = Exact.apply(self.backend.squared_relu, formula, x)
+        return out
+
     def sigmoid_gate(self, x: Tensor, gates: Tensor, added: Tensor | None = None) -> Tensor:
         inputs = (x, gates) if added is None else (x, gates, added)
         out: Tensor = Exact.apply(self.backend.sigmoid_gate, _gate_formula, *inputs)
@@ -81,9 +90,9 @@ class TrainingContext:
     def moe(self, x: Tensor, routed: Routed, layer: Experts) -> Tensor:
         def kernel(x: Tensor, weights: Tensor, up: Tensor, down: Tensor) -> Tensor:
             both = fuse_matrix(layer.up, [up], x.dtype), fuse_matrix(layer.down, [down], x.dtype)
-            return self.backend.moe(x, routed.experts, weights, *both)
+            return self.backend.moe(x, routed.experts, weights, *both, None, layer.activation)
 
-        formula = partial(moe_formula, routed.experts)
+        formula = partial(moe_formula, routed.experts, layer.activation)
         up, down = (self.weights[spec.name].parameters[0] for spec in (layer.up, layer.down))
         out: Tensor = Exact.apply(kernel, formula, x, routed.weights, up, down)
         return out
@@ -140,11 +149,16 @@ class TrainingContext:
         out: Tensor = Exact.apply(kernel, formula, queries, compressed, *weights)
         return out
 
-    def recur(self, projected: Tensor, layer: GatedDeltaNet) -> Tensor:
+    def recur(self, projected: Tensor, layer: RecurrentLayer) -> Tensor:
         recurrence = self.recurrence
         assert recurrence is not None
         weights = [self._fused(spec, projected.dtype).view(spec.shape) for spec in layer.weights]
-        kernel, formula = partial(recurrence.kernel, layer), partial(recurrence.formula, layer)
+        if isinstance(layer, Mamba2):
+            formula = partial(mamba_formula, recurrence, layer)
+        else:
+            assert isinstance(layer, GatedDeltaNet)
+            formula = partial(delta_net_formula, recurrence, layer)
+        kernel = partial(recurrence.kernel, layer)
         out: Tensor = Exact.apply(kernel, formula, projected, *weights)
         return out
 

@@ -15,8 +15,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from rollout.engine.models.layers import Block
-from rollout.engine.models.layers.decoder import scaled
+from rollout.engine.models.layers import AnyBlock
+from rollout.engine.models.layers.block import scaled, summed
 from rollout.errors import ModelError, RequestError
 from rollout.kernels.cuda.copies import upload
 from rollout.kernels.tree import PrefixTree
@@ -28,6 +28,7 @@ from rollout.train.fusion import ModuleWeights, Unfused, embedding_table
 from rollout.train.gradients import Exact
 from rollout.train.head import Scored, head_report
 from rollout.train.packing import find_sequences
+from rollout.weights.names import plain_name
 
 MARK = "_rollout_aligned"
 
@@ -38,8 +39,14 @@ class Aligned:
 
     arithmetic: Arithmetic
     weights: ModuleWeights  # The block's; the decoder's last norm's; the whole model's head's.
-    block: Block | None
+    block: AnyBlock | None
     replaced: Any  # The `forward` that the instance had of its own, if any.
+
+
+def embedding_and_norm(text: Any) -> tuple[Any, Any]:
+    """A decoder's first and last module, whatever its family calls them. Either may be None."""
+    by_name = {plain_name(f"model.{name}"): each for name, each in text.named_children()}
+    return by_name.get("model.embed_tokens"), by_name.get("model.norm")
 
 
 def causal_lm(
@@ -119,10 +126,11 @@ def decoder(
 
     # Gemma's embedding module has a factor inside, which we apply after the rounding instead.
     # Embeddings that a caller made with that module have it already.
-    has_factor = any(hasattr(each, "embed_scale") for each in self.embed_tokens.modules())
+    embedding, norm = embedding_and_norm(self)
+    has_factor = any(hasattr(each, "embed_scale") for each in embedding.modules())
     aligned, embedded = getattr(self, MARK), inputs_embeds
     if embedded is None:
-        embedded = _call_as(self.embed_tokens, _embed, aligned, input_ids)
+        embedded = _call_as(embedding, _embed, aligned, input_ids)
     (rows, length, width), device = embedded.shape, embedded.device
     real = None
     if tree is None:
@@ -139,7 +147,7 @@ def decoder(
         hidden = arithmetic.model.scaled_embeddings(hidden)
     for layer in self.layers:
         hidden = layer(hidden, context=context, stored=_adapter_dtypes(layer))
-    hidden = _call_as(self.norm, _norm, aligned, hidden)
+    hidden = _call_as(norm, _norm, aligned, hidden)
     if real is not None:
         hidden = hidden.new_zeros(rows * length, width).index_copy(0, real, hidden)
     output = BaseModelOutputWithPast(last_hidden_state=hidden.view(rows, length, width))
@@ -159,7 +167,7 @@ def block(self: Any, hidden: Tensor, *, context: Callable[..., Any], stored: set
     def run(hidden: Tensor) -> Tensor:
         with as_on_the_engine(hidden.device):
             weights, rows = _inputs(self, aligned, hidden)
-            return torch.add(*aligned.block(rows, None, context(weights)))
+            return summed(*aligned.block(rows, None, context(weights)))
 
     # Earlier releases of transformers checkpoint in `__call__`, and later ones in the `forward`
     # that this one stands in for.

@@ -10,14 +10,14 @@ from rollout.engine.models.layers import (
     Attention,
     ClampedExperts,
     Experts,
-    GatedDeltaNet,
     LatentAttention,
     Linear,
     MoE,
+    RecurrentLayer,
     RMSNorm,
 )
 from rollout.kernels.layout import Routed
-from rollout.train.experts import routing_formula
+from rollout.train.experts import activated, routing_formula
 from rollout.weights.spec import WeightSpec
 from rollout.weights.store import WeightStore
 
@@ -96,6 +96,9 @@ class UnrolledContext:
         gate, up = both[:, 0::2], both[:, 1::2]
         return (F.gelu(gate, approximate="tanh") if gelu else F.silu(gate)) * up
 
+    def squared_relu(self, x: Tensor) -> Tensor:
+        return activated(x, "relu2")
+
     def sigmoid_gate(self, x: Tensor, gates: Tensor, added: Tensor | None = None) -> Tensor:
         return (x * gates.sigmoid() + (0 if added is None else added)).to(x.dtype)
 
@@ -116,8 +119,8 @@ class UnrolledContext:
         weights = self._weight(layer.up).unbind(), self._weight(layer.down).unbind()
         for expert, (gate_up, down) in enumerate(zip(*weights, strict=True)):
             token, nth = (experts == expert).nonzero().T
-            gate, up = F.linear(x[token], gate_up).chunk(2, 1)
-            added = F.linear(F.silu(gate) * up, down) * shares[token, nth, None]
+            inner = activated(F.linear(x[token], gate_up), layer.activation)
+            added = F.linear(inner, down) * shares[token, nth, None]
             out = out.index_add(0, token, added.to(x.dtype))
         return out
 
@@ -133,7 +136,7 @@ class UnrolledContext:
     def attend_latent(self, queries: Tensor, compressed: Tensor, layer: LatentAttention) -> Tensor:
         raise TypeError("a draft head has no latent attention")
 
-    def recur(self, projected: Tensor, layer: GatedDeltaNet) -> Tensor:
+    def recur(self, projected: Tensor, layer: RecurrentLayer) -> Tensor:
         raise TypeError("a draft head has no recurrent layer")
 
     def _normed(self, x: Tensor, layer: RMSNorm) -> Tensor:

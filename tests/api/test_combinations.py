@@ -67,6 +67,8 @@ MORE_FAMILIES = [
     (3, "glm4.7-flash", "head", {}),
     (1, "gpt-oss", "suffix", {"kv_dtype": "fp8"}),
     (3, "gpt-oss", "head", {}),
+    (1, "nemotron-h", "suffix", {"kv_dtype": "fp8"}),
+    (3, "nemotron3", "head", {"weight_dtype": "fp8"}),
 ]
 
 
@@ -127,7 +129,9 @@ def test_each_rollout_equals_the_same_request_alone(
     policies = [
         (guessable_model if drafter == "head" else variant_model)(variant, each) for each in (0, 1)
     ]
-    targets = {"target_modules": ["q_proj", "o_proj", "in_proj_qkv", "in_proj_a", "q_b_proj"]}
+    targets = {
+        "target_modules": ["q_proj", "o_proj", "in_proj_qkv", "in_proj_a", "q_b_proj", "in_proj"]
+    }
     adapters = {name: adapted(policies[0], at, r=4, **targets) for at, name in enumerate("ab")}
     common = {"tokenizer": tiny_tokenizer(), "max_adapters": 2, **arithmetic}
 

@@ -113,6 +113,8 @@ def test_it_is_transformers_with_rounded_projections_and_inputs(variant):
         ("phi3", WIDE),
         ("qwen3.5-moe", WIDE_MOE),
         ("qwen3-next", {}),
+        ("deepseek-v3", {}),
+        ("nemotron3", {}),
     ],
     ids=lambda each: each if isinstance(each, str) else "",
 )

@@ -26,8 +26,13 @@ WIDTHS = {
     "glm4_moe": {"head_dim": 128, "attention_bias": True, "n_routed_experts": 16},
     "glm4_moe_lite": {"n_routed_experts": 16},
     "gpt_oss": {"num_local_experts": 8},
+    "nemotron_h": {
+        "hybrid_override_pattern": "M*E", "num_hidden_layers": 3, "hidden_size": 2688,
+        "mamba_num_heads": 64, "num_key_value_heads": 2, "num_experts_per_tok": 6,
+        "moe_intermediate_size": 1856, "moe_shared_expert_intermediate_size": 3712,
+    },
     "deepseek_v3": {"n_routed_experts": 16, "first_k_dense_replace": 1},
-}
+}  # fmt: skip
 
 
 def wide_model(family):

@@ -141,6 +141,8 @@ def test_an_unsupported_setting_is_refused_by_name(tmp_path, changes, named):
         ("moonlight", {"moe_layer_freq": 2}, {}, "moe_layer_freq=2"),
         ("moonlight", {}, {"kv_dtype": "fp8"}, "kv_dtype.*MLA"),
         ("gpt-oss", {}, {"weight_dtype": "fp8"}, "weight_dtype.*gpt-oss"),
+        ("nemotron-h", {"time_step_limit": [0.1, 9.0]}, {}, "time_step_limit"),
+        ("nemotron-h", {"n_groups": 3}, {}, "n_groups=3"),
         ("glm4.5", {"n_group": 5}, {}, "n_group=5"),
         ("glm4.5", {"n_group": 6, "topk_group": 1}, {}, "topk_group=1"),
     ],

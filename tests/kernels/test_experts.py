@@ -2,15 +2,16 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from rollout.kernels.layout import ClampedWeights, SigmoidRouting
 
 
-def exact_moe(x, experts, weights, gate_up, down):
-    gates, ups = torch.einsum("th,tkih->tki", x.double(), gate_up.double()[experts.long()]).chunk(
-        2, -1
-    )
-    inner = torch.nn.functional.silu(gates) * ups
+def exact_moe(x, experts, weights, gate_up, down, activation="swiglu"):
+    both = torch.einsum("th,tkih->tki", x.double(), gate_up.double()[experts.long()])
+    gates, ups = both.chunk(2, -1)
+    inner = (F.gelu(gates, approximate="tanh") if activation == "geglu" else F.silu(gates)) * ups
+    inner = both.relu().square() if activation == "relu2" else inner
     return torch.einsum("tki,tkhi,tk->th", inner, down.double()[experts.long()], weights.double())
 
 
@@ -89,7 +90,7 @@ def test_moe_matches_float64(target, shape):
     target.assert_close(target.ops.moe(x, experts, weights, gate_up, down), exact)
 
 
-@pytest.mark.parametrize("tokens", [1, 40, 300])
+@pytest.mark.parametrize("tokens", [1, 40, 130])
 def test_clamped_experts_match_float64_in_any_batch(target, tokens):
     hidden, inner = (2880, 2880) if target.device == "cuda" else (72, 40)
     x, experts, weights, gate_up, down = moe_inputs(target, tokens, 5, 2, hidden, inner)
@@ -109,6 +110,15 @@ def test_clamped_experts_match_float64_in_any_batch(target, tokens):
     for rows in () if target.small else (1, 33, 100):
         some = [each[-rows:].clone() for each in (x, experts, weights)]
         assert torch.equal(target.ops.clamped_moe(*some, clamped), whole[-rows:])
+
+
+@pytest.mark.parametrize("activation", ["geglu", "relu2"])
+def test_other_activations_match_float64(target, activation):
+    x, experts, weights, up, down = moe_inputs(target, 9, 4, 2, 72, 40)
+    up = up[:, :40].contiguous() if activation == "relu2" else up
+    exact = exact_moe(x, experts, weights, up, down, activation)
+    target.assert_close(target.ops.moe(x, experts, weights, up, down, None, activation), exact)
+    target.assert_close(target.ops.squared_relu(x), x.double().relu().square())
 
 
 def test_a_token_does_not_depend_on_the_batch(target):

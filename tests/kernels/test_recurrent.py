@@ -1,4 +1,4 @@
-"""The gated delta net: close to float64, and with equal bits however its tokens are divided."""
+"""The gated delta net and Mamba2: close to float64, with equal bits however tokens are split."""
 
 import random
 
@@ -9,7 +9,15 @@ import torch.nn.functional as F
 
 from rollout.engine.cache.states import LAG
 from rollout.engine.execution.state_pool import StatePool
-from rollout.kernels.recurrent import FOLD, DeltaHeads, DeltaWeights, Runs, run_table
+from rollout.kernels.recurrent import (
+    FOLD,
+    DeltaHeads,
+    DeltaWeights,
+    MambaHeads,
+    MambaWeights,
+    Runs,
+    run_table,
+)
 
 EPS, DRAFTS = 1e-6, 3
 SMALL, NINE_B = DeltaHeads(1, 2, 64, 16, 4), DeltaHeads(16, 32, 128, 128, 4)
@@ -17,17 +25,37 @@ SMALL, NINE_B = DeltaHeads(1, 2, 64, 16, 4), DeltaHeads(16, 32, 128, 128, 4)
 
 def shapes(target):
     if target.device == "cuda":
-        return NINE_B, DeltaHeads(1, 3, 32, 64, 2)
-    return [SMALL] if target.small else [SMALL, DeltaHeads(3, 9, 20, 7, 2)]
+        mambas = MambaHeads(8, 128, 128, 80, 4), MambaHeads(2, 64, 256, 64, 4)
+        return NINE_B, DeltaHeads(1, 3, 32, 64, 2), *mambas
+    if target.small:
+        return SMALL, MambaHeads(1, 1, 32, 48, 2)
+    return SMALL, DeltaHeads(3, 9, 20, 7, 2), MambaHeads(3, 6, 20, 7, 4)
 
 
 def long_memory(target, heads):
     """Decays from 0.7 to 0.9999."""
     dt_bias = torch.linspace(-9, -1, heads.value)
-    return DeltaWeights(
-        target.randn(heads.channels, heads.taps, scale=0.7), target.randn(heads.value, scale=0.2),
-        target.tensor(dt_bias, target.dtype), target.randn(heads.value_dim, seed=1),
-    )  # fmt: skip
+    conv = target.randn(heads.channels, heads.taps, scale=0.7)
+    decay = target.randn(heads.value, scale=0.2), target.tensor(dt_bias, target.dtype)
+    if isinstance(heads, DeltaHeads):
+        return DeltaWeights(conv, *decay, target.randn(heads.value_dim, seed=1))
+    skip, gain = target.randn(heads.value, seed=2), target.randn(heads.columns[0], seed=1)
+    return MambaWeights(conv, target.randn(heads.channels, seed=3), *decay, skip, gain)
+
+
+def exact_mamba(projected, heads, weights):
+    conv, bias, a_log, dt_bias, skip, gain = (each.double() for each in weights)
+    gates, inputs, steps = projected.double().split([len(gain), heads.channels, heads.value], 1)
+    mixed = F.conv1d(F.pad(inputs.T, (heads.taps - 1, 0)), conv[:, None], bias, groups=len(conv)).T
+    matrix, out = mixed.new_zeros(heads.value, heads.value_dim, heads.key_dim), []
+    for row, dt in zip(F.silu(mixed), F.softplus(steps + dt_bias)[..., None, None], strict=True):
+        x, *both = row.split(heads.columns[1:4])
+        b, c = (each.view(heads.key, 1, -1).repeat_interleave(heads.group, 0) for each in both)
+        x = x.view(heads.value, -1, 1)
+        matrix = matrix * (-a_log.exp()[:, None, None] * dt).exp() + dt * x * b
+        out.append(matrix @ c.mT + skip[:, None, None] * x)
+    by_group = (torch.stack(out).flatten(1) * F.silu(gates)).unflatten(1, (heads.key, -1))
+    return F.rms_norm(by_group, by_group.shape[2:], eps=EPS).flatten(1) * gain
 
 
 def exact(projected, heads, weights):
@@ -61,6 +89,7 @@ def step(target, heads, weights, entries, pool=None):
     positions = np.concatenate([a + np.arange(n) for a, n in zip(starts, counts, strict=True)])
     progress = (target.tensor(each, torch.int32) for each in (positions, slots.repeat(counts) > 0))
     recur = target.ops.plan_recurrence(runs, *progress, pool and pool.bases)
+    recur = recur if isinstance(heads, DeltaHeads) else recur.mamba
     out = recur(torch.cat(projections), heads, weights, EPS, pool and pool.layers[0])
     return out.split(counts.tolist())
 
@@ -70,7 +99,8 @@ def test_against_float64(target):
         weights = long_memory(target, heads)
         projected = target.randn(20 if target.small else 600, sum(heads.columns))
         (out,) = step(target, heads, weights, [(projected, 0, 1, 0, 0)])
-        target.assert_close(out, exact(projected, heads, weights))
+        formula = exact if isinstance(heads, DeltaHeads) else exact_mamba
+        target.assert_close(out, formula(projected, heads, weights))
 
 
 @pytest.mark.gate

@@ -27,7 +27,7 @@ from rollout.kernels.layout import (
     SigmoidRouting,
     Spans,
 )
-from rollout.kernels.recurrent import DeltaHeads, DeltaWeights, Runs
+from rollout.kernels.recurrent import DeltaHeads, DeltaWeights, MambaHeads, MambaWeights, Runs
 from rollout.kernels.tree import PrefixTree
 
 triton = pytest.importorskip("triton")
@@ -139,6 +139,13 @@ def launch_everything(card, dtype, has_fp8=True):
         runs = Runs.of(empty(7 * entries, dtype=torch.int32), entries, entries // 2)
         recur = ops.plan_recurrence(runs, ints, ints, pool and pool.bases)
         recur(empty(entries, sum(heads.columns)), heads, weights, 1e-6, pool and pool.layers[0])
+    heads = MambaHeads(8, 64, 128, 64, 4)  # Of Nemotron 3 Nano.
+    weights = MambaWeights(
+        empty(heads.channels, 4), empty(heads.channels), *empty(3, 64), empty(4096)
+    )
+    states = StatePool.carve(lambda size, dtype: empty(*size, dtype=dtype), [heads], 1, 16, dtype)
+    recur.mamba(empty(2, sum(heads.columns)), heads, weights, 1e-5, states.layers[0])
+    ops.squared_relu(empty(2, 3712))
 
     logits, floats = empty(3, vocab, dtype=torch.float32), empty(3, dtype=torch.float32)
     state = empty(3, 3, dtype=torch.int64)

@@ -68,6 +68,7 @@ def fail_on(monkeypatch, thread, kind, method, error):
         ("deepseek-v3", 4),
         ("moonlight", 2),
         ("gpt-oss", 4),
+        ("nemotron3", 2),
     ],
 )
 def test_every_family_keeps_its_bits_and_its_checksums(variant, size):

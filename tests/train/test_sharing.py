@@ -17,6 +17,7 @@ CASES = [
     ("qwen3.5-moe", {}),
     ("olmo3", {}),
     ("gpt-oss", {}),
+    ("nemotron3", {}),
     ("glm4.7-flash", {}),
 ]
 

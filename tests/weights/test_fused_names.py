@@ -12,7 +12,7 @@ EXPERTS = "model.layers.0.mlp.experts"
 
 
 @pytest.mark.parametrize(
-    "variant", ["qwen3-moe", "mixtral", "granitemoe", "phi3", "gemma3", "gpt-oss"]
+    "variant", ["qwen3-moe", "mixtral", "granitemoe", "phi3", "gemma3", "gpt-oss", "nemotron3"]
 )
 def test_every_source_gives_the_same_weights(tmp_path, device, variant):
     old, new = variant_model(variant), variant_model(variant, 1)

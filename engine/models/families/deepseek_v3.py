@@ -11,12 +11,11 @@ from rollout.engine.models.layers import (
     SigmoidRouter,
 )
 from rollout.engine.models.scope import Scope
-from rollout.errors import ModelError
+from rollout.engine.models.settings import require_values
 
 
 def build(model: Scope) -> Decoder:
-    if (every := getattr(model.config, "moe_layer_freq", 1)) != 1:
-        raise ModelError(f"moe_layer_freq={every} is not supported")
+    require_values(model.config, moe_layer_freq=1)
     return Decoder(model, _block)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from rollout.engine.cache.spec import CacheSpec
 from rollout.engine.models.layers.linear import Linear, LinearContext
 from rollout.engine.models.layers.norm import NormContext, RMSNorm
-from rollout.engine.models.layers.rope import rope_from
+from rollout.engine.models.layers.rope import RoPE, no_rope, rope_from
 from rollout.engine.models.scope import Scope
 from rollout.errors import ModelError
 from rollout.kernels.layout import PLAIN_ROPE, HeadNorm, Heads, RopeStyle
@@ -51,15 +51,11 @@ class Attention:
             raise ModelError(f"num_key_value_heads={kv} does not divide {heads} heads")
         self.heads = Heads(heads // scope.tp_size, max(kv // scope.tp_size, 1), dim)  # This rank's.
         self.cache, self.widths = CacheSpec(self.heads, window), {"head_dim": dim}
-        settings, rotated = dict(rope_parameters or config.rope_parameters), dim
-        if partial_rope:
-            rotated = int(dim * settings.pop("partial_rotary_factor", 1))
-            if not 0 < rotated <= dim or dim % 2:
-                raise ModelError(f"partial_rotary_factor gives {rotated} of {dim} dimensions")
-        if scaling is not None and (rotated < dim or not rotates):
+        self.rope, self.rope_style = no_rope(dim), rope_style
+        if rotates:
+            self.rope = _rope(config, rope_parameters, dim, scaling, is_partial=partial_rope)
+        if scaling is not None and not (rotates and 2 * len(self.rope.frequencies) == dim):
             raise ModelError("a scaling of the scores needs RoPE on all of a head")
-        rope = rope_from(settings, rotated, config.max_position_embeddings, scaling)
-        self.rope, self.rope_style = rope if rotates else rope.switched_off(), rope_style
 
         k, v, end = heads * dim, (heads + kv) * dim, (heads + 2 * kv) * dim
         parts = {"q_proj": [range(k)], "k_proj": [range(k, v)], "v_proj": [range(v, end)]}
@@ -108,3 +104,19 @@ class Attention:
             for x, norm in zip(both, self._wide_norms, strict=True)
         )
         return torch.cat((*map(context.own_columns, normed), rest), 1)
+
+
+def _rope(
+    config: Any,
+    given: Mapping[str, Any] | None,
+    dim: int,
+    scaling: float | None,
+    *,
+    is_partial: bool,
+) -> RoPE:
+    settings, rotated = dict(given or config.rope_parameters), dim
+    if is_partial:
+        rotated = int(dim * settings.pop("partial_rotary_factor", 1))
+        if not 0 < rotated <= dim or dim % 2:
+            raise ModelError(f"partial_rotary_factor gives {rotated} of {dim} dimensions")
+    return rope_from(settings, rotated, config.max_position_embeddings, scaling)

@@ -1,18 +1,16 @@
 """A decoder: the embedding, a stack of blocks, a last norm and the head."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from rollout.engine.models.layers.attention import Attention, AttentionContext
-from rollout.engine.models.layers.delta_net import GatedDeltaNet, RecurrentContext
-from rollout.engine.models.layers.latent_attention import LatentAttention, LatentContext
-from rollout.engine.models.layers.linear import Linear
-from rollout.engine.models.layers.mlp import GatedMLP
-from rollout.engine.models.layers.moe import MoE, MoEContext
+from rollout.engine.models.layers.attention import Attention
+from rollout.engine.models.layers.block import AnyBlock, FeedForward, ForwardContext, scaled
+from rollout.engine.models.layers.delta_net import GatedDeltaNet
+from rollout.engine.models.layers.latent_attention import LatentAttention
+from rollout.engine.models.layers.mamba import Mamba2
+from rollout.engine.models.layers.moe import MoE
 from rollout.engine.models.layers.norm import RMSNorm
 from rollout.engine.models.scope import Scope
 from rollout.engine.models.settings import scalar_head
@@ -22,74 +20,32 @@ FINAL = -1
 """As a tap: the normed hidden states. Any other is the residual stream after so many blocks."""
 
 
-class ForwardContext(AttentionContext, LatentContext, MoEContext, RecurrentContext, Protocol):
-    """One forward pass: the engine's over its KV pool, or the trainer's with gradients."""
-
-
-@dataclass(frozen=True)
-class Block:
-    attention_norm: RMSNorm | None
-    attention: Attention | LatentAttention | GatedDeltaNet
-    mlp_norm: RMSNorm | None
-    mlp: GatedMLP | MoE
-    # These apply to what attention and the MLP add to the residual.
-    attention_output_norm: RMSNorm | None = None
-    mlp_output_norm: RMSNorm | None = None
-    residual_scale: float = 1.0
-
-    @property
-    def linears(self) -> tuple[Linear, ...]:
-        """Those that every token goes through."""
-        return *self.attention.linears, *self.mlp.linears
-
-    @property
-    def mlps_per_token(self) -> int:
-        return self.mlp.top_k if isinstance(self.mlp, MoE) else 1
-
-    def __call__(
-        self, x: Tensor, residual: Tensor | None, context: ForwardContext
-    ) -> tuple[Tensor, Tensor]:
-        """The hidden state is `x + residual`, going in and coming out. The next norm adds them."""
-        x, residual = self._input(x, residual, self.attention_norm, context)
-        x = self._output(self.attention(x, context), self.attention_output_norm, context)
-        x, residual = self._input(x, residual, self.mlp_norm, context)
-        return self._output(self.mlp(x, context), self.mlp_output_norm, context), residual
-
-    def _input(
-        self, x: Tensor, residual: Tensor | None, norm: RMSNorm | None, context: ForwardContext
-    ) -> tuple[Tensor, Tensor]:
-        if norm:
-            return context.add_rms_norm(x, residual, norm)
-        summed = x if residual is None else x + residual
-        return summed, summed
-
-    def _output(self, x: Tensor, norm: RMSNorm | None, context: ForwardContext) -> Tensor:
-        return scaled(context.add_rms_norm(x, None, norm)[0] if norm else x, self.residual_scale)
-
-
 class Stack:
     """Some blocks, and what the engine must know of them to keep their caches."""
 
-    def __init__(self, scope: Scope, blocks: list[Block]) -> None:
+    def __init__(self, scope: Scope, blocks: Sequence[AnyBlock]) -> None:
         self.blocks, self.dtype, self.width = blocks, scope.dtype, scope.config.hidden_size
         self.specs, self.fp8_weights = scope.declared, scope.fp8_weights
-        self.linears = [linear for each in self.blocks for linear in each.linears]
-        self.moe_layers = [each.mlp for each in self.blocks if isinstance(each.mlp, MoE)]
-        mixers = [each.attention for each in self.blocks]
+        layers = [layer for each in blocks for layer in each.layers]
+        self.linears = [linear for each in layers for linear in each.linears]  # For every token.
+        self.mlps = [each for each in layers if isinstance(each, FeedForward)]
+        self.moe_layers = [each for each in layers if isinstance(each, MoE)]
         self.attention_layers = [
-            each for each in mixers if isinstance(each, Attention | LatentAttention)
+            each for each in layers if isinstance(each, Attention | LatentAttention)
         ]
-        self.recurrent_layers = [each for each in mixers if isinstance(each, GatedDeltaNet)]
+        self.recurrent_layers = [
+            each for each in layers if isinstance(each, GatedDeltaNet | Mamba2)
+        ]
         if not self.attention_layers:
             raise ModelError("layer_types has no full_attention layer, and the engine needs one")
         (self.heads,) = {each.heads for each in self.attention_layers}
         self.ropes = list(dict.fromkeys(each.rope for each in self.attention_layers))
-        self.max_positions = min(each.max_positions for each in self.ropes)
+        limits = [each.max_positions for each in self.ropes if each.max_positions]
+        self.max_positions: int = min(limits, default=scope.config.max_position_embeddings)
 
     @property
     def mlp_widths(self) -> set[int]:
-        shared = (each.shared for each in self.moe_layers if each.shared)
-        return {each.inner for each in (*(block.mlp for block in self.blocks), *shared)}
+        return {n for m in self.mlps for n in (m.widths if isinstance(m, MoE) else [m.inner])}
 
     def rope_tables(self, positions: int) -> Tensor:
         return torch.stack([each.table(positions) for each in self.ropes])
@@ -99,7 +55,7 @@ class Decoder(Stack):
     def __init__(
         self,
         scope: Scope,
-        block: Callable[[Scope, int], Block],
+        block: Callable[[Scope, int], AnyBlock],
         *,
         norm: Callable[[Scope], RMSNorm] = RMSNorm,
         embedding_scale: float = 1.0,
@@ -146,7 +102,3 @@ class Decoder(Stack):
         hidden = scaled(context.add_rms_norm(x, residual, self.norm)[0], self.logit_scale)
         tap(FINAL, hidden, None)
         return hidden
-
-
-def scaled(x: Tensor, factor: float) -> Tensor:
-    return x if factor == 1 else x * factor

@@ -3,23 +3,27 @@
 Under tensor parallelism each rank has some of the key heads, and their value heads.
 """
 
+from collections.abc import Sequence
 from itertools import accumulate
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from rollout.engine.models.layers.linear import Linear, LinearContext
+from rollout.engine.models.layers.linear import Linear
 from rollout.engine.models.layers.norm import RMSNorm
+from rollout.engine.models.layers.recurrent import RecurrentContext
 from rollout.engine.models.scope import Scope
 from rollout.engine.models.settings import is_gelu
 from rollout.errors import ModelError
-from rollout.kernels.recurrent import MOST_GROUP, MOST_TAPS, DeltaHeads
+from rollout.kernels.recurrent import (
+    MOST_GROUP,
+    MOST_TAPS,
+    DeltaHeads,
+    DeltaWeights,
+    LayerState,
+    Recur,
+)
 from rollout.weights.spec import Section
-
-
-class RecurrentContext(LinearContext, Protocol):
-    def recur(self, projected: Tensor, layer: "GatedDeltaNet") -> Tensor: ...
 
 
 class GatedDeltaNet:
@@ -52,6 +56,11 @@ class GatedDeltaNet:
         decay = [scope.weight(name, values, shard=shard[-1:]) for name in ("A_log", "dt_bias")]
         self.norm = RMSNorm(scope / "norm", value_dim)
         self.weights = conv, *decay, self.norm.weight  # As in `DeltaWeights`.
+
+    def run(
+        self, recur: Recur, projected: Tensor, weights: Sequence[Tensor], state: LayerState | None
+    ) -> Tensor:
+        return recur(projected, self.heads, DeltaWeights(*weights), self.norm.eps, state)
 
     def __call__(self, x: Tensor, context: RecurrentContext) -> Tensor:
         parts = [context.linear(x, each) for each in self.inputs]

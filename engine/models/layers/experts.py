@@ -8,7 +8,7 @@ from torch import Tensor
 from rollout.engine.models.scope import Scope
 from rollout.engine.models.settings import is_gelu
 from rollout.errors import ModelError
-from rollout.kernels.layout import ClampedWeights, Routed
+from rollout.kernels.layout import Activation, ClampedWeights, Routed
 from rollout.weights.spec import Section
 
 
@@ -18,16 +18,24 @@ class ExpertsContext(Protocol):
 
 
 class Experts:
-    def __init__(self, scope: Scope, count: int, inner: int) -> None:
-        config, hidden = scope.config, scope.config.hidden_size
-        if is_gelu(config, "hidden_act"):
+    def __init__(
+        self,
+        scope: Scope,
+        count: int,
+        inner: int,
+        *,
+        activation: Activation | None = None,  # By default SwiGLU, which the config must name.
+        width: int | None = None,  # Of their inputs and outputs. By default the hidden_size.
+    ) -> None:
+        config, width = scope.config, width or scope.config.hidden_size
+        if activation is None and is_gelu(config, "hidden_act"):
             raise ModelError(f"hidden_act={config.hidden_act!r} is not supported")
+        self.activation: Activation = activation or "swiglu"
+        name, parts = ("up_proj", 1) if activation == "relu2" else ("gate_up_proj", 2)
         self.up = scope.weight(
-            "gate_up_proj", count, 2 * inner, hidden, shard=[Section(inner)] * 2, fp8=True
+            name, count, parts * inner, width, shard=[Section(inner)] * parts, fp8=True
         )
-        self.down = scope.weight(
-            "down_proj", count, hidden, inner, shard=[Section(hidden)], fp8=True
-        )
+        self.down = scope.weight("down_proj", count, width, inner, shard=[Section(width)], fp8=True)
 
     def __call__(self, x: Tensor, routed: Routed, context: ExpertsContext) -> Tensor:
         """This rank's columns of each token's weighted sum."""

@@ -1,4 +1,4 @@
-"""The gated MLP: SwiGLU or GeGLU."""
+"""Dense MLPs: gated by SwiGLU or GeGLU, or with a squared ReLU."""
 
 from torch import Tensor
 
@@ -36,4 +36,20 @@ class GatedMLP:
 
     def own_columns(self, x: Tensor, context: LinearContext) -> Tensor:
         inner = context.all_gather(context.gated_linear(x, self.gate_up, self.gelu))
+        return context.linear(inner, self.down)
+
+
+class SquaredReluMLP:
+    def __init__(self, scope: Scope, inner: int, *, bias: bool = False) -> None:
+        self.inner: int = checks.integer("intermediate_size", inner, 1, ModelError)
+        hidden = scope.config.hidden_size
+        self.up = Linear(scope, "up_proj", hidden, [Section(inner)], bias)
+        self.down = Linear(scope, "down_proj", inner, [Section(hidden)], bias)
+        self.linears: tuple[Linear, ...] = self.up, self.down
+
+    def __call__(self, x: Tensor, context: LinearContext) -> Tensor:
+        return context.all_gather(self.own_columns(x, context))
+
+    def own_columns(self, x: Tensor, context: LinearContext) -> Tensor:
+        inner = context.all_gather(context.squared_relu(context.linear(x, self.up)))
         return context.linear(inner, self.down)

@@ -6,13 +6,13 @@ from typing import Protocol
 from torch import Tensor
 
 from rollout.engine.models.layers.experts import ClampedExperts, Experts, ExpertsContext
-from rollout.engine.models.layers.linear import LinearContext
-from rollout.engine.models.layers.mlp import GatedMLP
+from rollout.engine.models.layers.linear import Linear, LinearContext
+from rollout.engine.models.layers.mlp import GatedMLP, SquaredReluMLP
 from rollout.engine.models.layers.router import SigmoidRouter
 from rollout.engine.models.scope import Scope
 from rollout.errors import ModelError
 from rollout.kernels.layout import Routed
-from rollout.weights.spec import WeightSpec
+from rollout.weights.spec import Section, WeightSpec
 
 
 class MoEContext(LinearContext, ExpertsContext, Protocol):
@@ -31,8 +31,9 @@ class MoE:
         normalise: bool = True,  # Whether a token's routing weights add up to 1.
         sigmoid: SigmoidRouter | None = None,
         router_bias: bool = False,  # On the logits.
-        shared: GatedMLP | None = None,  # An expert for every token, which is added last.
+        shared: GatedMLP | SquaredReluMLP | None = None,  # For every token, and added last.
         shared_gate: bool = False,  # A sigmoid gate on that, as one more row of the router.
+        latent: int | None = None,  # The experts' width, if a token is projected to it and back.
     ) -> None:
         self.top_k: int = scope.config.num_experts_per_tok
         if not 0 < self.top_k <= count:
@@ -46,10 +47,23 @@ class MoE:
         self.router = scope.weight("gate.weight", count + shared_gate, hidden, fuses=rows)
         self.router_bias = scope.weight("gate.bias", count) if router_bias else None
         self.experts = experts(scope / "experts", count, inner)
+        self.widths, self._projections = {inner, shared.inner if shared else inner}, None
+        if latent:
+            self._projections = (
+                Linear(scope, "fc1_latent_proj", hidden, [Section(latent)], False),
+                Linear(scope, "fc2_latent_proj", latent, [Section(hidden)], False),
+            )
+            self.linears, self.widths = (*self.linears, *self._projections), {*self.widths, latent}
 
     def __call__(self, x: Tensor, context: MoEContext) -> Tensor:
         logits = context.logits(x, self.router, self.router_bias)
-        out = self.experts(x, context.route(logits[:, : self.num_experts], self), context)
+        routed = context.route(logits[:, : self.num_experts], self)
+        if self._projections:
+            inward, outward = self._projections
+            out = self.experts(context.all_gather(context.linear(x, inward)), routed, context)
+            out = context.linear(context.all_gather(out), outward)
+        else:
+            out = self.experts(x, routed, context)
         if self.shared:
             shared = self.shared.own_columns(x, context)
             if self._has_shared_gate:

@@ -18,12 +18,8 @@ class RoPE:
     """Layers whose RoPEs are equal share one table."""
 
     frequencies: tuple[float, ...]  # dim / 2 float32 values, in radians per position
-    max_positions: int
+    max_positions: int | None
     magnitude: float
-
-    def switched_off(self) -> "RoPE":
-        """For a layer with no positional encoding (NoPE). Its angles of 0 change no bit."""
-        return RoPE((0.0,) * len(self.frequencies), self.max_positions, 1.0)
 
     def table(self, positions: int) -> Tensor:
         """float32 [positions, dim]: cosines, then sines. Angles are float32, as in training."""
@@ -31,6 +27,11 @@ class RoPE:
         angles = np.outer(steps, np.array(self.frequencies, np.float32)).astype(np.float64)
         table = np.hstack((np.cos(angles), np.sin(angles))) * self.magnitude
         return torch.from_numpy(table.astype(np.float32))
+
+
+def no_rope(dim: int) -> RoPE:
+    """For a layer with no positional encoding (NoPE). Its angles of 0 change no bit."""
+    return RoPE((0.0,) * (dim // 2), None, 1.0)
 
 
 def rope_from(settings: Mapping[str, Any], dim: int, reach: int, scaling: float | None) -> RoPE:

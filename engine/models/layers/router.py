@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from rollout.engine.models.scope import Scope
+from rollout.engine.models.settings import require_values
 from rollout.errors import ModelError
 from rollout.kernels.layout import SigmoidRouting
 
@@ -13,9 +14,7 @@ class SigmoidRouter:
 
     def __init__(self, scope: Scope) -> None:
         config, experts = scope.config, scope.config.n_routed_experts
-        for name, only in (("scoring_func", "sigmoid"), ("topk_method", "noaux_tc")):
-            if (given := getattr(config, name, only)) != only:
-                raise ModelError(f"{name}={given!r} is not supported; {only!r} is")
+        require_values(config, scoring_func="sigmoid", topk_method="noaux_tc")
         groups, top_groups = config.n_group, config.topk_group
         if not 0 < 2 * groups <= experts or experts % groups:
             raise ModelError(

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rollout.kernels.fp8 import Fp8Weight, Matrix
-from rollout.kernels.layout import ClampedWeights, Gather
+from rollout.kernels.layout import Activation, ClampedWeights, Gather
 from rollout.kernels.triton.gemm.tiling import Card
 from rollout.kernels.triton.launch import await_inputs, launch
 from rollout.kernels.triton.moe.clamped_gemm import biased_grouped_gemm
@@ -39,18 +39,19 @@ def fused_moe(
     gate_up: Matrix,
     down: Matrix,
     gather: Gather | None = None,
+    activation: Activation = "swiglu",
 ) -> Tensor:
     (tokens, top_k), (num_experts, hidden, _) = experts.shape, down.shape
     assignments, order = tokens * top_k, sort_by_expert(experts, num_experts)
     if isinstance(gate_up, Tensor) and isinstance(down, Tensor):
-        inner = x.new_empty(assignments, gate_up.shape[1] // 2)
-        inner = grouped_gemm(card, x, gate_up, order, inner)
+        inner = x.new_empty(assignments, gate_up.shape[1] // (1 if activation == "relu2" else 2))
+        inner = grouped_gemm(card, x, gate_up, order, inner, activation)
         inner = gather(inner) if gather else inner
         outputs = grouped_gemm(card, inner, down, order, x.new_empty(assignments, hidden))
     else:
         assert isinstance(gate_up, Fp8Weight)
         assert isinstance(down, Fp8Weight)
-        outputs = fp8_experts(card, x, order, assignments, gate_up, down, gather)
+        outputs = fp8_experts(card, x, order, assignments, gate_up, down, gather, activation)
     return _combined(outputs, routing_weights)
 
 

@@ -1,4 +1,4 @@
-"""The experts' two grouped GEMMs with FP8 weights, and the SwiGLU that quantises between them."""
+"""The experts' two grouped GEMMs with FP8 weights, and the activation between them."""
 
 import torch
 import triton
@@ -7,8 +7,8 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from rollout.kernels.fp8 import Fp8Rows, Fp8Weight
-from rollout.kernels.layout import Gather
-from rollout.kernels.triton.activation import gated
+from rollout.kernels.layout import Activation, Gather
+from rollout.kernels.triton.activation import gated, squared_relu
 from rollout.kernels.triton.gemm.fp8_matmul import add_block, empty_total
 from rollout.kernels.triton.gemm.tiling import Card, choose_grouped_fp8_tiling
 from rollout.kernels.triton.launch import await_inputs, launch
@@ -52,14 +52,19 @@ def _grouped_fp8_matmul(
 
 @triton.jit
 def _gate_halves(
-    both: tl.tensor, out: tl.tensor, codes: tl.tensor, scales: tl.tensor, WIDTH: tl.constexpr
+    both: tl.tensor,
+    out: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    WIDTH: tl.constexpr,
+    GELU: tl.constexpr,
 ) -> None:
     """Writes either `out` or its FP8 form."""
     await_inputs()
     row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * _PAIRS
     column = first + tl.arange(0, _PAIRS)
     gates, live = both + row * (2 * WIDTH) + column, column < WIDTH
-    inner = gated(tl.load(gates, live), tl.load(gates + WIDTH, live), False)
+    inner = gated(tl.load(gates, live), tl.load(gates + WIDTH, live), GELU)
     if out is None:
         store_row_fp8(codes, scales, inner.to(both.dtype.element_ty), row, first, WIDTH)
     else:
@@ -74,17 +79,22 @@ def fp8_experts(
     gate_up: Fp8Weight,
     down: Fp8Weight,
     gather: Gather | None,
+    activation: Activation,
 ) -> Tensor:
     """Each assignment's output. `order` is from `sort_by_expert`."""
     both = _grouped(card, quantised(x), gate_up, order, assignments, x.dtype)
     width = both.shape[1] // 2
     grid = assignments, triton.cdiv(width, _PAIRS.value)
-    if gather is None:
+    gelu = activation == "geglu"
+    if activation == "relu2":
+        own = squared_relu(both, feeds_fp8=gather is None)
+        inner = quantised(gather(own) if gather else own)
+    elif gather is None:
         inner = empty_fp8(assignments, width, x.device)
-        launch(_gate_halves, grid, both, None, *inner, width, num_warps=4)
+        launch(_gate_halves, grid, both, None, *inner, width, gelu, num_warps=4)
     else:  # A block's columns may lie on several ranks.
         own = both.new_empty(assignments, width)
-        launch(_gate_halves, grid, both, own, None, None, width, num_warps=4)
+        launch(_gate_halves, grid, both, own, None, None, width, gelu, num_warps=4)
         inner = quantised(gather(own))
     return _grouped(card, inner, down, order, assignments, x.dtype)
 

@@ -9,7 +9,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from rollout.kernels.triton.activation import gated
+from rollout.kernels.layout import Activation
+from rollout.kernels.triton.activation import gated, relu2
 from rollout.kernels.triton.gemm.matmul import add_product
 from rollout.kernels.triton.gemm.tiling import Card, choose_grouped_tiling
 from rollout.kernels.triton.launch import await_inputs, launch
@@ -37,7 +38,7 @@ def tile_of(
 def _grouped_matmul(
     x: tl.tensor, weight: tl.tensor_descriptor, order: tl.tensor, bounds: tl.tensor, out: tl.tensor,
     EXPERTS: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr, REPEATS: tl.constexpr,
-    ROWS: tl.constexpr, GATED: tl.constexpr,
+    ROWS: tl.constexpr, GATED: tl.constexpr, ACTIVATION: tl.constexpr,
 ) -> None:  # fmt: skip
     """Fills row `assignment` of `out`, WIDTH wide, from row `assignment // REPEATS` of `x`."""
     await_inputs()
@@ -60,7 +61,9 @@ def _grouped_matmul(
             if GATED:
                 ups = add_product(ups, left, weight.load([weight_row + WIDTH, at]), SWAPPED)
         if GATED:
-            acc = gated(acc.to(weight.dtype), ups.to(weight.dtype), False)
+            acc = gated(acc.to(weight.dtype), ups.to(weight.dtype), ACTIVATION == "geglu")
+        elif ACTIVATION == "relu2":
+            acc = relu2(acc.to(weight.dtype))
         column = (first_column + tl.arange(0, COLUMNS))[None, :]
         mask = (listed < end)[:, None] & (column < WIDTH)
         tl.store(out + assignment[:, None] * WIDTH + column, acc.T if SWAPPED else acc, mask)
@@ -72,9 +75,14 @@ def most_tiles(assignments: int, experts: int, rows: int) -> int:
 
 
 def grouped_gemm(
-    card: Card, x: Tensor, weight: Tensor, order: tuple[Tensor, Tensor], out: Tensor
+    card: Card,
+    x: Tensor,
+    weight: Tensor,
+    order: tuple[Tensor, Tensor],
+    out: Tensor,
+    activation: Activation | None = None,
 ) -> Tensor:
-    """`order` is from `sort_by_expert`. If `out` is half as wide, the activation is fused in."""
+    """`order` is from `sort_by_expert`. Any activation is fused in."""
     (assignments, width), experts = out.shape, len(weight)
     is_gated = weight.shape[1] != width
     tiling = choose_grouped_tiling(assignments / experts, is_gated, x.itemsize, card)
@@ -83,6 +91,6 @@ def grouped_gemm(
     launch(
         _grouped_matmul, (programs,),
         x, tiles, *order, out, experts, width, x.shape[1], assignments // len(x),
-        tiling.rows, is_gated, num_warps=tiling.warps, num_stages=tiling.stages,
+        tiling.rows, is_gated, activation, num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
     return out

@@ -1,1 +1,1 @@
-"""The gated delta net: a convolution, the recurrence, and a gated norm."""
+"""The gated delta net and Mamba2: a convolution, the recurrence, and a gated norm."""

@@ -6,7 +6,7 @@ a key then takes three shuffles and no shared memory, and adds in one order what
 
 A token's record for one key head is float32: the key, the values, the gates (each value head's
 decay, then each one's beta, then key @ query) and the query. Deltas take the values' place, so the
-record's front is what the log keeps.
+record's front is what the log keeps. Mamba2's records come with their deltas, and only decays.
 """
 
 import triton
@@ -15,7 +15,7 @@ from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
 
 from rollout.kernels import recurrent
-from rollout.kernels.recurrent import DeltaHeads, LayerState
+from rollout.kernels.recurrent import DeltaHeads, LayerState, RecurrentHeads
 from rollout.kernels.triton.gemm.tiling import Card
 from rollout.kernels.triton.launch import await_inputs, launch, prefetch_run
 
@@ -24,6 +24,7 @@ _FOLD = tl.constexpr(recurrent.FOLD)
 _BAND, _BLOCK = tl.constexpr(16), tl.constexpr(32)
 _AHEAD = tl.constexpr(8)  # Records that are on their way to L2.
 _WARP = tl.constexpr(32)
+_MOST_KEYS = 640  # Over all of a program's bands. Any more would spill registers.
 
 
 @triton.jit(
@@ -104,14 +105,14 @@ def _updated(
 @triton.jit
 def _load_token(
     record: tl.tensor, lane: tl.tensor, value_at: tl.tensor, member: tl.tensor,
-    GROUP: tl.constexpr, GATES: tl.constexpr, BLOCKS: tl.constexpr, BANDS: tl.constexpr,
+    BETAS: tl.constexpr, GATES: tl.constexpr, BLOCKS: tl.constexpr, BANDS: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     gates = record + GATES
     return (
         _load_every(record + lane, _BLOCK, BLOCKS),
         _load_every(record + lane + (GATES + GATE_WORDS), _BLOCK, BLOCKS),
         _load_every(record + value_at, _BAND, BANDS),
-        tl.load(gates + member), tl.load(gates + member + GROUP), tl.load(gates + 2 * GROUP),
+        tl.load(gates + member), tl.load(gates + member + BETAS), tl.load(gates + 2 * BETAS),
     )  # fmt: skip
 
 
@@ -120,15 +121,17 @@ def _recur(
     records: tl.tensor, out: tl.tensor, runs: tl.tensor, spans: tl.tensor, first_run: tl.tensor,
     matrices: tl.tensor, log: tl.tensor, SLOT_WORDS: tl.constexpr, RING: tl.constexpr,
     KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
-    BANDS: tl.constexpr, LONG: tl.constexpr,
+    BANDS: tl.constexpr, LONG: tl.constexpr, CORRECTS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """In a `LONG` run each token is loaded while the one before is computed."""
+    """In a `LONG` run each token is loaded while the one before is computed. The delta rule
+    `CORRECTS` a value by what the matrix recalls for its key, and Mamba2 does not."""
     GATES: tl.constexpr = KEY_DIM + GROUP * VALUE_DIM
     LOGGED: tl.constexpr = GATES + GATE_WORDS
     WORDS: tl.constexpr = LOGGED + KEY_DIM
     OUTPUTS: tl.constexpr = KEY_HEADS * GROUP * VALUE_DIM
     PROGRAMS: tl.constexpr = OUTPUTS // (BANDS * _BAND)
     BLOCKS: tl.constexpr = KEY_DIM // _BLOCK
+    BETAS: tl.constexpr = GROUP if CORRECTS else 0
     await_inputs()
     run = (first_run + tl.program_id(0) // PROGRAMS) * RUN_WORDS
     start, base = tl.load(spans + run), tl.load(spans + run + 1)
@@ -168,33 +171,38 @@ def _recur(
     record = records + (token * KEY_HEADS + key_head) * WORDS
     out += token * OUTPUTS
     if LONG:
-        coming = _load_token(record, lane, value_at, member, GROUP, GATES, BLOCKS, BANDS)
+        coming = _load_token(record, lane, value_at, member, BETAS, GATES, BLOCKS, BANDS)
     for nth in tl.range(count, loop_unroll_factor=1 + LONG):
         following = record + tl.where(nth + 1 < count, KEY_HEADS * WORDS, 0)
         if LONG:
             own = coming
-            coming = _load_token(following, lane, value_at, member, GROUP, GATES, BLOCKS, BANDS)
+            coming = _load_token(following, lane, value_at, member, BETAS, GATES, BLOCKS, BANDS)
             prefetch_run(
                 record + tl.where(count - nth > _AHEAD, _AHEAD * KEY_HEADS * WORDS, 0), 4 * WORDS
             )
         else:
-            own = _load_token(record, lane, value_at, member, GROUP, GATES, BLOCKS, BANDS)
+            own = _load_token(record, lane, value_at, member, BETAS, GATES, BLOCKS, BANDS)
         key, query, values, decay, beta, overlap = own
         if matrices is not None:  # noqa: SIM102 (only this test is made at compile time)
             if start + nth == fold:
                 _save(saved, bands, BANDS, KEY_DIM)
-        deltas: tl.tuple = ()
-        outputs: tl.tuple = ()
-        for band in tl.static_range(BANDS):
-            deltas += (beta * tl.fma(-decay, _product(bands[band], key, BLOCKS), values[band]),)
-            recalled = decay * _product(bands[band], query, BLOCKS)
-            outputs += (tl.fma(deltas[band], overlap, recalled),)
-        for band in tl.static_range(BANDS):
-            _store_by_row(out + row + band * _BAND, outputs[band])
-        if count - nth <= RING:
+        if CORRECTS:
+            deltas: tl.tuple = ()
+            outputs: tl.tuple = ()
             for band in tl.static_range(BANDS):
-                _store_by_row(record + value_at + band * _BAND, deltas[band])
-        bands = _updated(bands, key, deltas, decay, BANDS, BLOCKS)
+                deltas += (beta * tl.fma(-decay, _product(bands[band], key, BLOCKS), values[band]),)
+                recalled = decay * _product(bands[band], query, BLOCKS)
+                outputs += (tl.fma(deltas[band], overlap, recalled),)
+            for band in tl.static_range(BANDS):
+                _store_by_row(out + row + band * _BAND, outputs[band])
+            if count - nth <= RING:
+                for band in tl.static_range(BANDS):
+                    _store_by_row(record + value_at + band * _BAND, deltas[band])
+            bands = _updated(bands, key, deltas, decay, BANDS, BLOCKS)
+        else:
+            bands = _updated(bands, key, values, decay, BANDS, BLOCKS)
+            for band in tl.static_range(BANDS):
+                _store_by_row(out + row + band * _BAND, _product(bands[band], query, BLOCKS))
         record, out = following, out + OUTPUTS
 
 
@@ -211,7 +219,7 @@ def choose_folds(runs: Tensor, positions: Tensor, is_live: Tensor, bases: Tensor
 def recur(
     records: Tensor,
     out: Tensor,
-    heads: DeltaHeads,
+    heads: RecurrentHeads,
     state: LayerState | None,
     *,
     runs: Tensor,
@@ -223,12 +231,14 @@ def recur(
     """Fills the rows of `out` of some of the runs. Each takes its tokens one after another, so few
     runs are spread over more programs."""
     all_bands = len(some) * heads.value * heads.value_dim // _BAND.value
-    fitting = (n for n in (4, 2) if heads.value_dim >= n * _BAND.value)
+    fitting = (n for n in (5, 4, 2) if heads.value_dim % (n * _BAND.value) == 0)
+    fitting = (n for n in fitting if n * heads.key_dim <= _MOST_KEYS)
     bands = next((n for n in fitting if all_bands >= 1.5 * n * card.processors), 1)
     kept: tuple[object, ...] = None, None, 0, 0
     if state is not None:
         kept = state.matrices, state.log, state.log.stride(0), state.log.shape[1]
     launch(
         _recur, (all_bands // bands,), records, out, runs, spans, some.start, *kept, heads.key,
-        heads.group, heads.key_dim, heads.value_dim, bands, is_long, num_warps=4, num_stages=1,
+        heads.group, heads.key_dim, heads.value_dim, bands, is_long, isinstance(heads, DeltaHeads),
+        num_warps=4, num_stages=1,
     )  # fmt: skip
