@@ -69,6 +69,9 @@ class Backend(Protocol):
     ) -> Tensor:
         """x [tokens, in] @ weight [out, in].T + bias, left in float32."""
 
+    def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
+        """`cap * tanh(logits / cap)`, in place."""
+
     def head_linear(self, x: Tensor, weight: Tensor) -> Tensor:
         """x [tokens, heads, in] @ weight [heads, out, in].mT, head by head. Both may be views."""
 

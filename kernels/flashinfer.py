@@ -75,6 +75,9 @@ class _Attention:
         if singles < len(queries):
             self.prefillers[window].run(queries[singles:], cache[:2], out=out[singles:])
 
+    def in_variant(self, variant: int) -> Attend:
+        return self
+
     def at(self, positions: Tensor, is_live: Tensor) -> Attend:
         """FlashInfer plans each step on the host, so the horizon is 1."""
         return self

@@ -114,6 +114,7 @@ class HeadNorm(NamedTuple):
     key: Tensor
     eps: float
     offset: float = 0.0  # Added to both weights.
+    values: bool = False  # Whether each value head is normed too, with no gain.
 
 
 class RopeStyle(NamedTuple):
@@ -174,6 +175,9 @@ class Attend(Protocol):
         side by side. A query sees its last `window` keys, by this cache group's block table.
 
         A head's sink is one more score, whose value is 0. It is merged into the softmax last."""
+
+    def in_variant(self, variant: int) -> "Attend":
+        """The same by the kernels of this variant, which is no lower than its own."""
 
     def at(self, positions: Tensor, is_live: Tensor) -> "Attend":
         """The same for any step within the horizon, by int32 [tokens] on the device. The output of

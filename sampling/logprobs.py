@@ -42,10 +42,13 @@ def head_logits(
     backend: Backend,
     hidden: Tensor,
     head: Tensor,
+    cap: float | None,
     vocab_limit: int | None,
     out: Tensor | None = None,
 ) -> Tensor:
     logits = backend.logits(hidden, head, out)
+    if cap is not None:
+        backend.soft_cap(logits, cap)
     if vocab_limit is not None:
         logits[:, vocab_limit:].fill_(-torch.inf)
     return logits

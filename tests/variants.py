@@ -54,6 +54,21 @@ MAMBA = {
     "chunk_size": 32, "pad_token_id": None,
 }  # fmt: skip
 NEMOTRON_MOE = SIGMOID | {"moe_shared_expert_intermediate_size": 48, "moe_latent_size": 32}
+GEMMA4 = ALTERNATING | {
+    "global_head_dim": 32, "hidden_size_per_layer_input": 0, "final_logit_softcapping": 3.0,
+    "tie_word_embeddings": True, "pad_token_id": None,
+}  # fmt: skip
+KEYS_AS_VALUES = {
+    "attention_k_eq_v": True,
+    "num_key_value_heads": 4,
+    "num_global_key_value_heads": 1,
+}
+GEMMA4_MOE = {
+    "enable_moe_block": True,
+    "num_experts": 7,
+    "top_k_experts": 3,
+    "moe_intermediate_size": 32,
+}
 VARIANTS = {
     "llama": ("llama", {"tie_word_embeddings": True}),
     "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
@@ -129,6 +144,8 @@ VARIANTS = {
         "nemotron_h",
         MAMBA | NEMOTRON_MOE | {"hybrid_override_pattern": "ME*", "num_hidden_layers": 3},
     ),
+    "gemma4": ("gemma4_unified_text", GEMMA4 | {"attention_bias": True}),
+    "gemma4-moe": ("gemma4_text", GEMMA4 | KEYS_AS_VALUES | GEMMA4_MOE),
     "glm4.5": ("glm4_moe", SIGMOID | {"use_qk_norm": True, "attention_bias": True}),
     "deepseek-v3": (
         "deepseek_v3",

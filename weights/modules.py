@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from rollout.errors import WeightError
 from rollout.weights.entry import Entry, Reader, tensor_entry, whole
-from rollout.weights.names import is_choice_bias, plain_name
+from rollout.weights.names import is_stored_buffer, plain_name
 from rollout.weights.peft_settings import applied_adapters, is_peft_layer
 
 
@@ -109,7 +109,7 @@ def _walk(module: Any, prefix: str, seen: set[int], read: Reader, merge: bool) -
                 seen.add(id(parameter))
                 yield tensor_entry(prefix + name, parameter, read)
         for name, buffer in module.named_buffers(recurse=False):
-            if is_choice_bias(name):
+            if is_stored_buffer(name):
                 yield tensor_entry(prefix + name, buffer, read)
         for name, child in children.items():
             yield from _walk(child, f"{prefix}{name}.", seen, read, merge)

@@ -24,9 +24,10 @@ _RENAMES = tuple(
         r"(?<=\d\.)w2(?=\.weight$)": "down_proj",
     }.items()
 )
-# Vision towers, a draft head's layers and tables of ids, value heads, and RoPE's frequencies.
+# Other modalities, a draft head's layers and tables of ids, value heads, and RoPE's frequencies.
 _UNUSED = re.compile(
     r"^(model\.)?(visual|vision_tower|multi_modal_projector|mtp|v_head|value_head)\."
+    r"|^(model\.)?(audio_tower|embed_audio|embed_vision|vision_embedder)\."
     r"|rotary_emb\.inv_freq$|^(d2t|t2d)$"
 )
 _FUSED = {
@@ -56,9 +57,13 @@ def is_mxfp4(name: str) -> bool:
     return name.endswith(("_proj_blocks", "_proj_scales"))
 
 
+def is_stored_buffer(name: str) -> bool:
+    """Whether a module's buffer is a weight all the same."""
+    return is_choice_bias(name) or name == "layer_scalar"
+
+
 def is_choice_bias(name: str) -> bool:
-    """A router's. It is the one buffer that is a weight. It stays float32 in any engine, as its
-    values may be large and close together."""
+    """A router's. It stays float32 in any engine, as its values may be large and close together."""
     return name.endswith("e_score_correction_bias")
 
 

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
+from rollout.errors import ModelError
+
 if TYPE_CHECKING:
     from rollout.kernels.layout import Heads
 
@@ -31,6 +33,19 @@ class CacheSpec:
     window: int | None
 
 
+def page_shares(shapes: Sequence["Heads"]) -> dict["Heads", int]:
+    """For each shape, the largest first: how many of its pages would fit in one of the pool's.
+
+    The pool's pages are made for the largest. Any other uses the first such share of each.
+    """
+    widths = {each: each.kv * each.dim for each in shapes}
+    most = max(widths.values())
+    if any(most % width for width in widths.values()):
+        sizes = " and ".join(f"{each.kv} of {each.dim}" for each in widths)
+        raise ModelError(f"layers with KV heads of {sizes} dimensions cannot share one KV pool")
+    return {each: most // widths[each] for each in sorted(widths, key=lambda at: -widths[at])}
+
+
 @dataclass(frozen=True)
 class CacheGroups:
     """A group is layers with one spec. It has a block table, and each of its pages holds them all.
@@ -46,7 +61,7 @@ class CacheGroups:
     def of(cls, specs: Sequence[CacheSpec]) -> "CacheGroups":
         """Takes the size that wastes the least room, and of those the largest. The widest window's
         waste counts twice, as its pages are most of a long context's."""
-        kinds = sorted(set(specs), key=lambda spec: -(spec.window or math.inf))
+        kinds = sorted(dict.fromkeys(specs), key=lambda spec: -(spec.window or math.inf))
         counts = [specs.count(kind) for kind in kinds]
 
         def group_count(size: int) -> int:

@@ -16,14 +16,14 @@ _RECURRENT_DIMS = {
 
 
 def choose_backend(model: Stack, options: Options) -> Backend:
-    check_kv_dtype(model, fp8=options.fp8)
-    if options.device.type == "cuda":
-        check_for_gpu(model, options.device, fp8=options.fp8)
+    check_model(model, options.device, options.dtype, fp8=options.fp8)
     backend = backend_for(options.device, fp8_weights=model.fp8_weights)
     if options.attention != "flashinfer":
         return backend
     if model.heads.latent or any(each.sinks for each in model.attention_layers):
         raise ModelError('attention="flashinfer" takes neither latent attention (MLA) nor sinks')
+    if len(model.head_shapes) > 1:
+        raise ModelError('attention="flashinfer" needs all layers to have heads of one shape')
     if model.heads.dim not in (64, 128, 256):
         raise ModelError(
             f'attention="flashinfer" needs a head_dim of 64, 128 or 256, not {model.heads.dim}'
@@ -41,9 +41,31 @@ def for_graphs(backend: Backend) -> Backend:
     return backend if Card.current().is_small else with_cublas(backend)
 
 
+def check_model(model: Stack, device: torch.device, dtype: torch.dtype, *, fp8: bool) -> None:
+    check_kv_dtype(model, fp8=fp8)
+    if device.type == "cuda":
+        check_for_gpu(model, device, fp8=fp8)
+        _check_head_sizes(model, device, dtype)
+
+
 def check_kv_dtype(model: Stack, *, fp8: bool) -> None:
     if fp8 and model.heads.latent:
         raise ModelError('kv_dtype="fp8" is not supported with multi-head latent attention (MLA)')
+    if fp8 and len(model.head_shapes) > 1:
+        raise ModelError('kv_dtype="fp8" is not supported where layers have heads of two shapes')
+
+
+def _check_head_sizes(model: Stack, device: torch.device, dtype: torch.dtype) -> None:
+    """A tile of keys and one of values must fit in a GPU's shared memory."""
+    is_roomy = dtype.itemsize == 2 and torch.cuda.get_device_capability(device)[0] == 9
+    for heads in model.head_shapes:
+        if heads.latent and (heads.latent > 512 or heads.dim - heads.latent > 64):
+            raise ModelError("on a GPU kv_lora_rank is at most 512, and qk_rope_head_dim 64")
+        if not heads.latent and heads.dim > (512 if is_roomy else 256):
+            raise ModelError(
+                f"head_dim={heads.dim} is over the limit, which is 512 in 16 bits on a Hopper GPU, "
+                "and otherwise 256"
+            )
 
 
 def check_for_gpu(model: Stack, device: torch.device, *, fp8: bool) -> None:

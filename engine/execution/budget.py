@@ -171,7 +171,7 @@ def _pages_that_fit(models: Models, weight_bytes: int, limits: Limits, options: 
 
 def _forward_bytes(model: Decoder, limits: Limits, device: torch.device) -> int:
     hidden, column = model.head.shape[1], limits.step_tokens * model.head.dtype.itemsize
-    widths = 2 * (model.heads.query + 2 * model.heads.kv) * model.heads.dim
+    widths = max(2 * (each.query + 2 * each.kv) * each.dim for each in model.head_shapes)
     for each in model.recurrent_layers[:1]:  # The projection, and it again in float32.
         widths = max(2 * widths, (6 if isinstance(each, Mamba2) else 4) * sum(each.heads.columns))
     by_mlp = ((m.top_k if isinstance(m, MoE) else 1) * (2 * m.inner + hidden) for m in model.mlps)

@@ -1,10 +1,11 @@
 """The arithmetic of one of the engine's steps, as the layers ask for it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from rollout.engine.execution.attention_plan import StepAttention
 from rollout.engine.models.layers import (
     Attention,
     ClampedExperts,
@@ -19,7 +20,7 @@ from rollout.engine.models.layers.rope import RoPE
 from rollout.engine.parallel.group import TPGroup
 from rollout.kernels.backend import Backend
 from rollout.kernels.fp8 import Matrix
-from rollout.kernels.layout import Adapt, Attend, Gather, LayerCache, LowRank, Routed
+from rollout.kernels.layout import Adapt, Gather, Heads, LayerCache, LowRank, Routed
 from rollout.kernels.recurrent import LayerState, Recur
 from rollout.weights.spec import WeightSpec
 from rollout.weights.store import WeightStore
@@ -32,9 +33,8 @@ class PagedContext:
     caches: Mapping[int, tuple[int, LayerCache]]  # By layer, each with its cache group.
     states: Mapping[int, LayerState]
     positions: Tensor
-    slot_mappings: Sequence[Tensor]  # By cache group.
     rope_tables: Mapping[RoPE, Tensor]
-    attention: Attend
+    attention: Mapping[Heads, StepAttention]
     recurrence: Recur | None = None
     adapters: tuple[Adapt, Mapping[str, LowRank]] | None = None
     tp_group: TPGroup | None = None  # If there are several ranks.
@@ -59,6 +59,9 @@ class PagedContext:
 
     def sigmoid_gate(self, x: Tensor, gates: Tensor, added: Tensor | None = None) -> Tensor:
         return self.backend.sigmoid_gate(x, gates, added)
+
+    def weight(self, spec: WeightSpec, like: Tensor) -> Tensor:
+        return self.store[spec]
 
     def logits(self, x: Tensor, spec: WeightSpec, bias: WeightSpec | None = None) -> Tensor:
         return self.backend.logits(x, self.store[spec], bias=self._tensor(bias))
@@ -87,23 +90,24 @@ class PagedContext:
     def attend(self, qkv: Tensor, layer: Attention) -> Tensor:
         (group, cache), table = self.caches[layer.index], self.rope_tables[layer.rope]
         norm = layer.head_norm(*[self.store[each.weight] for each in layer.qk_norms])
-        slots = self.slot_mappings[group]
+        attend, slots = self.attention[layer.heads]
         queries = self.backend.rotate_and_store(
-            qkv, table, self.positions, slots, cache, norm, layer.rope_style
+            qkv, table, self.positions, slots[group], cache, norm, layer.rope_style
         )
         out = queries.new_empty(queries.flatten(1).shape)
-        self.attention(queries, cache, layer.window, out, group, self._tensor(layer.sinks))
+        attend(queries, cache, layer.window, out, group, self._tensor(layer.sinks))
         return out
 
     def attend_latent(self, queries: Tensor, compressed: Tensor, layer: LatentAttention) -> Tensor:
         (group, cache), table = self.caches[layer.index], self.rope_tables[layer.rope]
         weights, value_up = layer.absorbed(self.store[layer.up], self.store[layer.norm.weight])
+        attend, slots = self.attention[layer.heads]
         absorbed = self.backend.absorb_and_store(
-            queries, compressed, table, self.positions, self.slot_mappings[group], cache, weights,
+            queries, compressed, table, self.positions, slots[group], cache, weights,
             layer.rope_style.interleaved,
         )  # fmt: skip
         latents = absorbed.new_empty(*absorbed.shape[:2], layer.heads.value_dim)
-        self.attention(absorbed, cache, None, latents, group)
+        attend(absorbed, cache, None, latents, group)
         return self.backend.head_linear(latents, value_up)
 
     def recur(self, projected: Tensor, layer: RecurrentLayer) -> Tensor:

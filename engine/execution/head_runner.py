@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from rollout.engine.execution.attention_plan import AttentionPlan
 from rollout.engine.execution.cuda_graphs import CudaGraphs, Launch
 from rollout.engine.execution.forward_context import PagedContext
 from rollout.engine.execution.inputs import Inputs
@@ -70,7 +71,7 @@ class HeadRunner:
         self._policy_output = policy_tables[1]
         self._output = store[head.output] if head.output else scratch.output
         self._caches = scratch.pool.layer_caches()
-        self._tables = dict(zip(head.ropes, scratch.rope_tables, strict=True))
+        self._tables = scratch.rope_tables
         self._host_tables = head.rope_tables(limits.length)
         self.vocabulary = DraftVocabulary(len(self._policy_output), len(scratch.ids))
         self.weights_changed = True
@@ -130,7 +131,8 @@ class HeadRunner:
         self.weights_changed = False
 
     def restore(self) -> None:
-        self.scratch.rope_tables.copy_(self._host_tables)
+        for rope, table in self._tables.items():
+            table.copy_(self._host_tables[rope])
         self.weights_changed = True
 
     def _stage(
@@ -143,15 +145,16 @@ class HeadRunner:
         targets: Tensor,
     ) -> Launch:
         backend, columns = self.backend, upload_into(buffers.inputs, inputs.columns)
-        attend = backend.plan_attention(
-            inputs.spans, self.head.heads, buffers.attention, self._limits.length
+        attend = AttentionPlan(
+            backend, self.head, inputs.spans, buffers.attention, self._limits.length
         )
 
         def launch() -> None:
-            tokens, is_live, positions, *slots = backend.next_inputs(columns, state)
+            current = backend.next_inputs(columns, state)
+            (tokens, is_live, positions), slots = current[:3], current[3:]
             context = PagedContext(
-                backend, self._store, self._caches, {}, positions, slots, self._tables,
-                attend.at(positions, is_live),
+                backend, self._store, self._caches, {}, positions, self._tables,
+                attend.at(positions, is_live, slots),
             )  # fmt: skip
             embeddings = self._embedding.index_select(0, tokens)
             self.scratch.states.index_copy_(

@@ -1,7 +1,6 @@
 """One model's KV pool on the device: all that is kept by page."""
 
 from dataclasses import dataclass
-from itertools import zip_longest
 
 import numpy as np
 import torch
@@ -13,7 +12,7 @@ from rollout.engine.scheduling.plan import Copies
 from rollout.engine.scheduling.scheduler import Limits
 from rollout.kernels.backend import Backend
 from rollout.kernels.cuda.copies import upload
-from rollout.kernels.layout import PAGE, LayerCache
+from rollout.kernels.layout import PAGE, Heads, LayerCache
 
 PAGES_COPIED_AT_ONCE = 16
 
@@ -26,7 +25,7 @@ class KVPool:
     routes: Tensor  # [pages, PAGE, moe_layers, experts per token]
     page_bytes: int
     staged_page: Tensor  # uint8: one on its way to or from the host tier, if there is one.
-    places: dict[int, tuple[int, int]]  # Each attention layer's cache group and index in `kv`.
+    places: dict[int, tuple[int, int, Heads]]  # By attention layer: cache group, index in `kv`.
 
     @classmethod
     def carve(
@@ -46,14 +45,18 @@ class KVPool:
         )
         page_bytes = (kv.nbytes + kv_scales.nbytes + routes.nbytes) // pages
         staged_page = carver.take((page_bytes * bool(limits.host_blocks),), torch.uint8)
-        by_layer = {each.index: at for each, at in zip(model.attention_layers, places, strict=True)}
+        pairs = zip(model.attention_layers, places, strict=True)
+        by_layer = {each.index: (*at, each.heads) for each, at in pairs}
         return cls(kv, kv_scales, routes, page_bytes, staged_page, by_layer)
 
     def layer_caches(self) -> dict[int, tuple[int, LayerCache]]:
         """Each attention layer's cache group, and the tensors that its pages are in."""
-        pools = zip_longest(self.kv, self.kv_scales)
-        caches = [LayerCache(kv[0], kv[-1], scales) for kv, scales in pools]
-        return {layer: (group, caches[index]) for layer, (group, index) in self.places.items()}
+        caches = {}
+        for layer, (group, index, heads) in self.places.items():
+            kv = self.kv[index].flatten(1).unflatten(1, (-1, heads.kv, PAGE, heads.dim))
+            scales = self.kv_scales[index] if len(self.kv_scales) else None
+            caches[layer] = group, LayerCache(kv[0], kv[-1], scales)
+        return caches
 
     def copy(self, copies: Copies) -> None:
         """Copies pages in order, a few at a time to bound the temporary."""

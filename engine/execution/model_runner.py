@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rollout.engine.execution import budget
+from rollout.engine.execution.attention_plan import AttentionPlan
 from rollout.engine.execution.backends import for_graphs
 from rollout.engine.execution.cuda_graphs import CudaGraphs, Launch, batch_sizes, warmup_batches
 from rollout.engine.execution.draft_batch import DraftBatch
@@ -72,7 +73,7 @@ class ModelRunner:
         self._caches = scratch.pool.layer_caches()
         layers = (each.index for each in model.recurrent_layers)
         self._states = dict(zip(layers, scratch.states.layers, strict=True))
-        self._tables = dict(zip(model.ropes, scratch.rope_tables, strict=True))
+        self._tables = scratch.rope_tables
         self._host_tables = model.rope_tables(limits.length)
         self._graphs = CudaGraphs([])
         self.sampler = Sampler(backend, scratch.sampler, limits.turn_draws)
@@ -167,7 +168,8 @@ class ModelRunner:
 
     def restore(self) -> None:
         """Fills in what a step needs of the scratch, whose contents a sleep loses."""
-        self._scratch.rope_tables.copy_(self._host_tables)
+        for rope, table in self._tables.items():
+            table.copy_(self._host_tables[rope])
         if self.adapters is not None:
             self.adapters.restore()
         if self.head is not None:
@@ -246,8 +248,8 @@ class ModelRunner:
         scratch, tp_group, is_decode = self._scratch, self.tp_group, inputs.is_decode
         ranks = tp_group if tp_group.size > 1 else None
         columns = upload_into(scratch.step.inputs, inputs.columns)
-        attend = backend.plan_attention(
-            inputs.spans, self.model.heads, scratch.step.attention, self._limits.length
+        attend = AttentionPlan(
+            backend, self.model, inputs.spans, scratch.step.attention, self._limits.length
         )
         runs, counts = None, inputs.spans.counts
         if self._states:
@@ -257,7 +259,7 @@ class ModelRunner:
         def launch() -> Tensor:
             current = backend.next_inputs(columns, scratch.sampler.state)
             tp_group.broadcast(current)  # Only rank 0 draws.
-            tokens, is_live, positions, *slots = current
+            (tokens, is_live, positions), slots = current[:3], current[3:]
             adapters = recurrence = None
             if runs is not None:
                 recurrence = backend.plan_recurrence(runs, positions, is_live, scratch.states.bases)
@@ -265,8 +267,8 @@ class ModelRunner:
                 slot_of = columns[LORA_COLUMN] % (pool.slots + 1)  # To kernels, `slots` means none.
                 adapters = backend.plan_adapters(slot_of, pool.slots), pool.by_linear
             step = PagedContext(
-                backend, self.store, self._caches, self._states, positions, slots, self._tables,
-                attend.at(positions, is_live), recurrence, adapters, ranks,
+                backend, self.store, self._caches, self._states, positions, self._tables,
+                attend.at(positions, is_live, slots), recurrence, adapters, ranks,
             )  # fmt: skip
             taps = self.head.taps(len(tokens)) if self.head else ()
             hidden = self.model(
@@ -283,7 +285,9 @@ class ModelRunner:
 
     def _logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
         head = self.store[self.model.head]
-        return head_logits(self._backend, hidden, head, self._vocab_limit, out)
+        return head_logits(
+            self._backend, hidden, head, self.model.logit_cap, self._vocab_limit, out
+        )
 
     def _stage_draw(self, plan: Plan, hidden: Tensor, token_ids: NDArray[np.int32]) -> None:
         entries = plan.drawing

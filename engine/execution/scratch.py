@@ -13,6 +13,7 @@ from rollout.engine.execution.regions import Carver
 from rollout.engine.execution.state_pool import StatePool
 from rollout.engine.models.heads import Head
 from rollout.engine.models.layers.decoder import Decoder, Stack
+from rollout.engine.models.layers.rope import RoPE
 from rollout.engine.scheduling.drafts import DEPTH, HEAD_DEPTH, HEAD_HORIZON
 from rollout.engine.scheduling.scheduler import Limits
 from rollout.kernels.backend import Backend
@@ -27,22 +28,21 @@ class PassBuffers(NamedTuple):
     """What one forward pass is staged in."""
 
     inputs: Tensor
-    attention: Tensor
+    attention: list[Tensor]  # A workspace for each shape of heads.
 
     @classmethod
     def carve(cls, carver: Carver, model: Stack, backend: Backend, limits: Limits) -> "PassBuffers":
         groups = len(limits.groups)
-        words = backend.workspace_words(
-            model.heads, limits.entries, limits.length, groups, limits.pages
-        )
-        columns = (SHARED_COLUMNS + 2 * groups) * limits.step_tokens
-        return cls(carver.take((columns,), torch.int32), carver.take((words,), torch.int32))
+        sizes = limits.entries, limits.length, groups, limits.pages
+        inputs = carver.take(((SHARED_COLUMNS + 2 * groups) * limits.step_tokens,), torch.int32)
+        words = (backend.workspace_words(heads, *sizes) for heads in model.head_shapes)
+        return cls(inputs, [carver.take((each,), torch.int32) for each in words])
 
 
 @dataclass(frozen=True)
 class Scratch:
     pool: KVPool
-    rope_tables: Tensor
+    rope_tables: dict[RoPE, Tensor]
     sampler: Buffers
     step: PassBuffers
     states: StatePool
@@ -71,7 +71,7 @@ class HeadScratch:
     """A draft head's. Its pool has the page numbers of the policy's."""
 
     pool: KVPool
-    rope_tables: Tensor
+    rope_tables: dict[RoPE, Tensor]
     follow: PassBuffers
     extend: PassBuffers
     tapped: Tensor  # [step tokens, taps * the policy's width]
@@ -110,6 +110,8 @@ class HeadScratch:
         )
 
 
-def _rope_tables(carver: Carver, model: Stack, limits: Limits) -> Tensor:
-    shape = len(model.ropes), limits.length, 2 * len(model.ropes[0].frequencies)
-    return carver.take(shape, torch.float32)
+def _rope_tables(carver: Carver, model: Stack, limits: Limits) -> dict[RoPE, Tensor]:
+    return {
+        each: carver.take((limits.length, 2 * len(each.frequencies)), torch.float32)
+        for each in model.ropes
+    }

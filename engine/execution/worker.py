@@ -9,7 +9,7 @@ import torch
 
 from rollout.engine.adapters import Joined
 from rollout.engine.execution import budget
-from rollout.engine.execution.backends import check_for_gpu, choose_backend
+from rollout.engine.execution.backends import check_model, choose_backend
 from rollout.engine.execution.head_runner import HeadRunner
 from rollout.engine.execution.host_pool import HostPool
 from rollout.engine.execution.lora_pool import LoraPool
@@ -57,8 +57,8 @@ class Worker:
         models = budget.Models(
             self.model, draft.model if draft else None, choose_backend(self.model, options)
         )
-        if draft is not None and self._stream is not None:
-            check_for_gpu(draft.model, options.device, fp8=options.fp8)
+        if draft is not None:
+            check_model(draft.model, options.device, options.dtype, fp8=options.fp8)
         self.limits = tp_group.decided(
             Limits,
             partial(budget.choose_limits, models, weights.size + rest.size, options, tp_group.size),

@@ -11,6 +11,7 @@ from rollout import checks
 from rollout.engine.models.families import (
     deepseek_v3,
     gemma3,
+    gemma4,
     glm4,
     glm4_moe,
     gpt_oss,
@@ -39,6 +40,8 @@ FAMILIES: Mapping[str, Callable[[Scope], Decoder]] = MappingProxyType(
     {
         "deepseek_v3": deepseek_v3.build,
         "gemma3_text": gemma3.build,
+        "gemma4_text": gemma4.build,
+        "gemma4_unified_text": gemma4.build,
         "glm": glm4.build,
         "glm4": glm4.build,
         "glm4_moe": glm4_moe.build,
@@ -65,14 +68,14 @@ FAMILIES: Mapping[str, Callable[[Scope], Decoder]] = MappingProxyType(
         "smollm3": smollm3.build,
     }
 )
-MULTIMODAL = ("gemma3", "llava", "mistral3", "qwen3_5", "qwen3_5_moe")
+MULTIMODAL = ("gemma3", "gemma4", "gemma4_unified", "llava", "mistral3", "qwen3_5", "qwen3_5_moe")
 """Given only text, these compute what the model of their `text_config` does."""
 
-# Settings that change the mathematics of any family, and that none implements.
-_MUST_BE_UNSET = ("per_layer_config", "rope_interleaved")
+# What `per_layer_config` may set, in the families that read it.
+_BY_LAYER: Mapping[object, set[str]] = {gemma4.build: {"head_dim", "num_key_value_heads"}}
 _SIZES = (
     "hidden_size", "max_position_embeddings", "num_attention_heads", "num_hidden_layers",
-    "num_key_value_heads", "vocab_size",
+    "vocab_size",
 )  # fmt: skip
 
 
@@ -144,7 +147,14 @@ def _check_head(config: Any, language_model: str) -> None:
 def _check_config(config: Any) -> None:
     check_model_type(config.model_type)
     _check_head(config, "ForCausalLM")
-    require_unset(config, *_MUST_BE_UNSET)
+    require_unset(config, "rope_interleaved")
+    by_layer = {
+        name for each in (config.to_dict().get("per_layer_config") or {}).values() for name in each
+    }
+    if others := by_layer.difference(_BY_LAYER.get(FAMILIES[config.model_type], ())):
+        raise ModelError(
+            f"the config's per_layer_config sets {sorted(others)}, which is not supported"
+        )
     is_block_fp8(config)
     if config.to_dict().get("is_causal") is False:
         raise ModelError("is_causal=False is not supported")

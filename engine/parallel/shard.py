@@ -21,8 +21,8 @@ def build_shard(
     model, problems = build_model(config, dtype, size, fp8_weights=fp8_weights), []
     if config.num_attention_heads % size:
         problems.append(f"the {config.num_attention_heads} attention heads")
-    if (kv := config.num_key_value_heads) % size and size % kv:
-        problems.append(f"the {kv} KV heads")
+    kv_heads = sorted({each.all_kv_heads for each in model.attention_layers})
+    problems += [f"the {kv} KV heads" for kv in kv_heads if kv % size and size % kv]
     widths = {("hidden_size", config.hidden_size)}
     widths |= {("intermediate_size", each) for each in model.mlp_widths}
     problems += [f"{name}={n} in multiples of 8" for name, n in sorted(widths) if n % (8 * size)]

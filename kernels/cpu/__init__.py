@@ -36,6 +36,7 @@ class CpuBackend:
     gate = staticmethod(activation.gate)
     gate_gradient = staticmethod(activation.gate_gradient)
     squared_relu = staticmethod(activation.squared_relu)
+    soft_cap = staticmethod(activation.soft_cap)
     sigmoid_gate = staticmethod(activation.sigmoid_gate)
     add_rms_norm = staticmethod(norm.add_rms_norm)
     route = staticmethod(moe.route)

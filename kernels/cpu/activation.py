@@ -21,6 +21,10 @@ def squared_relu(x: Tensor) -> Tensor:
     return x.float().relu().square_().to(x.dtype)
 
 
+def soft_cap(logits: Tensor, cap: float) -> Tensor:
+    return logits.copy_((sigmoid(logits * (2 / cap)) * 2 - 1) * cap)
+
+
 def sigmoid_gate(x: Tensor, gates: Tensor, added: Tensor | None = None) -> Tensor:
     product = x.float() * sigmoid(gates)
     return (product if added is None else product + added).to(x.dtype)

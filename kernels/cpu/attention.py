@@ -65,6 +65,9 @@ class _Attention:
             attended = _attend(queries[visits.tokens], cache, visits, self.heads, sinks)
             out.view(len(out), self.heads.query, -1)[visits.tokens] = attended
 
+    def in_variant(self, variant: int) -> Attend:
+        return self
+
     def at(self, positions: Tensor, is_live: Tensor) -> Attend:
         firsts = np.cumsum(self.spans.counts) - self.spans.counts
         return _Attention(replace(self.spans, starts=positions.long().numpy()[firsts]), self.heads)

@@ -22,7 +22,7 @@ def rotate_and_store(
     _, kv_heads, _, dim = cache.keys.shape
     heads = qkv.view(len(qkv), -1, dim)
     both = _queries_and_keys(heads, kv_heads, cos_sin, positions, norm, style).to(qkv.dtype)
-    keys, values = both[:, -kv_heads:], heads[:, -kv_heads:]
+    keys, values = both[:, -kv_heads:], _values(heads, kv_heads, norm).to(qkv.dtype)
     if cache.scales is not None:  # The pool stays float32, so the scales need not be kept.
         keys, values = through_fp8(keys), through_fp8(values)
 
@@ -47,7 +47,7 @@ def rotate_gradient(
     with torch.enable_grad():
         heads = inputs[0].view(len(qkv), -1, dim)
         both = _queries_and_keys(heads, kv_heads, cos_sin, positions, norm, style)
-        results = torch.cat((both, heads[:, -kv_heads:]), 1)
+        results = torch.cat((both, _values(heads, kv_heads, norm)), 1)
     return list(torch.autograd.grad(results, inputs, torch.cat(list(gradients), 1)))
 
 
@@ -58,6 +58,11 @@ def rotated(heads: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
     low, high = (turning[..., 0::2], turning[..., 1::2]) if interleaved else turning.chunk(2, -1)
     pairs = torch.stack((low * cos - high * sin, high * cos + low * sin), -1 if interleaved else -2)
     return torch.cat((pairs.flatten(-2), rest), -1)
+
+
+def _values(heads: Tensor, kv_heads: int, norm: HeadNorm | None) -> Tensor:
+    values = heads[:, -kv_heads:]
+    return rms_norm(values, values.new_ones(1), norm.eps, 0.0) if norm and norm.values else values
 
 
 def _queries_and_keys(

@@ -44,6 +44,7 @@ class TritonBackend:
 
     compile_only = staticmethod(launch.compile_only)
     gate = staticmethod(activation.gate)
+    soft_cap = staticmethod(activation.soft_cap)
     gate_gradient = staticmethod(activation.gate_gradient)
     route = staticmethod(routing.route)
     plan_adapters = staticmethod(lora.plan_adapters)

@@ -45,6 +45,14 @@ def sigmoid(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _soft_cap(logits: tl.tensor, WIDTH: tl.constexpr, CAP: tl.constexpr) -> None:
+    await_inputs()
+    column = tl.program_id(1) * _PAIRS + tl.arange(0, _PAIRS)
+    at = logits + tl.program_id(0).to(tl.int64) * WIDTH + column
+    tl.store(at, (sigmoid(tl.load(at, column < WIDTH) * (2 / CAP)) * 2 - 1) * CAP, column < WIDTH)
+
+
+@triton.jit
 def _sigmoid_gate(
     x: tl.tensor, gates: tl.tensor, added: tl.tensor, out: tl.tensor,
     codes: tl.tensor, scales: tl.tensor,
@@ -125,6 +133,12 @@ def squared_relu(x: Tensor, *, feeds_fp8: bool = False) -> Tensor:
     grid = rows, triton.cdiv(width, _PAIRS.value)
     launch(_squared_relu, grid, x, out, *attach_fp8(out, feeds_fp8), width, num_warps=4)
     return out
+
+
+def soft_cap(logits: Tensor, cap: float) -> Tensor:
+    rows, width = logits.shape
+    launch(_soft_cap, (rows, triton.cdiv(width, _PAIRS.value)), logits, width, cap, num_warps=4)
+    return logits
 
 
 def gate(both: Tensor, gelu: bool = False) -> Tensor:

@@ -88,7 +88,8 @@ def _rotate_and_store(
     qkv: tl.tensor, cos_sin: tl.tensor, positions: tl.tensor, slot_mapping: tl.tensor,
     queries: tl.tensor, keys: tl.tensor, values: tl.tensor, scales: tl.tensor,
     query_gain: tl.tensor, key_gain: tl.tensor, eps: tl.tensor,
-    OFFSET: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr,
+    OFFSET: tl.constexpr, NORMS_VALUES: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr,
     ROTATED: tl.constexpr, STRIDE: tl.constexpr,
     INTERLEAVED: tl.constexpr, GROWTH: tl.constexpr, PERIOD: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -100,7 +101,8 @@ def _rotate_and_store(
         target = queries + token * (HEADS * DIM)
         rotate_heads(
             source, target, None, angles, query_gain, eps, OFFSET, HEADS, DIM, DIM, ROTATED,
-            INTERLEAVED, _query_factor(positions + token, GROWTH, PERIOD) if GROWTH else None,
+            INTERLEAVED,
+            _query_factor(positions + token, GROWTH, PERIOD) if GROWTH != 0 else None,
         )  # fmt: skip
     else:
         slot = tl.load(slot_mapping + token).to(tl.int64)
@@ -109,6 +111,11 @@ def _rotate_and_store(
         column = tl.arange(0, triton.next_power_of_2(DIM))[None, :]
         live = (head < KV_HEADS) & (column < DIM)
         value = tl.load(source + (HEADS + KV_HEADS + head) * DIM + column, live)
+        if NORMS_VALUES:
+            wide = tl.where(live, value.to(tl.float32), 0.0)
+            value = (wide * tl.rsqrt(pairwise_sum(wide * wide) / DIM + eps)[:, None]).to(
+                value.dtype
+            )
         own = source + HEADS * DIM
         if scales is not None:
             scales += slot // PAGE * (KV_HEADS * 2 * PAGE) + slot % PAGE
@@ -154,12 +161,29 @@ def _rotate_back(
 
 
 @triton.jit
+def _norm_back(
+    source: tl.tensor, gradient: tl.tensor, target: tl.tensor, eps: tl.tensor,
+    HEADS: tl.constexpr, DIM: tl.constexpr,
+) -> None:  # fmt: skip
+    """The same for a norm with no gain and no rotation."""
+    head = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
+    column = tl.arange(0, triton.next_power_of_2(DIM))[None, :]
+    at, live = head * DIM + column, (head < HEADS) & (column < DIM)
+    x = tl.load(source + at, live, 0.0).to(tl.float32)
+    of_normed = tl.load(gradient + at, live, 0.0).to(tl.float32)
+    inverse = tl.rsqrt(tl.sum(x * x, 1) / DIM + eps)[:, None]
+    along = tl.sum(of_normed * x, 1)[:, None] * inverse / DIM
+    tl.store(target + at, (of_normed - x * inverse * along) * inverse, live)
+
+
+@triton.jit
 def _rotate_gradient(
     qkv: tl.tensor, cos_sin: tl.tensor, positions: tl.tensor,
     of_queries: tl.tensor, of_keys: tl.tensor, of_values: tl.tensor,
     of_qkv: tl.tensor, of_gains: tl.tensor,
     query_gain: tl.tensor, key_gain: tl.tensor, eps: tl.tensor,
-    OFFSET: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr,
+    OFFSET: tl.constexpr, NORMS_VALUES: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr,
     ROTATED: tl.constexpr, STRIDE: tl.constexpr,
     INTERLEAVED: tl.constexpr, GROWTH: tl.constexpr, PERIOD: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -174,16 +198,22 @@ def _rotate_gradient(
         _rotate_back(
             source, of_queries + token * QUERIES, target, angles, query_gain, of_gain, eps,
             OFFSET, HEADS, DIM, ROTATED, INTERLEAVED,
-            _query_factor(positions + token, GROWTH, PERIOD) if GROWTH else None,
+            _query_factor(positions + token, GROWTH, PERIOD) if GROWTH != 0 else None,
         )  # fmt: skip
     else:
         _rotate_back(
             source + QUERIES, of_keys + token * KEYS, target + QUERIES, angles, key_gain, of_gain,
             eps, OFFSET, KV_HEADS, DIM, ROTATED, INTERLEAVED,
         )  # fmt: skip
-        column = tl.arange(0, triton.next_power_of_2(KEYS))
-        of_value = tl.load(of_values + token * KEYS + column, column < KEYS)
-        tl.store(target + (QUERIES + KEYS) + column, of_value, column < KEYS)
+        if NORMS_VALUES:
+            _norm_back(
+                source + (QUERIES + KEYS), of_values + token * KEYS, target + (QUERIES + KEYS),
+                eps, KV_HEADS, DIM,
+            )  # fmt: skip
+        else:
+            column = tl.arange(0, triton.next_power_of_2(KEYS))
+            of_value = tl.load(of_values + token * KEYS + column, column < KEYS)
+            tl.store(target + (QUERIES + KEYS) + column, of_value, column < KEYS)
 
 
 def rotate_and_store(
@@ -198,7 +228,7 @@ def rotate_and_store(
     _, kv_heads, _, dim = cache.keys.shape
     tokens, heads = len(qkv), qkv.shape[1] // dim - 2 * kv_heads
     queries = qkv.new_empty(tokens, heads, dim)
-    gains = norm or (None, None, 0.0, 0.0)
+    gains = norm or (None, None, 0.0, 0.0, False)
     tensors = (qkv, cos_sin, positions, slot_mapping, queries, *cache)
     shape = heads, kv_heads, dim, cos_sin.shape[1], qkv.stride(0)
     launch(_rotate_and_store, (tokens, 2), *tensors, *gains, *shape, *style, num_warps=4)
@@ -215,7 +245,7 @@ def rotate_gradient(
 ) -> list[Tensor]:
     (tokens, heads, dim), kv_heads = gradients[0].shape, gradients[1].shape[1]
     of_qkv, of_gains = qkv.new_empty(qkv.shape), qkv.new_empty(tokens, 2, dim, dtype=torch.float32)
-    gains = norm or (None, None, 0.0, 0.0)
+    gains = norm or (None, None, 0.0, 0.0, False)
     tensors = (qkv, cos_sin, positions, *gradients, of_qkv, of_gains)
     shape = heads, kv_heads, dim, cos_sin.shape[1], qkv.stride(0)
     launch(_rotate_gradient, (tokens, 2), *tensors, *gains, *shape, *style, num_warps=4)

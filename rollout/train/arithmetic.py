@@ -8,9 +8,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from rollout.engine.execution.backends import check_for_gpu, check_kv_dtype
+from rollout.engine.execution.backends import check_kv_dtype, check_model
 from rollout.engine.fingerprint import Numerics, differences, fingerprint
 from rollout.engine.models.layers import Decoder
+from rollout.engine.models.layers.rope import RoPE
 from rollout.engine.options import check_vocab_limit, is_fp8, resolve_device, resolve_dtype
 from rollout.errors import ModelError, RequestError
 from rollout.kernels.backend import Backend
@@ -39,7 +40,7 @@ class Arithmetic:
         check_kv_dtype(model, fp8=self._fp8)
         self.vocab_limit = check_vocab_limit(vocab_limit, model.vocab_size)
         self._backends: dict[torch.device, Backend] = {}
-        self._tables: dict[torch.device, Tensor] = {}
+        self._tables: dict[torch.device, dict[RoPE, Tensor]] = {}
 
     def dtype(self, device: torch.device) -> torch.dtype:
         return resolve_dtype(self._dtype, device)
@@ -50,8 +51,7 @@ class Arithmetic:
 
     def backend(self, device: torch.device) -> Backend:
         if device not in self._backends:
-            if resolve_device(device).type == "cuda":
-                check_for_gpu(self.model, device, fp8=self._fp8)
+            check_model(self.model, resolve_device(device), self.dtype(device), fp8=self._fp8)
             if self._like and (causes := differences(self.fingerprint(device), self._like)):
                 raise ModelError(f"the model cannot be like its engine: {'; '.join(causes)}")
             self._backends[device] = backend_for(device)
@@ -65,24 +65,28 @@ class Arithmetic:
         model, backend, routing = self.model, self.backend(device), None
         if experts is not None:
             routing = dict(zip(model.moe_layers, upload(experts, device), strict=True))
-        stacked = self._rope_tables(int(tree.positions.max()) + 1, device)
-        tables = dict(zip(model.ropes, stacked, strict=True))
+        tables = self._rope_tables(int(tree.positions.max()) + 1, device)
+        attention = {
+            heads: TreeLatentAttention(tree, model, tables, backend)
+            if heads.latent
+            else TreeAttention(tree, heads, tables, backend, fp8=self._fp8)
+            for heads in model.head_shapes
+        }
         return partial(
             TrainingContext,
             backend,
-            attention=TreeLatentAttention(tree, model, tables, backend)
-            if model.heads.latent
-            else TreeAttention(tree, model.heads, tables, backend, fp8=self._fp8),
+            attention=attention,
             recurrence=TreeRecurrence(tree, backend, device) if model.recurrent_layers else None,
             experts=routing,
         )
 
-    def _rope_tables(self, longest: int, device: torch.device) -> Tensor:
+    def _rope_tables(self, longest: int, device: torch.device) -> dict[RoPE, Tensor]:
         if longest > (limit := self.model.max_positions):
             raise RequestError(
                 f"a sequence has {longest} tokens, over the model's limit of {limit}"
             )
-        if device not in self._tables or self._tables[device].shape[1] < longest:
+        if device not in self._tables or len(self._tables[device][self.model.ropes[0]]) < longest:
             with torch.inference_mode(False):  # It is kept, and a later call may need gradients.
-                self._tables[device] = self.model.rope_tables(2 ** longest.bit_length()).to(device)
+                tables = self.model.rope_tables(2 ** longest.bit_length())
+                self._tables[device] = {rope: each.to(device) for rope, each in tables.items()}
         return self._tables[device]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import torch
@@ -22,7 +22,7 @@ from rollout.engine.models.layers import (
     RMSNorm,
 )
 from rollout.kernels.backend import Backend
-from rollout.kernels.layout import ClampedWeights, LowRank, Routed
+from rollout.kernels.layout import ClampedWeights, Heads, LowRank, Routed
 from rollout.train.attention import TreeAttention
 from rollout.train.delta_net import delta_net_formula
 from rollout.train.experts import activated, clamped_moe_formula, moe_formula, routing_formula
@@ -46,7 +46,7 @@ def as_on_the_engine(device: torch.device) -> Iterator[None]:
 class TrainingContext:
     backend: Backend
     weights: Mapping[str, Unfused]  # Of the module that is running.
-    attention: TreeAttention | TreeLatentAttention | None = None
+    attention: Mapping[Heads, TreeAttention | TreeLatentAttention] = field(default_factory=dict)
     recurrence: TreeRecurrence | None = None
     experts: Mapping[MoE, Tensor] | None = None  # Each [tokens, top_k], if routing is replayed.
 
@@ -115,6 +115,9 @@ class TrainingContext:
         out: Tensor = Exact.apply(kernel, formula, x, routed.weights, *parameters)
         return out
 
+    def weight(self, spec: WeightSpec, like: Tensor) -> Tensor:
+        return self._fused(spec, like.dtype)
+
     def logits(self, x: Tensor, spec: WeightSpec, bias: WeightSpec | None = None) -> Tensor:
         def multiply(x: Tensor, whole: Tensor, added: Tensor | None) -> Tensor:
             return self.backend.logits(x, whole, bias=added)
@@ -136,13 +139,14 @@ class TrainingContext:
         return Exact.apply(kernel, formula, summed, self._fused(layer.weight, x.dtype)), summed
 
     def attend(self, qkv: Tensor, layer: Attention) -> Tensor:
-        assert isinstance(self.attention, TreeAttention)
+        tree = self.attention[layer.heads]
+        assert isinstance(tree, TreeAttention)
         gains = [self._fused(each.weight, qkv.dtype) for each in layer.qk_norms]
         sinks = self._fused(layer.sinks, qkv.dtype) if layer.sinks else None
-        return self.attention(layer, qkv, sinks, *gains)
+        return tree(layer, qkv, sinks, *gains)
 
     def attend_latent(self, queries: Tensor, compressed: Tensor, layer: LatentAttention) -> Tensor:
-        tree = self.attention
+        tree = self.attention[layer.heads]
         assert isinstance(tree, TreeLatentAttention)
         weights = [self._fused(spec, queries.dtype) for spec in (layer.up, layer.norm.weight)]
         kernel, formula = partial(tree.kernel, layer), partial(tree.formula, layer)

@@ -212,11 +212,15 @@ def _head(module: Any, aligned: Aligned, hidden: Tensor, scored: Scored | None) 
     with as_on_the_engine(hidden.device):
         backend, head = aligned.arithmetic.backend(hidden.device), aligned.arithmetic.model.head
         weights, rows = _inputs(module, aligned, hidden)
-        limit = aligned.arithmetic.vocab_limit
+        cap, limit = aligned.arithmetic.model.logit_cap, aligned.arithmetic.vocab_limit
         if scored is not None:
             (parameter,) = weights[head.name].parameters
-            return head_report(backend, scored, limit, rows, head, parameter)
+            return head_report(backend, scored, cap, limit, rows, head, parameter)
         logits = TrainingContext(backend, weights).logits(rows, head)
+        if cap is not None:
+            logits = Exact.apply(
+                lambda x: backend.soft_cap(x.clone(), cap), lambda x: (x / cap).tanh() * cap, logits
+            )
         if limit is not None:
             is_padding = torch.arange(logits.shape[1], device=logits.device) >= limit
             logits = logits.masked_fill(is_padding, -torch.inf)

@@ -34,7 +34,7 @@ class Scored:
 
 def _logits(ctx: Any, hidden: Tensor, rows: slice, weight: Tensor) -> Tensor:
     with as_on_the_engine(hidden.device):  # A backward pass may be under autocast too.
-        logits = head_logits(ctx.backend, hidden[rows], weight, ctx.vocab_limit)
+        logits = head_logits(ctx.backend, hidden[rows], weight, ctx.cap, ctx.vocab_limit)
     if ctx.mask is not None:
         apply_mask(ctx.mask[rows], logits)
     return logits
@@ -48,6 +48,7 @@ def _blocks(hidden: Tensor) -> list[slice]:
 def head_report(
     backend: Backend,
     scored: Scored,
+    cap: float | None,
     limit: int | None,
     hidden: Tensor,
     spec: WeightSpec,
@@ -55,7 +56,7 @@ def head_report(
 ) -> Report:
     def run(wanted: Scored) -> Report:
         apply: Any = Head.apply
-        return Report(*apply(backend, wanted, limit, hidden, spec, head))
+        return Report(*apply(backend, wanted, cap, limit, hidden, spec, head))
 
     result = run(scored)
     if scored.params.entropy and scored.mask is not None and not scored.masks_entropy:
@@ -71,6 +72,7 @@ class Head(Function):
         ctx: Any,
         backend: Backend,
         scored: Scored,
+        cap: float | None,
         vocab_limit: int | None,
         hidden: Tensor,
         spec: WeightSpec,
@@ -78,7 +80,7 @@ class Head(Function):
     ) -> tuple[Tensor, Tensor, Tensor]:
         params, targets = scored.params, upload(scored.targets, hidden.device)
         ctx.backend, ctx.spec = backend, spec
-        ctx.mask, ctx.vocab_limit = scored.mask, vocab_limit
+        ctx.mask, ctx.cap, ctx.vocab_limit = scored.mask, cap, vocab_limit
         ctx.scale = logit_scale(params.temperature)
         ctx.set_materialize_grads(False)
         weight = fuse(spec, [part], hidden.dtype)
@@ -108,10 +110,11 @@ class Head(Function):
         of_logprobs = entropy.new_zeros(ids.shape) if of_logprobs is None else of_logprobs * scale
         of_logprobs.masked_fill_(is_excluded, 0)
         of_hidden = torch.empty_like(hidden)
-        is_trained = ctx.needs_input_grad[5]
+        is_trained = ctx.needs_input_grad[6]
         of_weight = torch.zeros_like(weight, dtype=torch.float32) if is_trained else None
         for rows in _blocks(hidden):
             logits = _logits(ctx, hidden, rows, weight)
+            slopes = None if ctx.cap is None else (1 - (logits / ctx.cap).square_()).clamp_(min=0)
             probs = (logits if scale == 1 else logits.mul_(scale)).softmax(1)
             del logits
             spread = None
@@ -122,10 +125,12 @@ class Head(Function):
             del probs
             if spread is not None:
                 of_logits += spread
+            if slopes is not None:
+                of_logits *= slopes
             of_hidden[rows] = of_logits @ weight
             if of_weight is not None:
                 of_weight += of_logits.T @ hidden[rows]
-        return None, None, None, of_hidden, None, of_weight
+        return None, None, None, None, of_hidden, None, of_weight
 
 
 def _of_logits(probs: Tensor, ids: Tensor, of_logprobs: Tensor, dtype: torch.dtype) -> Tensor:

@@ -107,6 +107,9 @@ class UnrolledContext:
 
     own_columns = all_gather
 
+    def weight(self, spec: WeightSpec, like: Tensor) -> Tensor:
+        return self._weight(spec)
+
     def logits(self, x: Tensor, spec: WeightSpec, bias: WeightSpec | None = None) -> Tensor:
         return F.linear(x, self._weight(spec), self._weight(bias) if bias else None).float()
 

@@ -208,7 +208,8 @@ def test_free_pages_and_padding_rows_full_of_nan(model, device, alone):
     def poison(core):
         scratch = core.worker.policy._scratch
         scratch.pool.kv.fill_(torch.nan)
-        scratch.step.attention.fill_(-1)  # NaN, as a float.
+        for workspace in scratch.step.attention:
+            workspace.fill_(-1)  # NaN, as a float.
 
     with open_engine(model, device, prefix_cache=False) as engine:
         engine._loop.call(poison)

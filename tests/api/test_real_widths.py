@@ -31,6 +31,13 @@ WIDTHS = {
         "mamba_num_heads": 64, "num_key_value_heads": 2, "num_experts_per_tok": 6,
         "moe_intermediate_size": 1856, "moe_shared_expert_intermediate_size": 3712,
     },
+    "gemma4_text": ALTERNATING | {
+        "sliding_window": 1024, "hidden_size": 2816, "intermediate_size": 2112,
+        "num_attention_heads": 16, "num_key_value_heads": 8, "num_global_key_value_heads": 2,
+        "attention_k_eq_v": True, "enable_moe_block": True, "num_experts": 16, "top_k_experts": 8,
+        "moe_intermediate_size": 704, "hidden_size_per_layer_input": 0,
+        "final_logit_softcapping": 30.0,
+    },
     "deepseek_v3": {"n_routed_experts": 16, "first_k_dense_replace": 1},
 }  # fmt: skip
 

@@ -1,7 +1,13 @@
 """The layers that families compose. They hold `WeightSpec`s; a forward context has the tensors."""
 
 from rollout.engine.models.layers.attention import Attention
-from rollout.engine.models.layers.block import AnyBlock, Block, ForwardContext, OneLayerBlock
+from rollout.engine.models.layers.block import (
+    AnyBlock,
+    Block,
+    ForwardContext,
+    OneLayerBlock,
+    ScaledBlock,
+)
 from rollout.engine.models.layers.decoder import Decoder
 from rollout.engine.models.layers.delta_net import GatedDeltaNet
 from rollout.engine.models.layers.experts import ClampedExperts, Experts
@@ -11,6 +17,7 @@ from rollout.engine.models.layers.mamba import Mamba2
 from rollout.engine.models.layers.mlp import GatedMLP, SquaredReluMLP
 from rollout.engine.models.layers.moe import MoE
 from rollout.engine.models.layers.norm import RMSNorm
+from rollout.engine.models.layers.parallel_moe import ParallelMoE
 from rollout.engine.models.layers.recurrent import RecurrentLayer
 from rollout.engine.models.layers.router import SigmoidRouter
 
@@ -29,8 +36,10 @@ __all__ = [
     "Mamba2",
     "MoE",
     "OneLayerBlock",
+    "ParallelMoE",
     "RMSNorm",
     "RecurrentLayer",
+    "ScaledBlock",
     "SigmoidRouter",
     "SquaredReluMLP",
 ]

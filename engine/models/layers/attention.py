@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from rollout import checks
 from rollout.engine.cache.spec import CacheSpec
 from rollout.engine.models.layers.linear import Linear, LinearContext
 from rollout.engine.models.layers.norm import NormContext, RMSNorm
@@ -33,6 +34,8 @@ class Attention:
         qkv_bias: bool = False,
         qk_norm: Callable[[Scope, int], RMSNorm] | None = None,  # Over each head.
         wide_qk_norm: bool = False,  # An RMSNorm over all query heads, and one over all key heads.
+        value_norm: bool = False,  # Beside `qk_norm`, one with no gain over each value head.
+        keys_as_values: bool = False,  # Whether k_proj serves as v_proj too.
         rotates: bool = True,
         rope_style: RopeStyle = PLAIN_ROPE,
         rope_parameters: Mapping[str, Any] | None = None,  # By default the config's.
@@ -47,6 +50,7 @@ class Attention:
         config, hidden = scope.config, scope.config.hidden_size
         heads, kv = config.num_attention_heads, config.num_key_value_heads
         dim = getattr(config, "head_dim", None) or hidden // heads
+        self.all_kv_heads = checks.integer("num_key_value_heads", kv, 1, ModelError)
         if heads % kv:
             raise ModelError(f"num_key_value_heads={kv} does not divide {heads} heads")
         self.heads = Heads(heads // scope.tp_size, max(kv // scope.tp_size, 1), dim)  # This rank's.
@@ -60,6 +64,9 @@ class Attention:
         k, v, end = heads * dim, (heads + kv) * dim, (heads + 2 * kv) * dim
         parts = {"q_proj": [range(k)], "k_proj": [range(k, v)], "v_proj": [range(v, end)]}
         shard = [Section(count * dim, unit=dim) for count in (heads, kv, kv)]
+        self._value_norm, self._keys_as_values = value_norm, keys_as_values
+        if keys_as_values:
+            del parts["v_proj"], shard[2]
         if gated:  # The gates go after the values.
             firsts = (section + head * dim for head in range(heads) for section in (0, end))
             parts["q_proj"] = [range(first, first + dim) for first in firsts]
@@ -80,10 +87,14 @@ class Attention:
     def head_norm(self, *gains: Tensor) -> HeadNorm | None:
         """`qk_norms` as the kernels take them, given their tensors."""
         norms = self.qk_norms
-        return HeadNorm(gains[0], gains[1], norms[0].eps, norms[0].offset) if norms else None
+        if not norms:
+            return None
+        return HeadNorm(gains[0], gains[1], norms[0].eps, norms[0].offset, self._value_norm)
 
     def __call__(self, x: Tensor, context: AttentionContext) -> Tensor:
         qkv = context.linear(x, self.qkv)
+        if self._keys_as_values:
+            qkv = torch.cat((qkv, qkv[:, self.heads.query * self.heads.dim :]), 1)
         if self._wide_norms:
             qkv = self._with_wide_norms(qkv, context)
         if self.gated:

@@ -13,6 +13,7 @@ from rollout.engine.models.layers.mlp import GatedMLP, SquaredReluMLP
 from rollout.engine.models.layers.moe import MoE, MoEContext
 from rollout.engine.models.layers.norm import RMSNorm
 from rollout.engine.models.layers.recurrent import RecurrentContext
+from rollout.weights.spec import WeightSpec
 
 Mixer = Attention | LatentAttention | GatedDeltaNet | Mamba2
 FeedForward = GatedMLP | SquaredReluMLP | MoE
@@ -82,6 +83,23 @@ class OneLayerBlock:
     ) -> tuple[Tensor, Tensor]:
         x, residual = context.add_rms_norm(x, residual, self.norm)
         return self.layer(x, context), residual
+
+
+@dataclass(frozen=True)
+class ScaledBlock:
+    """A block, and then a stored factor on the whole hidden state."""
+
+    block: Block
+    factor: WeightSpec
+
+    @property
+    def layers(self) -> tuple[Mixer | FeedForward, ...]:
+        return self.block.layers
+
+    def __call__(
+        self, x: Tensor, residual: Tensor | None, context: ForwardContext
+    ) -> tuple[Tensor, None]:
+        return summed(*self.block(x, residual, context)) * context.weight(self.factor, x), None
 
 
 def summed(x: Tensor, residual: Tensor | None) -> Tensor:

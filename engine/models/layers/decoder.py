@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from rollout.engine.cache.spec import page_shares
 from rollout.engine.models.layers.attention import Attention
 from rollout.engine.models.layers.block import AnyBlock, FeedForward, ForwardContext, scaled
 from rollout.engine.models.layers.delta_net import GatedDeltaNet
@@ -12,6 +13,7 @@ from rollout.engine.models.layers.latent_attention import LatentAttention
 from rollout.engine.models.layers.mamba import Mamba2
 from rollout.engine.models.layers.moe import MoE
 from rollout.engine.models.layers.norm import RMSNorm
+from rollout.engine.models.layers.rope import RoPE
 from rollout.engine.models.scope import Scope
 from rollout.engine.models.settings import scalar_head
 from rollout.errors import ModelError
@@ -38,7 +40,8 @@ class Stack:
         ]
         if not self.attention_layers:
             raise ModelError("layer_types has no full_attention layer, and the engine needs one")
-        (self.heads,) = {each.heads for each in self.attention_layers}
+        self.head_shapes = page_shares([each.heads for each in self.attention_layers])
+        self.heads = next(iter(self.head_shapes))  # Those with the most KV.
         self.ropes = list(dict.fromkeys(each.rope for each in self.attention_layers))
         limits = [each.max_positions for each in self.ropes if each.max_positions]
         self.max_positions: int = min(limits, default=scope.config.max_position_embeddings)
@@ -47,8 +50,8 @@ class Stack:
     def mlp_widths(self) -> set[int]:
         return {n for m in self.mlps for n in (m.widths if isinstance(m, MoE) else [m.inner])}
 
-    def rope_tables(self, positions: int) -> Tensor:
-        return torch.stack([each.table(positions) for each in self.ropes])
+    def rope_tables(self, positions: int) -> dict[RoPE, Tensor]:
+        return {each: each.table(positions) for each in self.ropes}
 
 
 class Decoder(Stack):
@@ -60,6 +63,7 @@ class Decoder(Stack):
         norm: Callable[[Scope], RMSNorm] = RMSNorm,
         embedding_scale: float = 1.0,
         logit_scale: float = 1.0,
+        logit_cap: float | None = None,  # Soft capping, of a language model's logits.
     ) -> None:
         config, layers = scope.config, scope / "model.layers"
         self.vocab_size: int = config.vocab_size
@@ -77,6 +81,7 @@ class Decoder(Stack):
             self.head = scope.weight("lm_head.weight", *table, tied_to=tied_to)
         self.norm = norm(scope / "model.norm")
         self.embedding_scale, self.logit_scale = embedding_scale, logit_scale
+        self.logit_cap = float(logit_cap) if logit_cap else None
 
     def scaled_embeddings(self, x: Tensor) -> Tensor:
         """The factor is rounded to the dtype, as it was when Gemma was trained."""

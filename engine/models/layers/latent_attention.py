@@ -31,6 +31,7 @@ class LatentContext(LinearContext, NormContext, Protocol):
 
 class LatentAttention:
     window = sinks = None
+    all_kv_heads = 1
 
     def __init__(self, scope: Scope, index: int) -> None:
         self.index, config, hidden = index, scope.config, scope.config.hidden_size

@@ -15,9 +15,10 @@ class RMSNorm:
         *,
         offset: float = 0.0,
         eps: float | None = None,
+        name: str = "weight",
     ) -> None:
         """Its gain is `weight + offset`. The width and `eps` are by default the config's."""
-        self.weight = scope.weight("weight", width or scope.config.hidden_size)
+        self.weight = scope.weight(name, width or scope.config.hidden_size)
         self.eps: float = scope.config.rms_norm_eps if eps is None else eps
         self.offset = offset
 

@@ -36,17 +36,21 @@ def no_rope(dim: int) -> RoPE:
 
 def rope_from(settings: Mapping[str, Any], dim: int, reach: int, scaling: float | None) -> RoPE:
     """`settings` is a config's `rope_parameters`, and `reach` its `max_position_embeddings`."""
-    if (share := settings.get("partial_rotary_factor")) not in (None, 1):
+    share, kind = settings.get("partial_rotary_factor"), settings.get("rope_type", "default")
+    if share not in (None, 1) and kind != "proportional":
         raise ModelError(f"partial_rotary_factor={share} is not supported")
     if dim % 2:
         raise ModelError(f"head_dim={dim} is odd, so it cannot be rotated in pairs")
     plain = 1 / settings["rope_theta"] ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim)
     magnitude = 1.0
-    match kind := settings.get("rope_type", "default"):
+    match kind:
         case "default":
             frequencies = plain
         case "linear":
             frequencies = plain / settings["factor"]
+        case "proportional":  # Only the fastest pairs turn.
+            frequencies = plain / settings.get("factor", 1)
+            frequencies[int((1 if share is None else share) * dim // 2) :] = 0
         case "llama3":
             frequencies = _llama3(plain, settings)
         case "yarn":
@@ -54,7 +58,7 @@ def rope_from(settings: Mapping[str, Any], dim: int, reach: int, scaling: float 
         case "longrope":
             frequencies, reach, magnitude = _longrope(plain, settings, reach)
         case _:
-            known = "default, linear, llama3, yarn and longrope"
+            known = "default, linear, proportional, llama3, yarn and longrope"
             raise ModelError(f"rope_type={kind!r} is not supported; {known} are")
     if scaling is not None:  # The kernels scale scores by dim ** -0.5. Q and K each take the rest.
         magnitude *= (scaling * dim**0.5) ** 0.5

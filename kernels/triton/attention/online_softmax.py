@@ -25,6 +25,8 @@ def fold_options(dtype: torch.dtype, rows: int, width: int, card: Card) -> dict[
     """How to launch a kernel that folds tiles for this many rows."""
     if dtype == torch.float32:  # No tensor cores, so the operands need many threads' registers.
         return {"num_warps": 16, "num_stages": 1}
+    if width > 256:  # Shared memory holds only one tile of keys and one of values.
+        return {"num_warps": 8, "num_stages": 1}
     return {
         "num_warps": max(4, rows // 16),
         "num_stages": 2 if card.is_small and width > 128 else 3,

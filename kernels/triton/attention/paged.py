@@ -50,6 +50,14 @@ class _Attention:
         elif prefill:
             prefill()
 
+    def in_variant(self, variant: int) -> Attend:
+        if self.decode is None:
+            return self
+        attend, work = self.decode
+        return replace(
+            self, decode=(partial(attend, has_wide=bool(variant)), work), variant=variant
+        )
+
     def at(self, positions: Tensor, is_live: Tensor) -> Attend:
         return replace(self, progress=(positions, is_live))
 

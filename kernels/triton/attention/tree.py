@@ -221,6 +221,8 @@ class TreeAttention:
         one's softmax overlaps the other's products."""
         if item_bytes == 4:  # No tensor cores.
             return 16, {"num_warps": 8, "num_stages": 1}
+        if width > 256:
+            return 32, {"num_warps": 8, "num_stages": 1}
         return 32 if self._card.is_small and width > 128 else 64, {"num_warps": 4, "num_stages": 2}
 
     def _plan(self, window: int | None, tile: int) -> list[Tensor]:
