@@ -56,7 +56,7 @@ MAMBA = {
 NEMOTRON_MOE = SIGMOID | {"moe_shared_expert_intermediate_size": 48, "moe_latent_size": 32}
 GEMMA4 = ALTERNATING | {
     "global_head_dim": 32, "hidden_size_per_layer_input": 0, "final_logit_softcapping": 3.0,
-    "tie_word_embeddings": True, "pad_token_id": None,
+    "tie_word_embeddings": True,
 }  # fmt: skip
 KEYS_AS_VALUES = {
     "attention_k_eq_v": True,

@@ -110,7 +110,7 @@ def _walk(module: Any, prefix: str, seen: set[int], read: Reader, merge: bool) -
                 yield tensor_entry(prefix + name, parameter, read)
         for name, buffer in module.named_buffers(recurse=False):
             if is_stored_buffer(name):
-                yield tensor_entry(prefix + name, buffer, read)
+                yield tensor_entry(prefix + name, buffer)
         for name, child in children.items():
             yield from _walk(child, f"{prefix}{name}.", seen, read, merge)
 

@@ -23,6 +23,7 @@ from rollout.engine.scheduling.scheduler import Limits
 from rollout.kernels.backend import Backend
 from rollout.kernels.batch import LAST_DRAWN
 from rollout.kernels.cuda.copies import upload_into
+from rollout.sampling.logprobs import head_logits
 from rollout.weights.store import WeightStore
 
 _FIRST_MISSES, _MOST_MISSES = 16, 1024
@@ -119,7 +120,8 @@ class HeadRunner:
         states = self.scratch.states[rows]
         if norm := self.head.output_norm:
             states, _ = self.backend.add_rms_norm(states, None, self._store[norm.weight], norm.eps)
-        return self.backend.logits(states, self._output)
+        cap = None if self.head.output else self.head.policy_cap
+        return head_logits(self.backend, states, self._output, cap, None)
 
     def refresh_vocabulary(self) -> None:
         scratch, offsets = self.scratch, self.head.id_offsets

@@ -42,6 +42,7 @@ class Head(Stack, ABC):
         super().__init__(scope, [block])
         self.block = block
         self.policy_width, self.policy_vocab = policy.hidden_size, policy.vocab_size
+        self.policy_cap: float | None = getattr(policy, "final_logit_softcapping", None)
 
     def project(self, tapped: Tensor, context: ForwardContext) -> Tensor:
         """From the policy's states, side by side, to a state of its own."""

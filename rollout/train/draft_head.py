@@ -117,7 +117,10 @@ class DraftHead(nn.Module):
             embedding, output = (each.to(hidden.dtype) for each in self._policy_weights(*names))
 
         def measured(*states: Tensor) -> Tensor:
-            return measure(*((F.linear(x, output).float() * scale).log_softmax(-1) for x in states))
+            logits = [F.linear(x, output).float() for x in states]
+            if cap := ends.logit_cap:
+                logits = [(each / cap).tanh() * cap for each in logits]
+            return measure(*((each * scale).log_softmax(-1) for each in logits))
 
         context = UnrolledContext(self._store(), [len(each) for each in rests], anchors, hidden)
         tokens = torch.tensor([token for rest in rests for token in rest], device=hidden.device)

@@ -1,5 +1,7 @@
 """The text model of a multimodal checkpoint or live model."""
 
+import itertools
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -37,6 +39,8 @@ QWEN = {
 }
 KINDS = {
     "gemma3": ("gemma3", TOWER),
+    "gemma4": ("gemma4-moe", TOWER | {"num_key_value_heads": 2, "head_dim": 8}),
+    "gemma4_unified": ("gemma4", {"mm_embed_dim": 16, "output_proj_dims": 16, "mm_posemb_size": 8}),
     "llava": ("llama-biases", TOWER | {"model_type": "clip_vision_model"}),
     "mistral3": ("mistral", TOWER | {"model_type": "pixtral"}),
     "qwen3_5": ("qwen3.5", QWEN),
@@ -60,7 +64,9 @@ def test_live_stored_updated_and_aligned(kind, tmp_path):
     model, newer = multimodal(kind), multimodal(kind, seed=1)
     newer.save_pretrained(tmp_path)
     with open_engine(model) as engine:
-        for source in (newer, newer.state_dict(), newer.named_parameters(), tmp_path):
+        scalars = (each for each in newer.named_buffers() if each[0].endswith("layer_scalar"))
+        stream = itertools.chain(newer.named_parameters(), scalars)
+        for source in (newer, newer.state_dict(), stream, tmp_path):
             engine.update_weights(model)
             engine.update_weights(source)
             assert probe(engine) == fresh_probe(tmp_path)

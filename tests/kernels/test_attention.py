@@ -18,6 +18,7 @@ SHAPES = [
     (Heads(8, 2, 128), 100),
     (Heads(7, 1, 24), 520),
     pytest.param(Heads(4, 1, 256), 512, marks=pytest.mark.gpu),
+    pytest.param(Heads(16, 2, 512), None, marks=pytest.mark.gpu),
 ]
 
 
@@ -41,6 +42,8 @@ class Case:
 
     def __post_init__(self):
         heads, tiles = self.heads, -(-self.length // PAGE)
+        if heads.dim == 512 and self.target.device == "cuda" and self.target.dtype.itemsize == 4:
+            pytest.skip("heads this wide need 16 bits")
         self.queries = self.target.randn(self.length, heads.query, heads.dim, scale=2)
         self.kv = self.target.randn(2, self.length, heads.kv, heads.dim, seed=1)
         self.pages = np.random.default_rng(0).permutation(tiles + 2)[:tiles].astype(np.int32)

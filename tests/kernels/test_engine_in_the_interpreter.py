@@ -147,7 +147,8 @@ def test_fp8_weights_under_graphs_have_the_trainers_bits(trainer_on_triton):
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize(
-    "variant", ["qwen3", "mistral-window", "qwen3.5", "deepseek-v3", "gpt-oss", "nemotron3"]
+    "variant",
+    ["qwen3", "mistral-window", "qwen3.5", "deepseek-v3", "gpt-oss", "nemotron3", "gemma4-moe"],
 )
 def test_a_trainer_that_shares_prefixes_has_the_samplers_bits(variant, seed, trainer_on_triton):
     model = variant_model(variant, **ONE_OF_EACH if variant == "qwen3.5" else {})

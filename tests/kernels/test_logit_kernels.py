@@ -159,3 +159,11 @@ def test_logits_of_over_two_billion_elements():
     logprobs = target.ops.logprobs(logits, scale, tokens[:, None], cutoff)
     assert torch.equal(logits[-1], logits[0])
     assert len(tokens.unique()) == len(logprobs.unique()) == 1
+
+
+def test_the_soft_cap(logits_target):
+    logits, cap = logits_target.randn(3, 1100, scale=40), logits_target.ops.soft_cap
+    logits[0, :2] = logits_target.tensor([1e30, -1e30])
+    capped = cap(logits.clone(), 30.0)
+    logits_target.assert_close(capped, (logits.double() / 30).tanh() * 30)
+    assert torch.equal(cap(logits[2:].clone(), 30.0), capped[2:])

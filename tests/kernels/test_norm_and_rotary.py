@@ -76,6 +76,23 @@ def test_a_style_of_rope_and_its_gradient(target, style):
     target.assert_close(of_qkv.to(target.dtype), exact.grad.flatten(1))
 
 
+def test_the_value_norm_and_its_gradient(target):
+    qkv, cache, at = (
+        target.randn(2, 9 * 24),
+        target.cache(1, 3, 24),
+        target.tensor([0, 1], torch.int32),
+    )
+    table, gains = target.randn(2, 24, dtype=torch.float32), target.randn(2, 24, seed=1)
+    norm, gradients = HeadNorm(*gains, 1e-6, values=True), target.randn(3, 2, 3, 24, seed=2)
+    target.ops.rotate_and_store(qkv, table, at, at, cache, norm)
+    values = qkv.double().view(2, 9, 24)[:, 6:].requires_grad_()
+    normed = F.rms_norm(values, (24,), eps=1e-6)
+    target.assert_close(cache.values[0, :, :2].transpose(0, 1).to(target.dtype), normed)
+    normed.backward(gradients[2].double())
+    of_qkv = target.ops.rotate_gradient(qkv, table, at, norm, list(gradients))[0]
+    target.assert_close(of_qkv.view(2, 9, 24)[:, 6:].to(target.dtype), values.grad)
+
+
 def test_a_head_has_the_same_bits_among_fewer_heads(target):
     tokens, dim = 4 if target.small else 4096, 128
     qkv, table = target.randn(tokens, 48, dim), target.randn(1, dim, dtype=torch.float32)

@@ -159,6 +159,7 @@ def launch_everything(card, dtype, has_fp8=True):
     ops.record(table, ints, *ops.kept_ids(logits, floats, cutoff, tokens, ints))
     ops.record(logits, ints, floats[:, None])
     ops.logprobs(logits, floats, ints[:, None], cutoff)
+    ops.soft_cap(logits, 30.0)
     ops.entropy(logits, floats)
     ops.likeliest(logits, 8)
 

@@ -69,6 +69,7 @@ def fail_on(monkeypatch, thread, kind, method, error):
         ("moonlight", 2),
         ("gpt-oss", 4),
         ("nemotron3", 2),
+        ("gemma4-moe", 2),
     ],
 )
 def test_every_family_keeps_its_bits_and_its_checksums(variant, size):

@@ -73,8 +73,9 @@ def test_lora_gradients_match(device):
     assert worst_error(ours(train.align(model, dtype="float32")), exact) < 1e-3
 
 
-def test_the_loss_on_labels_matches():
-    model, ids = tiny_model(), torch.tensor([random_ids(40), random_ids(40, seed=1)])
+@pytest.mark.parametrize("variant", ["qwen3", "gemma4"])
+def test_the_loss_on_labels_matches(variant):
+    model, ids = variant_model(variant), torch.tensor([random_ids(40), random_ids(40, seed=1)])
     mask = torch.arange(40) < torch.tensor([[40], [23]])
     inputs = {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(~mask, -100)}
     exact = gradients(model, model(**inputs).loss)

@@ -18,6 +18,7 @@ CASES = [
     ("olmo3", {}),
     ("gpt-oss", {}),
     ("nemotron3", {}),
+    ("gemma4-moe", {}),
     ("glm4.7-flash", {}),
 ]
 

@@ -21,6 +21,7 @@ from rollout.integrations.verl import settings
 from rollout.integrations.verl.groups import in_groups, response_starts
 from rollout.weights.entry import whole
 from rollout.weights.modules import module_entries
+from rollout.weights.names import is_choice_bias
 
 
 class AlignedEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
@@ -59,7 +60,8 @@ class AlignedEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
             return whole(parameter.detach().to(get_device_id(), self._autocast_dtype))
 
         for entry in module_entries(self.module, read):
-            yield entry.name, entry.load().to(self._autocast_dtype)
+            dtype = torch.float32 if is_choice_bias(entry.name) else self._autocast_dtype
+            yield entry.name, entry.load().to(dtype)
         if self._is_offload_param:
             self.to("cpu", model=True, optimizer=False, grad=False)
 
