@@ -70,7 +70,7 @@ class Core:
         if self.worker.limits.speculates and not (self._speculator or self._lengths):
             self._measure_costs()
         scheduler, speculator = self.scheduler, self._speculator
-        if scheduler.needs_results or (
+        if scheduler.turns.needs_results or (
             speculator and self._in_flight and speculator.is_worth_a_wait(scheduler)
         ):
             self._commit(leave=0)
@@ -89,11 +89,11 @@ class Core:
         if self._speculator and not self._in_flight:
             plan = self._speculator.extend(plan, self.scheduler)
         if plan.resumes:
-            return self.scheduler.lengthen(plan, self._pacer.steps())
+            return self.scheduler.turns.lengthen(plan, self._pacer.steps())
         if plan.has_drafts or not self._runner.sampler.can_repeat(plan.rows):
             return plan
         width = self._lengths.width(plan) if self._lengths and plan.only_decodes else 1
-        return self.scheduler.lengthen(plan, self._pacer.steps(), width)
+        return self.scheduler.turns.lengthen(plan, self._pacer.steps(), width)
 
     def _measure_costs(self) -> None:
         if self._runner.head is None:
@@ -124,7 +124,7 @@ class Core:
                 self._lengths.note_time(plan, span[1] - span[0])
                 if plan.width > 1:
                     self._lengths.note_runs(runs := output.keep_accepted(), plan.width)
-                    plan = output.plan = scheduler.settle(plan, runs)
+                    plan = output.plan = scheduler.turns.settle(plan, runs)
             if output.drawn is not None:
                 tokens, logprobs = output.drawn.tokens_and_logprobs()
                 sequences = scheduler.sequences_of(plan, plan.drawing) if output.has_extras else []

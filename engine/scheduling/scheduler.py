@@ -12,13 +12,13 @@ from rollout.engine.cache.host import Batch, HostTier
 from rollout.engine.cache.manager import CacheManager
 from rollout.engine.cache.prefix import Match
 from rollout.engine.cache.spec import CacheGroups
-from rollout.engine.cache.states import STEPS_WITH_A_LAG
 from rollout.engine.scheduling import drafts
 from rollout.engine.scheduling.endings import AT_LENGTH, find_endings
 from rollout.engine.scheduling.episodes import Episodes
 from rollout.engine.scheduling.plan import Arrival, Copies, Plan, ScoredRun
 from rollout.engine.scheduling.queue import Queue
 from rollout.engine.scheduling.rows import Rows
+from rollout.engine.scheduling.turns import Turns
 from rollout.engine.sequence import NO_TOKEN_LEFT, Ending, Output, Rank, Sequence
 from rollout.kernels.batch import LAST_DRAWN
 
@@ -99,10 +99,9 @@ class Scheduler:
         self._rows = Rows(limits.table_rows, limits.length)
         self._waiting, self._arrivals = Queue(), itertools.count(1)
         self._episodes = Episodes(self._cache, limits.page_size, limits.rows)
-        self._is_steady = False  # Whether the last plan's rows all decode, and nothing else is due.
-        self._resumable: Plan | None = None  # The batch on the device, while it may go on as it is.
-        self._steps_left = 0  # Of its horizon.
-        self._lookahead: drafts.Lookahead | None = None
+        self.turns = Turns(
+            self._rows, self._cache, self.counters, limits.page_size, limits.turn_draws
+        )
 
     @property
     def running(self) -> list[Sequence]:
@@ -115,12 +114,6 @@ class Scheduler:
     @property
     def is_empty(self) -> bool:
         return not self._waiting and not self._rows.sequences
-
-    @property
-    def needs_results(self) -> bool:
-        """Whether only the turns in flight can tell where the next plan starts."""
-        is_ahead = self._lookahead is not None and self._lookahead.in_flight > 0
-        return is_ahead and not (self._resumable is not None and self._steps_left)
 
     @property
     def token_ids(self) -> NDArray[np.int32]:
@@ -144,7 +137,7 @@ class Scheduler:
         episode = self._episodes.episode_of(sequence, self.counters["steps"]) or arrival
         sequence.rank = Rank(sequence.rank.priority, episode, arrival)
         self._waiting.add(sequence)
-        self._resumable = None
+        self.turns.interrupt()
 
     def end(self, sequence: Sequence, ending: Ending) -> None:
         """Removes a sequence, keeping its output so far."""
@@ -152,7 +145,7 @@ class Scheduler:
         if sequence.row is None:
             self._waiting.discard(sequence)
             self._episodes.leave_queue(sequence)
-            self._resumable = None  # A shorter one behind it may fit.
+            self.turns.interrupt()  # A shorter one behind it may fit.
         else:
             self._retire(sequence.row)
         if self.is_empty:
@@ -170,7 +163,7 @@ class Scheduler:
         if sequence.completion is not None:
             sequence.output = Output()
         self._waiting.add(sequence)
-        self._resumable = None
+        self.turns.interrupt()
 
     def invalidate_kv(self, *, keep_drawing: bool = False) -> None:
         """Empties the prefix cache and has running sequences computed again.
@@ -186,12 +179,9 @@ class Scheduler:
                 self.preempt(sequence)
 
     def plan(self) -> Plan | None:
-        """One step, which `lengthen` or `add_drafts` may add to."""
-        if (last := self._resumable) is not None and self._steps_left:
-            plan = replace(last, starts=self._rows.computed[last.rows], resumes=True)
-            self._advance(plan, 1)
-            return plan
-        self._resumable = None
+        """One step, which `turns.lengthen` or `add_drafts` may add to."""
+        if (resumed := self.turns.resume()) is not None:
+            return resumed
         self._cache.begin_step()
         self._episodes.expire(self.counters["steps"])
         preemptions = self.counters["preemptions"]
@@ -205,42 +195,9 @@ class Scheduler:
                 self._prefill(row, forming)
         if may_admit := self.counters["preemptions"] == preemptions:
             self._admit(forming)
-        self._is_steady = may_admit and not (forming.rows or forming.fetching)
+        is_steady = may_admit and not (forming.rows or forming.fetching)
+        self.turns.is_steady = is_steady and self.limits.repeats_steps
         return self._finish_plan(active[decoding], forming)
-
-    def lengthen(self, plan: Plan, steps: int, width: int = 1) -> Plan:
-        """Makes the last plan a turn of up to so many steps, if all its rows decode. With a `width`
-        a draft head adds entries to each row, and `settle` must come before the commit.
-
-        Their pages are found for a whole horizon. The plans until its end resume this one, unless a
-        sequence comes or goes.
-        """
-        if not plan.resumes:
-            if not (self._is_steady and self.limits.repeats_steps):
-                return plan
-            plan = self._with_horizon(plan) if width == 1 else self._with_reach(plan, width)
-            self._resumable = replace(plan, state_copies=())
-        most = self.limits.turn_draws // (len(plan.rows) * plan.width)
-        steps = min(steps, 1 + self._steps_left, most)
-        if plan.states is not None and plan.states[1].any():
-            steps = min(steps, STEPS_WITH_A_LAG)
-        self._advance(plan, steps - 1)
-        # The experts are read back by position, which the host must know when it launches.
-        if plan.width > 1 and (not self._steps_left or plan.expert_counts.any()):
-            self._resumable = None
-        return replace(plan, steps=steps)
-
-    def settle(self, plan: Plan, runs: NDArray[np.int64]) -> Plan:
-        """Takes how many tokens each entry drew in each step of a turn under a draft head."""
-        ahead, draws, taken = self._lookahead, plan.steps * plan.width, runs.sum(1)
-        assert ahead is not None
-        plan = replace(plan, starts=ahead.starts, steps=draws, taken=taken)
-        ahead.starts = ahead.starts + taken
-        self._look_ahead(plan, -draws)
-        runs = runs[self._rows.epoch[plan.rows] == plan.epochs]
-        self.counters["drafted_tokens"] += int(np.count_nonzero(runs)) * (plan.width - 1)
-        self.counters["accepted_tokens"] += int(np.maximum(runs - 1, 0).sum())
-        return plan
 
     def reserve(self, plan: Plan, wanted: NDArray[np.int64]) -> tuple[Plan, NDArray[np.int64]]:
         """Finds pages for drafts after a decode step's tokens, and preempts nobody for them.
@@ -258,7 +215,7 @@ class Scheduler:
         entry, nth = np.nonzero(np.arange(tokens.shape[1]) < counts[:, None])
         self.token_ids[plan.rows[entry], plan.ends[entry] + nth] = tokens[entry, nth]
         self.counters["drafted_tokens"] += len(entry)
-        self._resumable = None
+        self.turns.interrupt()
         return drafts.with_drafts(plan, counts, self.token_ids)
 
     def take_transfers(self) -> Batch | None:
@@ -338,47 +295,6 @@ class Scheduler:
         rows = plan.rows[entries]
         kept = np.where(self._rows.epoch[rows] == plan.epochs[entries], rows, -1)
         return [self._rows.sequences.get(row) for row in kept.tolist()]
-
-    def _with_horizon(self, plan: Plan) -> Plan:
-        """It ends before any row reaches its length."""
-        wanted = min(self.limits.page_size, (self._rows.limit[plan.rows] - plan.ends).min())
-        reach = self._cache.grow_all(plan.rows, plan.starts + wanted) - plan.starts
-        self._steps_left = (horizon := int(min(wanted, reach.min()))) - 1
-        return replace(plan, horizon=horizon, block_tables=self._cache.block_tables(plan.rows))
-
-    def _with_reach(self, plan: Plan, width: int) -> Plan:
-        """Each row has its own, and the device stops it there."""
-        lasts, size = self._rows.limit[plan.rows] - 1, self.limits.page_size
-        wanted = np.minimum(plan.starts + drafts.HEAD_HORIZON, lasts)
-        for _ in range(-(-drafts.HEAD_HORIZON // size)):
-            reach = np.minimum(wanted, self._cache.grow_all(plan.rows, wanted))
-        tables, self._lookahead = (
-            self._cache.block_tables(plan.rows),
-            drafts.Lookahead(plan, reach, lasts),
-        )
-        self._look_ahead(
-            plan := replace(plan, width=width, reach=reach, block_tables=tables), width
-        )
-        return plan
-
-    def _advance(self, plan: Plan, steps: int) -> None:
-        self.counters["steps"] += steps
-        if plan.width > 1:
-            self._look_ahead(plan, steps * plan.width)
-        else:
-            self._rows.computed[plan.rows] += steps
-            self._rows.length[plan.rows] += steps
-            self._steps_left -= steps
-
-    def _look_ahead(self, plan: Plan, tokens: int) -> None:
-        """Until its results come, a row counts as having had every draft accepted."""
-        rows, ahead = self._rows, self._lookahead
-        assert ahead is not None
-        ahead.in_flight += tokens
-        stays = rows.epoch[plan.rows] == plan.epochs
-        at, ends = plan.rows[stays], ahead.ends[stays]
-        rows.computed[at], rows.length[at] = ends, ends + 1
-        self._steps_left = ahead.room // plan.width
 
     def _grow(self) -> None:
         """Frees the pages that windows have left, and finds one for each row's next token."""
@@ -511,8 +427,8 @@ class Scheduler:
 
     def _retire(self, row: int) -> None:
         rows = self._rows
-        if self._resumable is not None and (self._waiting or row in self._resumable.rows):
-            self._resumable = None
+        if self._waiting or self.turns.includes(row):
+            self.turns.interrupt()
         # If the last token is a stop id, the device has written its slot for another token.
         written = rows.token_ids[row, : min(rows.computed[row], rows.known[row] - 1)]
         has_state = bool(rows.draws[row]) and rows.can_go_on_from(row, len(written))

@@ -183,7 +183,7 @@ class Device:
 def commit(scheduler, plan, results, version):
     drawn, scored = results
     if plan.width > 1:
-        drawn, plan = drawn[0], scheduler.settle(plan, drawn[1])
+        drawn, plan = drawn[0], scheduler.turns.settle(plan, drawn[1])
     _, ended = scheduler.commit_draws(plan, drawn[:, 0].astype(np.int32), drawn[:, 1], version)
     for run, logprobs in zip(plan.scoring, scored, strict=True):
         ended += scheduler.commit_scores(plan, run, logprobs, {}, version)
@@ -288,14 +288,14 @@ def run_random_history(rng):
                 version += 1
         elif scheduler.is_empty:
             break
-        if rng.random() < drafting or scheduler.needs_results:
+        if rng.random() < drafting or scheduler.turns.needs_results:
             collect(0)
         scheduler.host.note_running(len(device.batches))
         if plan := scheduler.plan():
             if drafting and plan.only_decodes and not flights:
                 plan = with_random_drafts(scheduler, plan, rng)
             if not plan.has_drafts and (plan.resumes or rng.random() < 0.8):
-                plan = scheduler.lengthen(plan, rng.choice([1, 2, 3, 9]), rng.choice(widths))
+                plan = scheduler.turns.lengthen(plan, rng.choice([1, 2, 3, 9]), rng.choice(widths))
         if limits.host_blocks and (batch := scheduler.take_transfers()):
             device.transfer(batch, is_late=rng.random() < lateness)
         if plan:
