@@ -29,7 +29,7 @@ class Numerics(NamedTuple):
     device: torch.device
     dtype: torch.dtype
     fp8_weights: bool
-    fp8: bool
+    fp8_kv: bool
     vocab_limit: int | None
     attention: str = "invariant"
 
@@ -46,7 +46,7 @@ def fingerprint(options: Options | Numerics) -> str:
     )
     if options.fp8_weights:
         named += "; fp8 weights"
-    if options.fp8:
+    if options.fp8_kv:
         named += "; fp8 KV"
     if options.vocab_limit is not None:
         named += f"; vocab_limit {options.vocab_limit}"

@@ -55,7 +55,7 @@ class Options:
             raise ModelError("host_kv extends the prefix cache, so it needs prefix_cache=True")
         if self.host_kv > (total := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
             raise ModelError(f"host_kv={self.host_kv} exceeds this machine's {total} bytes")
-        if self.fp8 and self.attention == "flashinfer":
+        if self.fp8_kv and self.attention == "flashinfer":
             raise ModelError('attention="flashinfer" does not take kv_dtype="fp8"')
         checks.choice("attention", self.attention, ("invariant", "flashinfer"), ModelError)
         if self.attention == "flashinfer":
@@ -67,11 +67,11 @@ class Options:
                 )
 
     @property
-    def fp8(self) -> bool:
-        return is_fp8(self.kv_dtype)
+    def fp8_kv(self) -> bool:
+        return has_fp8_kv(self.kv_dtype)
 
 
-def is_fp8(kv_dtype: object) -> bool:
+def has_fp8_kv(kv_dtype: object) -> bool:
     return checks.choice("kv_dtype", kv_dtype, ("auto", "fp8"), ModelError) == "fp8"
 
 

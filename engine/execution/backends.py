@@ -16,7 +16,7 @@ _RECURRENT_DIMS = {
 
 
 def choose_backend(model: Stack, options: Options) -> Backend:
-    check_model(model, options.device, options.dtype, fp8=options.fp8)
+    check_model(model, options.device, options.dtype, fp8_kv=options.fp8_kv)
     backend = backend_for(options.device, fp8_weights=model.fp8_weights)
     if options.attention != "flashinfer":
         return backend
@@ -41,17 +41,17 @@ def for_graphs(backend: Backend) -> Backend:
     return backend if Card.current().is_small else with_cublas(backend)
 
 
-def check_model(model: Stack, device: torch.device, dtype: torch.dtype, *, fp8: bool) -> None:
-    check_kv_dtype(model, fp8=fp8)
+def check_model(model: Stack, device: torch.device, dtype: torch.dtype, *, fp8_kv: bool) -> None:
+    check_kv_dtype(model, fp8_kv=fp8_kv)
     if device.type == "cuda":
-        check_for_gpu(model, device, fp8=fp8)
+        check_for_gpu(model, device, fp8_kv=fp8_kv)
         _check_head_sizes(model, device, dtype)
 
 
-def check_kv_dtype(model: Stack, *, fp8: bool) -> None:
-    if fp8 and model.heads.latent:
+def check_kv_dtype(model: Stack, *, fp8_kv: bool) -> None:
+    if fp8_kv and model.heads.latent:
         raise ModelError('kv_dtype="fp8" is not supported with multi-head latent attention (MLA)')
-    if fp8 and len(model.head_shapes) > 1:
+    if fp8_kv and len(model.head_shapes) > 1:
         raise ModelError('kv_dtype="fp8" is not supported where layers have heads of two shapes')
 
 
@@ -68,7 +68,7 @@ def _check_head_sizes(model: Stack, device: torch.device, dtype: torch.dtype) ->
             )
 
 
-def check_for_gpu(model: Stack, device: torch.device, *, fp8: bool) -> None:
+def check_for_gpu(model: Stack, device: torch.device, *, fp8_kv: bool) -> None:
     """The GPU's copy engine reads rows that start at multiples of 16 bytes."""
     lacks_fp8 = torch.cuda.get_device_capability(device) < (8, 9)
     if model.fp8_weights and lacks_fp8:
@@ -76,7 +76,7 @@ def check_for_gpu(model: Stack, device: torch.device, *, fp8: bool) -> None:
             f"FP8 weights need an Ada or Hopper GPU or a later one, not a "
             f"{torch.cuda.get_device_name(device)}"
         )
-    if fp8 and (model.heads.dim % 16 or lacks_fp8):
+    if fp8_kv and (model.heads.dim % 16 or lacks_fp8):
         raise ModelError(
             'kv_dtype="fp8" needs an Ada or Hopper GPU or a later one, and a head_dim that is a '
             "multiple of 16"

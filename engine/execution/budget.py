@@ -123,9 +123,9 @@ def scratch_bytes(models: Models, limits: Limits, options: Options) -> int:
     carver = Carver()
     for model in models.all:
         if isinstance(model, Head):
-            HeadScratch.carve(carver, model, models.backend, limits, fp8=options.fp8)
+            HeadScratch.carve(carver, model, models.backend, limits, fp8_kv=options.fp8_kv)
         else:
-            Scratch.carve(carver, model, models.backend, limits, fp8=options.fp8)
+            Scratch.carve(carver, model, models.backend, limits, fp8_kv=options.fp8_kv)
     return carver.size
 
 
@@ -137,12 +137,14 @@ def step_bytes(models: Models, limits: Limits, options: Options) -> int:
 
 
 def _page_bytes(models: Models, limits: Limits, options: Options) -> int:
-    pools = (KVPool.carve(Carver(), m, models.backend, limits, fp8=options.fp8) for m in models.all)
+    pools = (
+        KVPool.carve(Carver(), m, models.backend, limits, fp8_kv=options.fp8_kv) for m in models.all
+    )
     return sum(each.page_bytes for each in pools)
 
 
 def _slot_bytes(models: Models, limits: Limits, options: Options) -> int:
-    scratch = Scratch.carve(Carver(), models.policy, models.backend, limits, fp8=options.fp8)
+    scratch = Scratch.carve(Carver(), models.policy, models.backend, limits, fp8_kv=options.fp8_kv)
     return scratch.states.slots[0].nbytes
 
 

@@ -29,16 +29,16 @@ class KVPool:
 
     @classmethod
     def carve(
-        cls, carver: Carver, model: Stack, backend: Backend, limits: Limits, *, fp8: bool
+        cls, carver: Carver, model: Stack, backend: Backend, limits: Limits, *, fp8_kv: bool
     ) -> "KVPool":
         heads, moe_layers, pages = model.heads, model.moe_layers, limits.pages + 1
         places = limits.groups.places(len(model.attention_layers))
         layers = 1 + max(index for _, index in places)
-        kv_dtype = backend.kv_dtype(model.dtype, fp8=fp8)
+        kv_dtype = backend.kv_dtype(model.dtype, fp8=fp8_kv)
         kv = carver.take(
             (layers, 1 if heads.latent else 2, pages, heads.kv, PAGE, heads.dim), kv_dtype
         )
-        kv_scales = carver.take((layers * fp8, pages, heads.kv, 2, PAGE), model.dtype)
+        kv_scales = carver.take((layers * fp8_kv, pages, heads.kv, 2, PAGE), model.dtype)
         routes = carver.take(
             (pages, PAGE, len(moe_layers), moe_layers[0].top_k if moe_layers else 0),
             torch.int16 if any(each.num_experts > 256 for each in moe_layers) else torch.uint8,

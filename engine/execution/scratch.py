@@ -50,12 +50,12 @@ class Scratch:
 
     @classmethod
     def carve(
-        cls, carver: Carver, model: Decoder, backend: Backend, limits: Limits, *, fp8: bool
+        cls, carver: Carver, model: Decoder, backend: Backend, limits: Limits, *, fp8_kv: bool
     ) -> "Scratch":
         recurrent = [each.heads for each in model.recurrent_layers]
         ring, run_words = FOLD + LAG + DEPTH * limits.speculates, RUN_WORDS + TOKEN_WORDS
         return cls(
-            pool=KVPool.carve(carver, model, backend, limits, fp8=fp8),
+            pool=KVPool.carve(carver, model, backend, limits, fp8_kv=fp8_kv),
             rope_tables=_rope_tables(carver, model, limits),
             sampler=Buffers.carve(carver.take, limits.table_rows, limits.entries, model.vocab_size),
             step=PassBuffers.carve(carver, model, backend, limits),
@@ -88,12 +88,12 @@ class HeadScratch:
 
     @classmethod
     def carve(
-        cls, carver: Carver, head: Head, backend: Backend, limits: Limits, *, fp8: bool
+        cls, carver: Carver, head: Head, backend: Backend, limits: Limits, *, fp8_kv: bool
     ) -> "HeadScratch":
         take, rows, tokens = carver.take, limits.table_rows, limits.step_tokens
         ids = head.output.shape[0] if head.output else min(head.policy_vocab, DRAFT_VOCABULARY)
         return cls(
-            pool=KVPool.carve(carver, head, backend, limits, fp8=fp8),
+            pool=KVPool.carve(carver, head, backend, limits, fp8_kv=fp8_kv),
             rope_tables=_rope_tables(carver, head, limits),
             follow=PassBuffers.carve(carver, head, backend, limits),
             extend=PassBuffers.carve(carver, head, backend, limits),

@@ -58,7 +58,7 @@ class Worker:
             self.model, draft.model if draft else None, choose_backend(self.model, options)
         )
         if draft is not None:
-            check_model(draft.model, options.device, options.dtype, fp8=options.fp8)
+            check_model(draft.model, options.device, options.dtype, fp8_kv=options.fp8_kv)
         self.limits = tp_group.decided(
             Limits,
             partial(budget.choose_limits, models, weights.size + rest.size, options, tp_group.size),
@@ -179,10 +179,10 @@ class Worker:
         stores, pool = self._carve(Carver(self.memory.weights), rest, options)
         self.store = stores[0]
         (model, draft, backend), limits = models, self.limits
-        scratch = Scratch.carve(rest, model, backend, limits, fp8=options.fp8)
+        scratch = Scratch.carve(rest, model, backend, limits, fp8_kv=options.fp8_kv)
         head, paged = None, [scratch.pool]
         if isinstance(draft, Head):
-            own = HeadScratch.carve(rest, draft, backend, limits, fp8=options.fp8)
+            own = HeadScratch.carve(rest, draft, backend, limits, fp8_kv=options.fp8_kv)
             tables = self.store[model.embedding], self.store[model.head]
             head, paged = (
                 HeadRunner(draft, stores[1], backend, own, limits, tables),
@@ -197,7 +197,7 @@ class Worker:
         self._runners.append(ModelRunner(*parts, pool, self._stream, self.tp_group, head))
         if isinstance(draft, Decoder):
             backend = choose_backend(draft, options)
-            scratch = Scratch.carve(rest, draft, backend, limits, fp8=options.fp8)
+            scratch = Scratch.carve(rest, draft, backend, limits, fp8_kv=options.fp8_kv)
             limit = options.vocab_limit or model.vocab_size  # It may propose no other id.
             parts = draft, stores[1], backend, scratch, limits, limit
             self._runners.append(ModelRunner(*parts, None, self._stream, TPGroup()))

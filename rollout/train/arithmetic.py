@@ -12,7 +12,7 @@ from rollout.engine.execution.backends import check_kv_dtype, check_model
 from rollout.engine.fingerprint import Numerics, differences, fingerprint
 from rollout.engine.models.layers import Decoder
 from rollout.engine.models.layers.rope import RoPE
-from rollout.engine.options import check_vocab_limit, is_fp8, resolve_device, resolve_dtype
+from rollout.engine.options import check_vocab_limit, has_fp8_kv, resolve_device, resolve_dtype
 from rollout.errors import ModelError, RequestError
 from rollout.kernels.backend import Backend
 from rollout.kernels.cuda.copies import upload
@@ -36,8 +36,8 @@ class Arithmetic:
         like: str | None = None,  # A fingerprint that it must have.
     ) -> None:
         self.model, self._dtype, self._like = model, dtype, like
-        self.merges, self._fp8 = merges, is_fp8(kv_dtype)
-        check_kv_dtype(model, fp8=self._fp8)
+        self.merges, self._fp8_kv = merges, has_fp8_kv(kv_dtype)
+        check_kv_dtype(model, fp8_kv=self._fp8_kv)
         self.vocab_limit = check_vocab_limit(vocab_limit, model.vocab_size)
         self._backends: dict[torch.device, Backend] = {}
         self._tables: dict[torch.device, dict[RoPE, Tensor]] = {}
@@ -46,12 +46,12 @@ class Arithmetic:
         return resolve_dtype(self._dtype, device)
 
     def fingerprint(self, device: torch.device) -> str:
-        settings = self.dtype(device), self.model.fp8_weights, self._fp8, self.vocab_limit
+        settings = self.dtype(device), self.model.fp8_weights, self._fp8_kv, self.vocab_limit
         return fingerprint(Numerics(device, *settings))
 
     def backend(self, device: torch.device) -> Backend:
         if device not in self._backends:
-            check_model(self.model, resolve_device(device), self.dtype(device), fp8=self._fp8)
+            check_model(self.model, resolve_device(device), self.dtype(device), fp8_kv=self._fp8_kv)
             if self._like and (causes := differences(self.fingerprint(device), self._like)):
                 raise ModelError(f"the model cannot be like its engine: {'; '.join(causes)}")
             self._backends[device] = backend_for(device)
@@ -69,7 +69,7 @@ class Arithmetic:
         attention = {
             heads: TreeLatentAttention(tree, model, tables, backend)
             if heads.latent
-            else TreeAttention(tree, heads, tables, backend, fp8=self._fp8)
+            else TreeAttention(tree, heads, tables, backend, fp8_kv=self._fp8_kv)
             for heads in model.head_shapes
         }
         return partial(

@@ -34,9 +34,9 @@ class TreeAttention:
         tables: Mapping[RoPE, Tensor],
         backend: Backend,
         *,
-        fp8: bool,
+        fp8_kv: bool,
     ) -> None:
-        self._backend, self._heads, self._fp8 = backend, heads, fp8
+        self._backend, self._heads, self._fp8_kv = backend, heads, fp8_kv
         self._tables, paging, device = tables, tree.paging, next(iter(tables.values())).device
         self._pages = paging.pages
         self._positions, self._slot_mapping, self._copied_rows, self._copied_slots = (
@@ -100,9 +100,9 @@ class TreeAttention:
     def _cache(self, like: Tensor, pages: int) -> LayerCache:
         shape = (2, pages, self._heads.kv, PAGE, self._heads.dim)
         keys, values = like.new_zeros(
-            shape, dtype=self._backend.kv_dtype(like.dtype, fp8=self._fp8)
+            shape, dtype=self._backend.kv_dtype(like.dtype, fp8=self._fp8_kv)
         )
-        scales = like.new_zeros(pages, self._heads.kv, 2, PAGE) if self._fp8 else None
+        scales = like.new_zeros(pages, self._heads.kv, 2, PAGE) if self._fp8_kv else None
         return LayerCache(keys, values, scales)
 
 

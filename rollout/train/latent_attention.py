@@ -42,7 +42,7 @@ class TreeLatentAttention:
         self._tables = tables
         self._dim = max(layer.plain_dim + heads.dim - heads.value_dim, layer.value_dim)
         expanded = Heads(heads.query, heads.query, self._dim)
-        self._expanded = TreeAttention(tree, expanded, self._tables, backend, fp8=False)
+        self._expanded = TreeAttention(tree, expanded, self._tables, backend, fp8_kv=False)
         self._attend = backend.plan_tree_attention(tree, heads, tables[layer.rope].device)
 
     def kernel(

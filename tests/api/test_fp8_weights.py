@@ -249,4 +249,4 @@ def test_a_card_without_fp8_is_refused(w0, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 0))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "A100")
     with pytest.raises(ModelError, match=r"FP8 weights need an Ada.*A100"):
-        check_for_gpu(build_model(w0.config, fp8_weights=True), torch.device("cuda"), fp8=False)
+        check_for_gpu(build_model(w0.config, fp8_weights=True), torch.device("cuda"), fp8_kv=False)
