@@ -100,7 +100,7 @@ def train_step(
     return float((log_ratio.detach() * counted).abs().max())
 
 
-def plain_gap(model: Any, rollouts: list[Rollout]) -> float:
+def plain_gap(model: Any, engine: Engine, rollouts: list[Rollout]) -> float:
     """The largest gap that transformers' own forward pass would have."""
     batch = to_batch(rollouts, pad_id=0).to(model.device)
     first = min(len(each.prompt_ids) for each in rollouts)
@@ -111,7 +111,7 @@ def plain_gap(model: Any, rollouts: list[Rollout]) -> float:
         torch.autocast(model.device.type, torch.bfloat16, model.device.type == "cuda"),
     ):
         logits = model(batch.input_ids[:, :-1], logits_to_keep=targets.shape[1]).logits
-    train.align(model)
+    train.align(model, like=engine)
     gaps = logits.float().log_softmax(-1).gather(2, targets)[..., 0] - batch.logprobs[:, first:]
     return float(gaps[batch.completion_mask[:, first:]].abs().max())
 
@@ -156,7 +156,7 @@ def main() -> None:
             start = time.perf_counter()
             rollouts, rewards = sample_step(engine, step)
             seconds = time.perf_counter() - start
-            note = f" (plain transformers {plain_gap(model, rollouts):.1e})"
+            note = f" (plain transformers {plain_gap(model, engine, rollouts):.1e})"
             gap = train_step(model, optimizer, rollouts, rewards)
             engine.update_weights(model)
             log_step(step, rollouts, rewards, seconds, gap, note)

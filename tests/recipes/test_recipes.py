@@ -73,6 +73,14 @@ def test_a_recipe_trains(recipe, guesser, device):
 
 
 @pytest.mark.slow
+def test_grpo_has_no_gap_with_fp8_weights(tmp_path, device):
+    tiny_model().save_pretrained(tmp_path)
+    tiny_tokenizer().save_pretrained(tmp_path)
+    output = run(device, "recipes.grpo", "--model", tmp_path, "--steps", 2, "--weight-dtype", "fp8")
+    assert re.findall(r"logprob gap (\S+)", output) == ["0"] * 2
+
+
+@pytest.mark.slow
 def test_ppo_updates_the_engine_from_a_policy_with_a_value_head(guesser, device):
     output = run(device, "recipes.ppo", "--model", guesser, "--steps", 3)
     steps = re.findall(r"logprob gap (\S+), value loss (\S+)", output)
