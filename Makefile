@@ -1,13 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
+WITHOUT_A_GPU := tests/kernels/test_without_a_gpu.py
 
-.PHONY: demo test test-trainers gate lint bench sanitize
+.PHONY: demo test test-kernels test-trainers gate lint bench sanitize
 
 demo: .venv/installed
 	$(BIN)/python -m recipes.grpo
 
 test: .venv/installed
-	$(BIN)/python -m pytest -n auto --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/python -m pytest -n auto --dist loadfile --no-loadscope-reorder \
+		--ignore $(WITHOUT_A_GPU) $(ARGS)
+
+test-kernels: .venv/installed
+	$(BIN)/python -m pytest -n 2 --dist worksteal $(WITHOUT_A_GPU) $(ARGS)
 
 # Other projects' code runs in a network namespace that has only loopback.
 OFFLINE := unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh

@@ -17,11 +17,6 @@ def pytest_xdist_auto_num_workers():
     return 0 if torch.cuda.is_available() else min(len(os.sched_getaffinity(0)), 4)
 
 
-def pytest_collection_modifyitems(items):
-    """The longest file starts first, or at the end the other cores would wait for it."""
-    items.sort(key=lambda item: item.path.name != "test_without_a_gpu.py")
-
-
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")

@@ -39,6 +39,7 @@ PUBLIC = {name: getattr(rollout, name) for name in rollout.__all__}
 INSTANCES = {
     "engine": Engine,
     "teacher": Engine,
+    "head": train.DraftHead,
     "pool": EnginePool,
     "sender": WeightSender,
     "request": rollout.Request,
@@ -51,7 +52,7 @@ METHODS = {
     for owner in (rollout.Conversation, rollout.Request, WeightSender, Engine)
     for name, method in inspect.getmembers(owner, inspect.isfunction)
 }
-# The reader's own names, those of vLLM, TRL and PEFT, and the internals that architecture.md cites.
+# The reader's own names, those of other libraries, and the internals that architecture.md cites.
 UNCHECKED = {
     "learn",
     "model",
@@ -59,6 +60,8 @@ UNCHECKED = {
     "evaluate",
     "merge_adapter",
     "unmerge_adapter",
+    "FineGrainedFP8Config",
+    "named_parameters",
     "Scheduler",
 }
 
@@ -232,6 +235,8 @@ def check_names(tree):
         elif isinstance(node, ast.Attribute):
             resolve(node, given)
         elif isinstance(node, ast.Call) and (function := resolve(node.func, given)):
+            if getattr(node.func, "id", None) in INSTANCES:  # A module is called.
+                function = function.forward
             known = parameters(function) if node.keywords else {}
             if not any(each.kind == each.VAR_KEYWORD for each in known.values()):
                 assert {each.arg for each in node.keywords} - {None} <= set(known)
@@ -294,8 +299,8 @@ def check_results(names, given, source):
         assert given.steps_taken == given.steps
     if "address" in names:
         assert re.fullmatch(r"tcp://127\.0\.0\.1:\d+", names["address"])
-    if "speculation=" in source:
-        (drawn,) = names["engine"].generate("a", SamplingParams(max_tokens=4, ignore_eos=True))
+    if "speculation=" in source and "with Engine" not in source:
+        (drawn,) = names["engine"].generate([[5]], SamplingParams(max_tokens=4, ignore_eos=True))
         assert len(drawn.token_ids) == 4
     if "GRPOTrainer" in names:
         assert "engine_options" in parameters(names["GRPOTrainer"].__init__)

@@ -74,7 +74,8 @@ def test_the_api_loads_no_rpc_library():
 def test_programs_use_the_public_api_only(folder):
     import rollout
 
-    names = imports(folder, but=("kernels.py", "host.py"))  # These time what is inside.
+    inside = "kernels.py", "host.py", "draft_head.py"  # These benchmarks time what is inside.
+    names = imports(folder, but=inside if folder == "benchmarks" else ())
     ours = {name.removeprefix("rollout.") for name in names if name.startswith("rollout.")}
     ours = {name for name in ours if not name.startswith(f"{folder}.")}
     assert ours <= {*rollout.__all__, "integrations.trl.GRPOTrainer"}

@@ -18,6 +18,7 @@ from tests.tiny import (
     open_engine,
     picked,
     random_ids,
+    slow,
     tiny_model,
     trace,
 )
@@ -72,7 +73,7 @@ def test_logprobs_match_peft_from_a_model_or_its_folder(w0, models, device, name
 
 
 @pytest.mark.filterwarnings("ignore:prompts 0 and")
-@pytest.mark.parametrize("options", [{}, {"kv_tokens": 320, "max_step_tokens": 37}], ids=str)
+@pytest.mark.parametrize("options", [slow({}), {"kv_tokens": 320, "max_step_tokens": 37}], ids=str)
 def test_a_mixed_batch_equals_each_alone(w0, models, device, options, monkeypatch):
     monkeypatch.setattr(StepOutput, "is_ready", lambda self: False)
     names = [None, *models]

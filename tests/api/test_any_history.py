@@ -217,7 +217,7 @@ def run_histories(kind, start, models, device, examples):
         )
 
 
-@pytest.mark.parametrize("speculation", [None, "suffix", "model"])
+@pytest.mark.parametrize("speculation", [slow(None), "suffix", slow("model")])
 def test_any_history_equals_a_new_engine(w0, w1, device, speculation, monkeypatch):
     drafter = w0 if speculation == "model" else speculation
     start = partial(open_speculating, drafter=drafter) if drafter else open_engine

@@ -23,6 +23,7 @@ from tests.tiny import (
     ids_of,
     open_engine,
     random_ids,
+    slow,
     steps_to_a_turn,
     tiny_tokenizer,
 )
@@ -54,6 +55,8 @@ CHOICES_BY_FEATURE = [
     [{"return_mask": True}],
 ]
 MORE_FAMILIES = [
+    (0, "qwen3", "suffix", {"weight_dtype": "fp8"}),
+    (2, "qwen3-moe-some-layers", "model", {"vocab_limit": 270}),
     (1, "smollm3", "suffix", {"kv_dtype": "fp8"}),
     (1, "olmo3", "head", {"weight_dtype": "fp8"}),
     (1, "granite", "suffix", {}),
@@ -63,7 +66,7 @@ MORE_FAMILIES = [
     (1, "glm4", "suffix", {"kv_dtype": "fp8", "weight_dtype": "fp8"}),
     (1, "qwen2-moe", "suffix", {"weight_dtype": "fp8"}),
     (2, "glm4.5", "model", {"kv_dtype": "fp8"}),
-    (2, "moonlight", "model", {}),
+    (1, "deepseek-v3", "suffix", {}),
     (3, "glm4.7-flash", "head", {}),
     (1, "deepseek-v3", "suffix", {"weight_dtype": "fp8"}),
     (1, "gemma4", "suffix", {}),
@@ -117,12 +120,10 @@ def play(engine, rng, policies, adapters, has_experts):
 @pytest.mark.parametrize(
     ("seed", "variant", "drafter", "arithmetic"),
     [
-        (0, "qwen3", "suffix", {"weight_dtype": "fp8"}),
         (1, "gemma3", "suffix", {"kv_dtype": "fp8"}),
-        (2, "qwen3-moe-some-layers", "model", {"vocab_limit": 270}),
+        (2, "moonlight", "model", {"vocab_limit": 270}),
         (3, "qwen3.5-moe", "head", {"kv_dtype": "fp8", "weight_dtype": "fp8"}),
-        (1, "deepseek-v3", "suffix", {}),
-        *(pytest.param(*each, marks=pytest.mark.slow) for each in MORE_FAMILIES),
+        *(slow(*each) for each in MORE_FAMILIES),
     ],
 )
 def test_each_rollout_equals_the_same_request_alone(
@@ -164,7 +165,7 @@ def test_each_rollout_equals_the_same_request_alone(
     assert stats["drafted_tokens"] > stats["accepted_tokens"] > 0
 
     plain = {"max_running": 1, "prefix_cache": False, "cuda_graphs": False, "max_model_len": 384}
-    endings = Counter()
+    endings, known = Counter(), {}
     with (
         steps_to_a_turn(1),
         start(policies[0], **plain) as even,
@@ -173,7 +174,7 @@ def test_each_rollout_equals_the_same_request_alone(
         for (prompt, params, stream, _), rollouts in zip(requests, results, strict=True):
             deltas = list(stream or ())
             for rollout in rollouts:
-                check(rollout, prompt, params, (even, odd))
+                check(rollout, prompt, params, (even, odd), known)
                 own = [each for each in deltas if each.sample_index == rollout.sample_index]
                 assert not stream or "".join(each.text for each in own) == rollout.text
                 assert not stream or [x for e in own for x in e.logprobs] == rollout.logprobs
@@ -199,11 +200,14 @@ def check_scores(engine, model, all_params, results):
         assert ours[:, 0].tolist() == rollout.logprobs
 
 
-def check(rollout, prompt, params, engines):
-    """A request that was queued through a drain runs wholly on the later weights."""
+def check(rollout, prompt, params, engines, known):
+    """A request that was queued through a drain runs wholly on the later weights. `known` has what
+    the requests that were checked before gave alone."""
     (parity,) = {version % 2 for version in rollout.versions} or {0}
     one = replace(params, n=1, first_sample=rollout.sample_index)
-    (alone,) = engines[parity].generate([prompt], one)
+    if (key := repr((parity, prompt, one))) not in known:
+        (known[key],) = engines[parity].generate([prompt], one)
+    alone = known[key]
     if rollout.finish_reason == "abort":
         count = len(rollout.token_ids)
         assert rollout.token_ids == alone.token_ids[:count]

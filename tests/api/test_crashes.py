@@ -13,7 +13,7 @@ from rollout.engine.core import Core
 from rollout.engine.execution.model_runner import ModelRunner
 from rollout.engine.execution.step_output import StepOutput
 from rollout.engine.execution.worker import Worker
-from tests.tiny import probe, tiny_config
+from tests.tiny import probe, slow, tiny_config
 
 
 def raising(error):
@@ -81,7 +81,7 @@ def test_what_a_callback_raises_touches_no_request(engine, error, caplog):
     assert "a request's callback failed" in caplog.text
 
 
-@pytest.mark.parametrize("ending", ["engine.close()", ""])
+@pytest.mark.parametrize("ending", [slow("engine.close()"), ""])
 def test_the_program_exits_cleanly_afterwards(tmp_path, device, ending):
     """On a GPU the error is real: a kernel reads past its tensor, which ruins the context."""
     tiny_config().save_pretrained(tmp_path)

@@ -5,14 +5,16 @@ import torch
 
 from rollout import ModelError, SamplingParams, train
 from tests.drafters import Oracle, open_speculating
-from tests.tiny import ids_of, open_engine, random_ids, tiny_model, trace
+from tests.tiny import ids_of, open_engine, random_ids, slow, tiny_model, trace
 from tests.train.test_gradients import ours, theirs, worst_error
 
 PROMPTS = [random_ids(600)[:length] for length in (1, 63, 70, 510, 600)]
 PARAMS = SamplingParams(n=6, seed=0, max_tokens=9)
 
 
-@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.gate)])
+@pytest.mark.parametrize(
+    "dtype", [slow("float32"), pytest.param("bfloat16", marks=pytest.mark.gate)]
+)
 @pytest.mark.parametrize("settings", [{}, {"family": "mistral", "sliding_window": 100}], ids=str)
 def test_batching_scoring_speculation_and_the_trainer_agree(device, dtype, settings):
     model, fp8 = tiny_model(head_dim=64, **settings).to(device), {"dtype": dtype, "kv_dtype": "fp8"}

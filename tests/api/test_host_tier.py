@@ -3,7 +3,7 @@
 import pytest
 
 from rollout import ModelError, SamplingParams
-from tests.tiny import open_engine, random_ids
+from tests.tiny import open_engine, random_ids, slow
 from tests.variants import variant_model
 
 ROOMY, TIGHT = {"kv_tokens": 8192}, {"kv_tokens": 448, "max_running": 3}
@@ -38,7 +38,7 @@ def test_a_next_turn_hits_as_in_a_pool_that_kept_everything(device, variant, opt
 
 
 @pytest.mark.gate
-@pytest.mark.parametrize("variant", ["qwen3", "qwen3.5"])
+@pytest.mark.parametrize("variant", ["qwen3", slow("qwen3.5")])
 def test_a_preempted_sample_is_not_computed_again(device, variant):
     prompts = [random_ids(120, seed) for seed in range(3)]
     params, results, stats = SamplingParams(seed=0, max_tokens=150, ignore_eos=True), [], []

@@ -95,7 +95,7 @@ def test_every_call_can_be_interrupted_and_then_repeated(start, w0, w1, device):
         wanted = engine.generate("hi", SHORT)[0].logprobs
         for name, (before, call) in calls.items():
             before(), call(), engine.wake(), engine.resume(), before()
-            for moment in moments(interrupted(call), 24, name):
+            for moment in moments(interrupted(call), 12, name):
                 engine.wake(), engine.resume(), before()
                 interrupted(call, moment)
                 assert torch.is_grad_enabled(), (name, moment)

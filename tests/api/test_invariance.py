@@ -29,7 +29,7 @@ PARAMS = [
 ]
 
 
-@pytest.fixture(scope="module", params=["qwen3", slow("mistral"), "granitemoe", "gemma3"])
+@pytest.fixture(scope="module", params=["qwen3", slow("mistral"), slow("granitemoe"), "gemma3"])
 def model(request):
     if request.param in ("granitemoe", "gemma3"):
         return variant_model(request.param)

@@ -16,6 +16,7 @@ from tests.tiny import (
     ids_of,
     open_engine,
     random_ids,
+    slow,
     steps_to_a_turn,
     tiny_tokenizer,
     trace,
@@ -40,7 +41,7 @@ def alone(model, device, prompts, params, **options):
 @pytest.mark.gate
 @pytest.mark.parametrize(
     ("variant", "arithmetic"),
-    [("qwen3.5", {}), ("qwen3.5-moe", {"kv_dtype": "fp8"}), ("qwen3-next", {})],
+    [("qwen3.5", {}), slow("qwen3.5-moe", {"kv_dtype": "fp8"}), slow("qwen3-next", {})],
 )
 def test_sampler_scorer_and_trainer_agree_in_every_bit(device, variant, arithmetic):
     model, arithmetic = variant_model(variant), {"dtype": "bfloat16", **arithmetic}

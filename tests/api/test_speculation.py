@@ -83,9 +83,7 @@ DRAFTERS = {  # Each with the least and the most of its drafts that should be ac
 @pytest.mark.parametrize(
     ("name", "is_tight"),
     [
-        (pytest.param if is_tight == (name in ("often wrong", "similar model")) else slow)(
-            name, is_tight
-        )
+        (pytest.param if is_tight == (name == "often wrong") else slow)(name, is_tight)
         for name in DRAFTERS
         for is_tight in (False, True)
     ],

@@ -18,6 +18,7 @@ from tests.tiny import (
     open_engine,
     random_ids,
     scripted_model,
+    slow,
     steps_to_a_turn,
     tiny_model,
     tiny_tokenizer,
@@ -55,7 +56,7 @@ def calls(monkeypatch):
 
 @pytest.mark.gate
 @pytest.mark.filterwarnings("ignore:penalties and logit_bias")
-@pytest.mark.parametrize("variant", ["qwen3", "gemma3", "qwen3-moe"])
+@pytest.mark.parametrize("variant", ["qwen3", "gemma3", slow("qwen3-moe")])
 def test_long_turns_give_what_single_steps_give(device, variant, calls):
     """The rows cross a page and a chunk, share a prefix, and stop at different steps."""
     model, shared = variant_model(variant), random_ids(520)

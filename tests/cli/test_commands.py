@@ -192,7 +192,7 @@ def test_check_passes_and_can_fail(folder, device, capsys, monkeypatch):
     assert [line.split()[0] for line in report] == ["ok"] * 8
     assert device == "cuda" or "with 0 tokens drafted" not in report[-2]
 
-    def by_height(self, x, weight, out=None):
+    def by_height(self, x, weight, out=None, bias=None):
         return torch.mul(x @ weight.T, 1 + 1e-6 * len(x), out=out)
 
     monkeypatch.setattr(matmul.Matmul, "logits", by_height)

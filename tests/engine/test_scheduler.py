@@ -225,7 +225,7 @@ def check_output(sequence):
         assert (sequence.ending.reason, len(output["token_ids"])) == ("length", sequence.max_tokens)
 
 
-@pytest.mark.parametrize("first_seed", range(0, 200, 100))
+@pytest.mark.parametrize("first_seed", [0, pytest.param(100, marks=pytest.mark.slow)])
 def test_random_histories(first_seed, monkeypatch):
     monkeypatch.setattr(episodes, "_REWRITTEN", 1)
     monkeypatch.setattr(drafts, "HEAD_HORIZON", 7)

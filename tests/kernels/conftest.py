@@ -1,7 +1,7 @@
 """The same kernel tests run on the CPU back end, on a GPU and in Triton's interpreter."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
@@ -80,6 +80,27 @@ def target(request):
 def logits_target(request):
     """For the operations on logits, which are float32 in any engine."""
     return _target(f"{request.param}-float32")
+
+
+@pytest.fixture(scope="session", autouse=INTERPRETED)
+def quick_interpreter():
+    """Triton's interpreter patches the language anew at every call, and computes overflow checks
+    that it then drops. Without those it takes less than half the time."""
+    from triton.runtime import interpreter
+
+    patch_language, modules = interpreter._patch_lang, set()
+
+    def once_for_a_module(function):
+        if function.__module__ not in modules:
+            modules.add(function.__module__)
+            patch_language(function)
+        return interpreter._LangPatchScope()
+
+    builder = interpreter.interpreter_builder
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(interpreter, "_patch_lang", once_for_a_module)
+        patch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
+        yield
 
 
 @pytest.fixture

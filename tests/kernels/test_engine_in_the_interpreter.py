@@ -98,10 +98,10 @@ def test_a_head_drafts_under_graphs():
     model = guessable_model("qwen3", num_hidden_layers=1)
     params = SamplingParams(seed=0, max_tokens=7, top_k=9, frequency_penalty=0.5)
     options, prompt = {"max_running": 1, "max_step_tokens": 3, "max_model_len": 128}, [5, 6]
-    with open_engine(model, speculation=good_head(model), **options) as engine:
+    head = good_head(model)
+    with widths(3), fixed_costs(), open_engine(model, speculation=head, **options) as engine:
         engine._loop.call(add_graphs)
-        with widths(3), fixed_costs():
-            (drafted,) = engine.generate([prompt], params)
+        (drafted,) = engine.generate([prompt], params)
         assert engine.stats()["accepted_tokens"] > 1
     with open_engine(model, **options) as engine:
         (plain,) = engine.generate([prompt], params)

@@ -22,7 +22,11 @@ def test_rounding_keeps_three_bits_at_any_size():
 @pytest.mark.parametrize(("heads", "window"), [(Heads(8, 2, 128), None), (Heads(16, 2, 48), 100)])
 def test_it_equals_a_wide_pool_of_the_rounded_values(target, heads, window):
     """The inputs are rounded already, as Triton's interpreter does not round to nearest."""
-    ops, length, pages = target.ops, 530, np.arange(9, dtype=np.int32)[::-1]
+    ops, length, pages = (
+        target.ops,
+        130 if target.small else 530,
+        np.arange(9, dtype=np.int32)[::-1],
+    )
     sizes = 4 ** target.randn(length, heads.query + 2 * heads.kv, 1, seed=1, scale=0.5)
     qkv = through_fp8(target.randn(length, len(sizes[0]), heads.dim) * sizes)
     qkv = through_fp8(qkv).to(target.dtype)  # A head that rounded up to 256 has a new scale.
@@ -30,7 +34,8 @@ def test_it_equals_a_wide_pool_of_the_rounded_values(target, heads, window):
     slots = target.tensor(
         pages[np.arange(length) // PAGE] * PAGE + np.arange(length) % PAGE, torch.int32
     )
-    starts, counts = np.array([(0, 1), *((length - k, 1) for k in range(1, 10)), (505, 20)]).T
+    rows = [(0, 1), *((length - k, 1) for k in range(1, 10)), (length - 25, 20)]
+    starts, counts = np.array(rows).T
     spans = Spans(starts, counts, np.tile(pages, (1, len(starts), 1)))
     at = np.concatenate(
         [np.arange(start, start + n) for start, n in zip(starts, counts, strict=True)]

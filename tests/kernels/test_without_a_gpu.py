@@ -254,7 +254,7 @@ def test_the_kernel_tests_pass_in_the_interpreter():
     """Triton chooses between compiler and interpreter at import, so this takes a new process."""
     files = [str(path) for path in HERE.glob("test_*.py") if path.name != Path(__file__).name]
     run = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-k", "interpreter", *files],
+        [sys.executable, "-m", "pytest", "-q", "-n", "auto", "-k", "interpreter", *files],
         env=os.environ | {"TRITON_INTERPRET": "1"},
         capture_output=True,
         text=True,

@@ -19,6 +19,7 @@ from tests.tiny import (
     advance,
     open_engine,
     scripted_model,
+    slow,
     tiny_config,
     tiny_model,
     tiny_tokenizer,
@@ -53,7 +54,12 @@ def guesser(tmp_path_factory):
 
 @pytest.mark.parametrize(
     "recipe",
-    ["grpo", pytest.param("colocated", marks=pytest.mark.whole_gpu), "asynchronous", "partial"],
+    [
+        "grpo",
+        pytest.param("colocated", marks=pytest.mark.whole_gpu),
+        slow("asynchronous"),
+        "partial",
+    ],
 )
 def test_a_recipe_trains(recipe, guesser, device):
     output = run(device, f"recipes.{recipe}", "--model", guesser, "--steps", 3)
@@ -201,6 +207,7 @@ def test_the_benchmark_writes_its_report(tmp_path):
     assert report["hardware"]["cpu_cores"]
 
 
+@pytest.mark.slow
 def test_a_short_soak():
     sizes = "--cycles", 10, "--requests", 2000, "--episodes", 20
     output = run("cpu", "rollout.benchmarks.soak", "tiny", *sizes)

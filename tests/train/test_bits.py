@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from rollout import SamplingParams, to_batch, train
-from tests.tiny import SMOL, open_engine, random_ids, tiny_model
+from tests.tiny import SMOL, open_engine, random_ids, slow, tiny_model
 from tests.variants import VARIANTS
 from tests.weights.actors import lora_model
 
@@ -50,7 +50,9 @@ def assert_equal_through_training(model, engine, prompts, temperatures=(1.0, 0.7
     assert len(set(seen)) == len(seen)
 
 
-@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.gate)])
+@pytest.mark.parametrize(
+    "dtype", [slow("float32"), pytest.param("bfloat16", marks=pytest.mark.gate)]
+)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_before_and_after_optimiser_steps(family, dtype, device):
     model = train.align(tiny_model(0, family, **FAMILIES[family]), dtype=dtype).to(device)

@@ -79,6 +79,7 @@ def test_one_sender_feeds_two_engines_and_survives_the_death_of_one(
         assert replacement.call("probe") == expected[0]
 
 
+@pytest.mark.slow
 def test_a_sender_that_dies_or_hangs_never_leaves_mixed_weights(transport, place, children, w0, w1):
     failures = [("before the first bucket", "SIGKILL"), ("half-way", "SIGKILL")]
     failures += [("in a collective", "SIGKILL"), ("in a collective", "SIGSTOP")]
@@ -136,6 +137,7 @@ def test_200_ipc_updates_leak_nothing(children, w0, w1):
         assert probe(engine) == fresh_probe(w1, "cuda")
 
 
+@pytest.mark.slow
 def test_a_trainer_on_three_ranks(children, w0, w1, tmp_path):
     ranks = [children(Rank, rank, 3, tmp_path) for rank in range(3)]
 
