@@ -22,11 +22,8 @@ def test_rounding_keeps_three_bits_at_any_size():
 @pytest.mark.parametrize(("heads", "window"), [(Heads(8, 2, 128), None), (Heads(16, 2, 48), 100)])
 def test_it_equals_a_wide_pool_of_the_rounded_values(target, heads, window):
     """The inputs are rounded already, as Triton's interpreter does not round to nearest."""
-    ops, length, pages = (
-        target.ops,
-        130 if target.small else 530,
-        np.arange(9, dtype=np.int32)[::-1],
-    )
+    ops, pages = target.ops, np.arange(9, dtype=np.int32)[::-1]
+    length = 130 if target.small else 530
     sizes = 4 ** target.randn(length, heads.query + 2 * heads.kv, 1, seed=1, scale=0.5)
     qkv = through_fp8(target.randn(length, len(sizes[0]), heads.dim) * sizes)
     qkv = through_fp8(qkv).to(target.dtype)  # A head that rounded up to 256 has a new scale.
