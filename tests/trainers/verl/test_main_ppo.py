@@ -37,6 +37,7 @@ def test_grpo_has_no_gap_and_a_resumed_run_draws_the_same(main_ppo, tmp_path):
     assert outputs("resumed") == outputs("whole")
 
 
+@pytest.mark.slow
 def test_a_tool_agent_with_lora_and_tensor_parallelism(main_ppo):
     steps = main_ppo(
         f"{LORA} {TWO_RANKS} data.max_response_length=128 ~rollout.multi_turn.enable=True"
