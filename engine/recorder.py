@@ -90,8 +90,9 @@ class Recorder:
         if 2 * new["recomputed_tokens"] > max(computed, 0):
             self._warn_once(
                 "the KV pool is thrashing: %s tokens were computed again in %.0f s, as their pages "
-                "had gone to others. Raise memory, kv_tokens or host_kv, use kv_dtype='fp8', or "
-                "run fewer requests or episodes at once",
+                "or snapshots had gone to others. Raise host_kv, or kv_tokens if it is set and "
+                "memory if not, or run fewer requests or episodes at once. With recurrent layers, "
+                "also keep max_running above the number of episodes",
                 new["recomputed_tokens"],
             )
         stepping, waiting = (self._seconds[n] - self._judged[n] for n in ("step", "device_wait"))

@@ -26,18 +26,30 @@ class Snapshot(NamedTuple):
     prefix: Prefix
 
 
+class _Pending(NamedTuple):
+    prefix: Prefix
+    source: int | None = None  # The slot that it is to be a copy of.
+    is_spent: bool = False
+
+
 class StateSlots:
     """A snapshot of a running row is a copy, which is made before the step after the one that is
-    being planned. One of a row that has ended is that row's own slot."""
+    being planned. One of a row that has ended is that row's own slot.
+
+    An episode needs only its latest snapshot. So once a row goes on from where another ended, that
+    snapshot is spent, as is the one of its own prompt. Spent ones are evicted first.
+    """
 
     def __init__(self, count: int, rows: int, page_size: int, host: HostTier) -> None:
         self._host = host
         self.of_row = np.zeros(rows, np.int64)
         self._free, self._size = list(range(count, 0, -1)), page_size
         self._idle: OrderedDict[int, Prefix] = OrderedDict()  # The least recently used first.
+        self._spent: dict[int, None] = {}  # Some of the idle ones, the oldest first.
+        self._ends: set[int] = set()  # Idle ones where a row ended, and none has gone on yet.
+        self._goes_on = [False] * rows  # Whether each row started from such an end.
         self._snapshots: dict[bytes, dict[bytes, Snapshot]] = {}  # By the two parts of `Prefix`.
-        # Slots that this step must not use or evict, each with any that it is to be a copy of.
-        self._pending: dict[int, tuple[int | None, Prefix]] = {}
+        self._pending: dict[int, _Pending] = {}  # This step must not use or evict them.
         self._copies: list[tuple[int, int]] = []
 
     @property
@@ -45,9 +57,11 @@ class StateSlots:
         return len(self._free) + len(self._idle)
 
     def begin_step(self) -> None:
-        for slot, (source, prefix) in self._pending.items():
+        for slot, (prefix, source, is_spent) in self._pending.items():
             if source is not None:
                 self._copies.append((source, slot))
+            if is_spent:
+                self._spent[slot] = None
             self._idle[slot] = prefix
         self._pending.clear()
 
@@ -82,12 +96,18 @@ class StateSlots:
             self._file(snapshot := snapshot._replace(slot=self._take()))
             self._host.load(snapshot.prefix, "state", snapshot.slot)
         self._idle.pop(snapshot.slot, None)
-        self._pending[snapshot.slot] = None, snapshot.prefix
+        self._spent.pop(snapshot.slot, None)
+        self._pending[snapshot.slot] = _Pending(snapshot.prefix)
 
     def admit(self, row: int, snapshot: Snapshot | None) -> None:
         """Call it only if a slot is `available`. The last one may be the snapshot's own."""
+        self._goes_on[row] = snapshot is not None and snapshot.slot in self._ends
         if snapshot is not None:
             self._idle.move_to_end(snapshot.slot)
+            self._ends.discard(snapshot.slot)
+            self._spent.pop(snapshot.slot, None)
+            if self._goes_on[row]:
+                self._spent[snapshot.slot] = None
         slot = self.of_row[row] = self._take()
         if snapshot is not None and snapshot.slot != slot:
             self._copies.append((snapshot.slot, slot))
@@ -95,7 +115,7 @@ class StateSlots:
     def keep_copy(self, row: int, prefix: Prefix, length: int) -> None:
         if self.available and not self._has(prefix):
             self._file(Snapshot(slot := self._take(), length, prefix))
-            self._pending[slot] = int(self.of_row[row]), prefix
+            self._pending[slot] = _Pending(prefix, int(self.of_row[row]), self._goes_on[row])
 
     def keep(self, row: int, prefix: Prefix, length: int) -> None:
         """The row gives up its slot."""
@@ -104,14 +124,16 @@ class StateSlots:
         else:
             self._file(Snapshot(slot := int(self.of_row[row]), length, prefix))
             self._idle[slot] = prefix
+            self._ends.add(slot)
 
     def free(self, row: int) -> None:
         self._free.append(int(self.of_row[row]))
 
     def forget(self) -> None:
         self._free += [*self._idle, *self._pending]
-        for each in (self._idle, self._pending, self._snapshots, self._copies):
+        for each in (self._idle, self._spent, self._ends, self._pending, self._snapshots):
             each.clear()
+        self._copies.clear()
 
     def _has(self, prefix: Prefix) -> bool:
         return prefix.tail in self._snapshots.get(prefix.tile_key, ())
@@ -123,7 +145,9 @@ class StateSlots:
         if self._free:
             slot = self._free.pop()
         else:
-            slot, (tile_key, tail) = self._idle.popitem(last=False)
+            tile_key, tail = self._idle.pop(slot := next(iter(self._spent or self._idle)))
+            self._spent.pop(slot, None)
+            self._ends.discard(slot)
             del self._snapshots[tile_key][tail]
             if not self._snapshots[tile_key]:
                 del self._snapshots[tile_key]

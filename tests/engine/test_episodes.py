@@ -11,9 +11,10 @@ from rollout.engine.sequence import Sequence
 PARAMS, TURNS, DRAWN, REPLY = SamplingParams(), 8, 30, 60
 
 
-def play(pages, episodes, delay=1, rewrites=False):
+def play(pages, episodes, delay=1, rewrites=False, state_slots=0):
     """Returns the prompt tokens computed, and the scheduler. A tool takes `delay` steps."""
-    rng, scheduler = np.random.default_rng(0), Scheduler(Limits(64, 512, 1024, pages, 16))
+    limits = Limits(64, 512, 1024, pages, 16, state_slots=state_slots)
+    rng, scheduler = np.random.default_rng(0), Scheduler(limits)
     due = [(0, 0, rng.integers(999, size=100)) for _ in range(episodes)]
     turn_of, computed, now = {}, 0, 0
     while due or not scheduler.is_empty:
@@ -43,6 +44,13 @@ def test_a_pool_for_a_third_of_the_episodes_does_not_thrash(delay, rewrites, mon
     assert needed < computed < 2 * needed < 0.8 * play(320, 24, delay, rewrites)[0]
     assert tight.counters["recomputed_tokens"] == pytest.approx(computed - needed, rel=0.25)
     assert tight.stats()["kv_tokens_used"] == 0
+
+
+@pytest.mark.parametrize("delay", [1, 10, 60])
+def test_an_episode_with_recurrent_state_needs_about_one_slot(delay):
+    needed, _ = play(4000, 48, delay, state_slots=1000)
+    computed, scheduler = play(4000, 48, delay, state_slots=80)
+    assert (computed, scheduler.counters["recomputed_tokens"]) == (needed, 0)
 
 
 def test_requests_of_one_turn_hold_no_pages_after_their_end():
