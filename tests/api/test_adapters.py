@@ -94,6 +94,7 @@ def test_a_mixed_batch_equals_each_alone(w0, models, device, options, monkeypatc
             assert scores[0].adapter_version == (name and 0)
 
 
+@pytest.mark.slow
 def test_replaced_in_flight_through_sleep_updates_and_speculation(w0, w1, models, device):
     params, first, second = replace(PARAMS, n=1, max_tokens=70), models["all"], models["some"]
     with open_speculating(w0, device, Oracle(), max_adapters=1) as engine:

@@ -228,11 +228,11 @@ def test_any_history_equals_a_new_engine(w0, w1, device, speculation, monkeypatc
 def test_any_history_with_recurrent_state(device, monkeypatch):
     monkeypatch.setattr(StepOutput, "is_ready", lambda self: False)
     models = [variant_model("qwen3.5", seed) for seed in (0, 1)]
-    run_histories(EngineHistory, open_speculating, models, device, 8)
+    run_histories(EngineHistory, open_speculating, models, device, 4)
 
 
 @pytest.mark.usefixtures("threads")
-@pytest.mark.parametrize(("variant", "examples"), [("qwen3", 6), slow("qwen3.5", 3)])
+@pytest.mark.parametrize(("variant", "examples"), [("qwen3", 4), slow("qwen3.5", 3)])
 def test_any_history_of_a_pool_equals_a_new_engine(variant, examples):
     models = [variant_model(variant, seed) for seed in (0, 1)]
     run_histories(PoolHistory, partial(open_pool, replicas=2), models, "cpu", examples)

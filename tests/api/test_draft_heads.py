@@ -12,7 +12,7 @@ from rollout.engine.execution.draft_batch import DraftBatch
 from rollout.engine.execution.head_runner import HeadRunner
 from rollout.engine.execution.step_output import StepOutput
 from tests.heads import Eagle3, Mtp, good_head, guessable_model, reference_logits, widths
-from tests.tiny import VOCAB, advance, open_engine, random_ids, steps_to_a_turn, tiny_model
+from tests.tiny import VOCAB, advance, open_engine, random_ids, slow, steps_to_a_turn, tiny_model
 
 PUBLISHED = {
     "mtp": (Mtp, "qwen3.5"),
@@ -75,7 +75,7 @@ def test_a_published_head_matches_its_definition(device, name, tmp_path, guesses
         assert set(drafts) <= set(head.ids.tolist())
 
 
-@pytest.fixture(scope="module", params=["qwen3", "qwen3.5-moe"])
+@pytest.fixture(scope="module", params=["qwen3", slow("qwen3.5-moe")])
 def policy(request):
     return guessable_model(request.param)
 

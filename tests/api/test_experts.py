@@ -35,6 +35,7 @@ def test_they_are_those_of_transformers(device, variant):
     assert rollout.experts.tolist() == torch.stack(chosen, 1).tolist()
 
 
+@pytest.mark.slow
 def test_across_cache_hits_preemption_sleep_and_speculation(device):
     with open_engine(
         variant_model("qwen3-moe"), device, max_running=1, prefix_cache=False, cuda_graphs=False

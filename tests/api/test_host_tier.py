@@ -23,7 +23,8 @@ def episodes(engine, count=12, **settings):
 
 @pytest.mark.gate
 @pytest.mark.parametrize(
-    ("variant", "options"), [("qwen3", {}), ("gemma3", {"kv_dtype": "fp8"}), ("qwen3.5-moe", {})]
+    ("variant", "options"),
+    [("qwen3", {}), ("gemma3", {"kv_dtype": "fp8"}), slow("qwen3.5-moe", {})],
 )
 def test_a_next_turn_hits_as_in_a_pool_that_kept_everything(device, variant, options):
     model, settings = variant_model(variant), {"return_experts": "moe" in variant}

@@ -29,7 +29,9 @@ PARAMS = [
 ]
 
 
-@pytest.fixture(scope="module", params=["qwen3", slow("mistral"), slow("granitemoe"), "gemma3"])
+@pytest.fixture(
+    scope="module", params=["qwen3", slow("mistral"), slow("granitemoe"), slow("gemma3")]
+)
 def model(request):
     if request.param in ("granitemoe", "gemma3"):
         return variant_model(request.param)
@@ -162,6 +164,7 @@ def wide_model(device):
 
 
 @pytest.mark.gate
+@pytest.mark.slow
 def test_one_request_among_1_to_1025_rows(wide_model, device):
     params = [SamplingParams(seed=7, max_tokens=3, **each) for each in SETTINGS]
     sizes = sorted({max(1, 2**power + step) for power in range(11) for step in (-1, 0, 1)})

@@ -70,7 +70,7 @@ def test_siblings_share_one_prefill(model, device, length):
 
 
 @pytest.mark.gate
-@pytest.mark.parametrize("ending", ["length", "stop id", "stop string"])
+@pytest.mark.parametrize("ending", [slow("length"), "stop id", "stop string"])
 def test_a_next_turn_starts_from_the_last(model, device, ending, monkeypatch):
     """However far the device has run past the end."""
     monkeypatch.setattr(StepOutput, "is_ready", lambda self: False)
@@ -104,6 +104,7 @@ def test_a_shared_prefix_is_computed_at_most_twice(model, device):
 
 @pytest.mark.gate
 @pytest.mark.filterwarnings("ignore:prompts 0 and 1")  # The repeat makes drafts right.
+@pytest.mark.slow
 def test_drafts_that_are_right_and_wrong(model, device):
     params = [SamplingParams(seed=seed, max_tokens=70, top_k=2) for seed in (0, 0, 1, 2)]
     with open_speculating(model, device, max_running=1) as engine:
@@ -143,6 +144,7 @@ def test_an_adapter_on_every_projection(device, variant):
     assert train.logprob(aligned, *ids_of([own]))[0].tolist() == own.logprobs
 
 
+@pytest.mark.slow
 def test_memory_divides_itself_and_every_request_finishes(model):
     params = SamplingParams(n=6, seed=0, max_tokens=40)
     prompts, limits = [random_ids(n) for n in (3, 90, 400)], {"max_step_tokens": 64}

@@ -78,12 +78,14 @@ DRAFTERS = {  # Each with the least and the most of its drafts that should be ac
     "smaller vocabulary": (lambda w0, plain: resized(w0, 200), 0.03, 0.5),
     "larger vocabulary": (lambda w0, plain: resized(w0, 400), 0.2, 1),
 }
+USUAL = [("often wrong", True)]
+USUAL += [(name, False) for name in ("right", "stops and thoughts", "suffix", "larger vocabulary")]
 
 
 @pytest.mark.parametrize(
     ("name", "is_tight"),
     [
-        (pytest.param if is_tight == (name == "often wrong") else slow)(name, is_tight)
+        (pytest.param if (name, is_tight) in USUAL else slow)(name, is_tight)
         for name in DRAFTERS
         for is_tight in (False, True)
     ],

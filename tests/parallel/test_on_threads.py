@@ -18,7 +18,7 @@ from tests.api.test_interrupts import interrupted, moments
 from tests.drafters import open_speculating
 from tests.heads import good_head, guessable_model, widths
 from tests.parallel.workload import OPTIONS, PROMPTS, answers, shardable
-from tests.tiny import classifier, fresh_probe, open_engine, probe, tiny_model, trace
+from tests.tiny import classifier, fresh_probe, open_engine, probe, slow, tiny_model, trace
 from tests.variants import variant_model
 
 
@@ -56,17 +56,17 @@ def fail_on(monkeypatch, thread, kind, method, error):
     ("variant", "size"),
     [
         ("llama-biases", 4),
-        ("qwen2", 2),
-        ("gemma3", 4),
-        ("phi3", 4),
+        slow("qwen2", 2),
+        slow("gemma3", 4),
+        slow("phi3", 4),
         ("qwen3-moe-some-layers", 2),
-        ("granitemoe", 4),
-        ("qwen3.5", 2),
+        slow("granitemoe", 4),
+        slow("qwen3.5", 2),
         ("qwen3.5-moe", 2),
-        ("qwen3-next", 2),
+        slow("qwen3-next", 2),
         ("olmo3", 2),
         ("deepseek-v3", 4),
-        ("moonlight", 2),
+        slow("moonlight", 2),
         ("gpt-oss", 4),
         ("nemotron3", 2),
         ("gemma4-moe", 2),

@@ -58,7 +58,7 @@ def guesser(tmp_path_factory):
         "grpo",
         pytest.param("colocated", marks=pytest.mark.whole_gpu),
         slow("asynchronous"),
-        "partial",
+        slow("partial"),
     ],
 )
 def test_a_recipe_trains(recipe, guesser, device):

@@ -179,6 +179,7 @@ def test_samples_are_distinct_and_a_resumed_run_repeats_them(runs, folder):
     assert runs.call("resume", 2) == batches[2:]
 
 
+@pytest.mark.slow
 def test_two_processes_draw_what_one_does(runs, folder):
     _, alone, _ = runs.call("train", folder, {})
     with socket.create_server(("127.0.0.1", 0)) as free:

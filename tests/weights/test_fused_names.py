@@ -5,14 +5,15 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from rollout import WeightError, WeightSender, checksums
-from tests.tiny import fresh_probe, open_engine, probe
+from tests.tiny import fresh_probe, open_engine, probe, slow
 from tests.variants import variant_model
 
 EXPERTS = "model.layers.0.mlp.experts"
 
 
 @pytest.mark.parametrize(
-    "variant", ["qwen3-moe", "mixtral", "granitemoe", "phi3", "gemma3", "gpt-oss", "nemotron3"]
+    "variant",
+    ["qwen3-moe", "mixtral", slow("granitemoe"), "phi3", slow("gemma3"), "gpt-oss", "nemotron3"],
 )
 def test_every_source_gives_the_same_weights(tmp_path, device, variant):
     old, new = variant_model(variant), variant_model(variant, 1)
