@@ -42,13 +42,14 @@ WIDTHS = {
 }  # fmt: skip
 
 
-def wide_model(family):
+def wide_model(family, device):
     common = {
         "vocab_size": VOCAB, "num_hidden_layers": 2, "max_position_embeddings": 32_768,
         "pad_token_id": None, "bos_token_id": None, "eos_token_id": 0,
     }  # fmt: skip
     config = AutoConfig.for_model(family, **common | WIDTHS[family])
-    return randomised(AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16), 0)
+    with torch.device(device):
+        return randomised(AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16), 0)
 
 
 @pytest.mark.parametrize("family", WIDTHS)
@@ -56,7 +57,7 @@ def test_sampler_scorer_and_trainer_have_equal_bits(family, device):
     longest, new = (32_768, 600) if device == "cuda" else (80, 2)
     shared = random_ids(longest - new)
     prompts = [shared, shared[: longest // 2 - 5], random_ids(3)]
-    model = train.align(wide_model(family).to(device), dtype="bfloat16")
+    model = train.align(wide_model(family, device), dtype="bfloat16")
     options = {"dtype": "bfloat16", "kv_tokens": 8 * longest, "max_model_len": longest}
     with open_engine(model, device, **options) as engine:
         params = SamplingParams(n=4, seed=0, max_tokens=new, ignore_eos=True)
