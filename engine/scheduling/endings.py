@@ -19,7 +19,7 @@ def find_endings(
     A row that has ended is cut back to its last token.
     """
     endings: dict[int, Ending] = {}
-    may_end = (rows.stop_ids[:, at] == tokens).any(0) | rows.checks_every_token[at]
+    may_end = (rows.stop_ids.take(at, 1) == tokens).any(0) | rows.checks_every_token[at]
     may_end |= lengths == rows.limit[at]
     if not may_end.any():
         return endings
