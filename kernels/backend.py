@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rollout.kernels.batch import Draws, Processors
+from rollout.kernels.chunked import ChunkedTree
 from rollout.kernels.fp8 import Matrix
 from rollout.kernels.layout import (
     PLAIN_ROPE,
@@ -181,6 +182,9 @@ class Backend(Protocol):
         self, tree: PrefixTree, heads: Heads, device: torch.device
     ) -> AttendTree:
         """Prepares one forward and backward pass of a trainer."""
+
+    def plan_chunks(self, tree: PrefixTree, device: torch.device) -> ChunkedTree:
+        """Prepares the backward pass of a trainer's recurrent layers. It is not batch-invariant."""
 
     def plan_recurrence(
         self, runs: Runs, positions: Tensor, is_live: Tensor, bases: Tensor | None

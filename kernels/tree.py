@@ -28,6 +28,22 @@ class Paging(NamedTuple):
     copied_slots: Rows
 
 
+class Segments(NamedTuple):
+    """The tree cut at its forks, in order of rows."""
+
+    firsts: Rows
+    lengths: NDArray[np.int64]
+    parents: NDArray[np.int64]  # The segment that each goes on from, or -1.
+
+
+def by_depth(parents: NDArray[np.int64]) -> list[NDArray[np.int64]]:
+    """The nodes at each depth of a forest. A parent comes before its child, or is -1."""
+    depths: list[int] = []
+    for parent in parents.tolist():
+        depths.append(0 if parent < 0 else depths[parent] + 1)
+    return np.split(np.argsort(depths, kind="stable"), np.cumsum(np.bincount(depths))[:-1])
+
+
 class PrefixTree:
     def __init__(self, paths: Sequence[Rows]) -> None:
         """A sequence's path has the row of each of its tokens."""
@@ -76,10 +92,12 @@ class PrefixTree:
         """For each row, that of the token before it, or -1."""
         return self.by_row([np.append(-1, path[:-1]) for path in self.paths])
 
-    def segment_starts(self) -> Rows:
-        """The rows that begin a sequence or follow a fork, in ascending order."""
+    @cached_property
+    def segments(self) -> Segments:
         branches = np.flatnonzero((self.parents != np.arange(len(self)) - 1) | (self.parents < 0))
-        return np.union1d(branches, self.parents[branches] + 1)
+        firsts = np.union1d(branches, self.parents[branches] + 1)
+        parents = np.searchsorted(firsts, self.parents[firsts], "right") - 1
+        return Segments(firsts, np.diff(firsts, append=len(self)), parents)
 
     def ends(self, window: int | None) -> Rows:
         """For each row, one past the last row that attends to it."""

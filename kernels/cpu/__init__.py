@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from rollout.kernels.chunked import ChunkedTree
 from rollout.kernels.cpu import (
     activation,
     attention,
@@ -51,6 +52,7 @@ class CpuBackend:
     workspace_words = staticmethod(attention.workspace_words)
     plan_attention = staticmethod(attention.plan_attention)
     plan_tree_attention = staticmethod(tree_attention.TreeAttention)
+    plan_chunks = staticmethod(ChunkedTree)
     plan_recurrence = staticmethod(recurrent.plan_recurrence)
     cutoffs = staticmethod(filters.cutoffs)
     draw = staticmethod(sample.draw)

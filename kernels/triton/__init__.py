@@ -15,6 +15,7 @@ from rollout.kernels.tree import AttendTree, PrefixTree
 from rollout.kernels.triton import activation, batch, latent, launch, lora, norm, rope
 from rollout.kernels.triton.attention import paged
 from rollout.kernels.triton.attention.tree import TreeAttention
+from rollout.kernels.triton.chunked import TritonChunkedTree
 from rollout.kernels.triton.gemm.fp8_matmul import fp8_matmul
 from rollout.kernels.triton.gemm.matmul import Matmul
 from rollout.kernels.triton.gemm.tiling import Card
@@ -86,6 +87,9 @@ class TritonBackend:
         self, tree: PrefixTree, heads: Heads, device: torch.device
     ) -> AttendTree:
         return TreeAttention(tree, heads, device, self.products.card)
+
+    def plan_chunks(self, tree: PrefixTree, device: torch.device) -> TritonChunkedTree:
+        return TritonChunkedTree(tree, device, self.products.card)
 
     def plan_recurrence(
         self, runs: Runs, positions: Tensor, is_live: Tensor, bases: Tensor | None

@@ -13,10 +13,8 @@ from rollout.engine.models.layers import (
     Attention,
     ClampedExperts,
     Experts,
-    GatedDeltaNet,
     LatentAttention,
     Linear,
-    Mamba2,
     MoE,
     RecurrentLayer,
     RMSNorm,
@@ -24,12 +22,10 @@ from rollout.engine.models.layers import (
 from rollout.kernels.backend import Backend
 from rollout.kernels.layout import ClampedWeights, Heads, LowRank, Routed
 from rollout.train.attention import TreeAttention
-from rollout.train.delta_net import delta_net_formula
 from rollout.train.experts import activated, clamped_moe_formula, moe_formula, routing_formula
 from rollout.train.fusion import Unfused, fuse, fuse_matrix
 from rollout.train.gradients import Exact, Fuse, Gate, Gemm
 from rollout.train.latent_attention import TreeLatentAttention
-from rollout.train.mamba import mamba_formula
 from rollout.train.recurrence import TreeRecurrence
 from rollout.weights.spec import WeightSpec
 
@@ -157,12 +153,7 @@ class TrainingContext:
         recurrence = self.recurrence
         assert recurrence is not None
         weights = [self._fused(spec, projected.dtype).view(spec.shape) for spec in layer.weights]
-        if isinstance(layer, Mamba2):
-            formula = partial(mamba_formula, recurrence, layer)
-        else:
-            assert isinstance(layer, GatedDeltaNet)
-            formula = partial(delta_net_formula, recurrence, layer)
-        kernel = partial(recurrence.kernel, layer)
+        kernel, formula = partial(recurrence.kernel, layer), partial(recurrence.formula, layer)
         out: Tensor = Exact.apply(kernel, formula, projected, *weights)
         return out
 

@@ -1,22 +1,24 @@
 """Recurrent layers over a prefix tree: the engine's recurrence forward, and for the backward pass
-the tree in chunks, on which each kind of layer has a form that is made of matmuls."""
+each kind of layer as a formula."""
 
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
 from rollout.engine.execution.state_pool import StatePool
-from rollout.engine.models.layers import RecurrentLayer
+from rollout.engine.models.layers import GatedDeltaNet, Mamba2, RecurrentLayer
 from rollout.kernels.backend import Backend
+from rollout.kernels.chunked import ChunkedTree
 from rollout.kernels.cuda.copies import upload
 from rollout.kernels.layout import unroll
-from rollout.kernels.recurrent import FOLD, Runs, run_table
-from rollout.kernels.tree import PrefixTree
+from rollout.kernels.recurrent import FOLD, L2_EPS, Runs, run_table
+from rollout.kernels.tree import PrefixTree, by_depth
 
-_CHUNK = 64
 _RING = 2 * FOLD
 
 
@@ -33,15 +35,13 @@ class _Level(NamedTuple):
 class TreeRecurrence:
     """Planned once for a batch, and used by every layer.
 
-    The tree is cut at its forks into segments. Each goes on from a copy of its parent's last state.
+    Each of the tree's segments goes on from a copy of its parent's last state.
     """
 
     def __init__(self, tree: PrefixTree, backend: Backend, device: torch.device) -> None:
-        self._backend, firsts = backend, tree.segment_starts()
-        lengths, before = np.diff(firsts, append=len(tree)), tree.parents[firsts]
-        (segment, nth), self._segments = unroll(lengths), len(firsts)
-        parents = np.where(before < 0, -1, segment[before])
-        self._firsts, self._before = upload(firsts, device), upload(before, device)
+        self._tree, self._backend, self._device = tree, backend, device
+        _, lengths, parents = tree.segments
+        segment, _ = unroll(lengths)
 
         def level(some: NDArray[np.int64]) -> _Level:
             rows, zeros = np.flatnonzero(np.isin(segment, some)), np.zeros_like(some)
@@ -51,19 +51,7 @@ class TreeRecurrence:
                 Runs.of(table, len(some), 0), *upload(np.stack((some, parents[some])) + 1, device),
             )  # fmt: skip
 
-        self._levels = [level(each) for each in _by_depth(parents)]
-
-        # A segment's chunks form a chain, which hangs from the last chunk of its parent.
-        counts = -(-lengths // _CHUNK)
-        lasts = np.cumsum(counts) - 1
-        earlier = np.arange(counts.sum()) - 1
-        earlier[lasts + 1 - counts] = np.where(parents < 0, -1, lasts[parents])
-        levels = _by_depth(earlier)
-        order, self._chunk_counts = np.concatenate(levels), [len(each) for each in levels]
-        chunk = np.argsort(order)[(lasts + 1 - counts)[segment] + nth // _CHUNK]
-        self._places = upload(chunk * _CHUNK + nth % _CHUNK, device)
-        within_level = unroll(np.array(self._chunk_counts))[1][np.argsort(order)]
-        self.chunk_parents = upload(within_level[earlier[order]], device).split(self._chunk_counts)
+        self._levels = [level(each) for each in by_depth(parents)]
 
     def kernel(self, layer: RecurrentLayer, projected: Tensor, *weights: Tensor) -> Tensor:
         def recur(level: _Level, rows: Tensor, pool: StatePool | None) -> Tensor:
@@ -76,7 +64,7 @@ class TreeRecurrence:
             return recur(self._levels[0], projected, None)
         pool = StatePool.carve(
             lambda shape, dtype: projected.new_zeros(shape, dtype=dtype),
-            [layer.heads], self._segments, _RING, projected.dtype,
+            [layer.heads], len(self._tree.segments.firsts), _RING, projected.dtype,
         )  # fmt: skip
         out = projected.new_empty(len(projected), layer.heads.value * layer.heads.value_dim)
         words = pool.slots.view(torch.int64)  # These are copied faster than bytes.
@@ -85,34 +73,43 @@ class TreeRecurrence:
             out[level.rows] = recur(level, projected[level.rows], pool)
         return out
 
-    def convolved(self, inputs: Tensor, conv: Tensor) -> Tensor:
-        total, earlier = inputs * conv[:, -1].float(), inputs
-        for back in range(1, conv.shape[1]):
-            at_forks = earlier[self._before].masked_fill(self._before[:, None] < 0, 0)
-            earlier = earlier.roll(1, 0).index_copy_(0, self._firsts, at_forks)
-            total = torch.addcmul(total, earlier, conv[:, -1 - back].float())
-        return total
+    def formula(self, layer: RecurrentLayer, projected: Tensor, *weights: Tensor) -> Tensor:
+        if isinstance(layer, Mamba2):
+            return _mamba(self._chunks, layer, projected, *weights).to(projected.dtype)
+        assert isinstance(layer, GatedDeltaNet)
+        return _delta_net(self._chunks, layer, projected, *weights).to(projected.dtype)
 
-    def chunked(self, x: Tensor, heads: int) -> Tensor:
-        """[chunks, heads, chunk's tokens, dim]. The padding is zero, so it changes no state."""
-        padded = x.new_zeros(sum(self._chunk_counts) * _CHUNK, x.shape[1])
-        by_head = padded.index_copy(0, self._places, x).view(-1, _CHUNK, heads, x.shape[1] // heads)
-        return by_head.transpose(1, 2)
-
-    def unchunked(self, chunks: Tensor) -> Tensor:
-        """[rows, heads, dim]"""
-        return chunks.transpose(1, 2).flatten(0, 1).index_select(0, self._places)
+    @cached_property
+    def _chunks(self) -> ChunkedTree:
+        return self._backend.plan_chunks(self._tree, self._device)
 
 
-def decays_between(reached: Tensor) -> Tensor:
-    """From each token of a chunk to each later one, given the sums of their logarithms so far."""
-    is_later = torch.ones(_CHUNK, _CHUNK, dtype=torch.bool, device=reached.device).triu(1)
-    return (reached - reached.mT).masked_fill(is_later, -torch.inf).exp()
+def _delta_net(
+    tree: ChunkedTree, layer: GatedDeltaNet, projected: Tensor, *weights: Tensor
+) -> Tensor:
+    heads, (conv, a_log, dt_bias, gain), dim = layer.heads, weights, layer.heads.key_dim
+    inputs, gates, betas, rates = projected.split([heads.channels, *heads.columns[3:]], 1)
+    queries, keys, values = F.silu(tree.convolve(inputs, conv)).split(heads.columns[:3], 1)
+    # An RMSNorm gives a vector the length sqrt(dim). Keys need 1, and queries 1 / sqrt(dim).
+    queries, keys = (
+        F.rms_norm(each.unflatten(1, (-1, dim)), (dim,), eps=L2_EPS / dim) * scale
+        for each, scale in ((queries, 1 / dim), (keys, dim**-0.5))
+    )
+    log_decays = -a_log.float().exp() * F.softplus(rates.float() + dt_bias)
+    values = values.unflatten(1, (heads.value, -1))
+    out = tree.delta_rule(queries, keys, values, log_decays, betas.float().sigmoid())
+    normed = F.rms_norm(out, gain.shape, gain.to(out.dtype), layer.norm.eps).flatten(1)
+    return normed * F.silu(gates.to(out.dtype))
 
 
-def _by_depth(parents: NDArray[np.int64]) -> list[NDArray[np.int64]]:
-    """The nodes at each depth of a forest. A parent comes before its child, or is -1."""
-    depths: list[int] = []
-    for parent in parents.tolist():
-        depths.append(0 if parent < 0 else depths[parent] + 1)
-    return np.split(np.argsort(depths, kind="stable"), np.cumsum(np.bincount(depths))[:-1])
+def _mamba(tree: ChunkedTree, layer: Mamba2, projected: Tensor, *weights: Tensor) -> Tensor:
+    heads, (conv, conv_bias, a_log, dt_bias, skip, gain) = layer.heads, weights
+    gates, inputs, steps = projected.split([heads.columns[0], heads.channels, heads.value], 1)
+    convolved = F.silu(tree.convolve(inputs, conv) + conv_bias)
+    values, keys, queries = convolved.split(heads.columns[1:4], 1)
+    queries, keys = (each.unflatten(1, (heads.key, -1)) for each in (queries, keys))
+    values, steps = values.unflatten(1, (heads.value, -1)), F.softplus(steps.float() + dt_bias)
+    out = tree.mamba(queries, keys, values * steps[..., None], -a_log.float().exp() * steps)
+    gated = (out + values * skip[:, None]).flatten(1) * F.silu(gates.float())
+    by_group = gated.unflatten(1, (heads.key, -1))
+    return F.rms_norm(by_group, by_group.shape[2:], eps=layer.eps).flatten(1) * gain

@@ -139,6 +139,10 @@ def launch_everything(card, dtype, has_fp8=True):
         runs = Runs.of(empty(7 * entries, dtype=torch.int32), entries, entries // 2)
         recur = ops.plan_recurrence(runs, ints, ints, pool and pool.bases)
         recur(empty(entries, sum(heads.columns)), heads, weights, 1e-6, pool and pool.layers[0])
+    chunks = ops.plan_chunks(PrefixTree.packed(np.array([2])), ints.device)
+    inputs = chunks.convolve(empty(2, heads.channels).requires_grad_(), weights.conv)
+    gates = empty(2, 2, 32, dtype=torch.float32)
+    chunks.delta_rule(*inputs.view(2, -1, 128).split([16, 16, 32], 1), *gates).sum().backward()
     heads = MambaHeads(8, 64, 128, 64, 4)  # Of Nemotron 3 Nano.
     weights = MambaWeights(
         empty(heads.channels, 4), empty(heads.channels), *empty(3, 64), empty(4096)
