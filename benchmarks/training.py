@@ -24,7 +24,7 @@ from rollout.benchmarks.lifecycle import seconds
 from rollout.benchmarks.systems import model_path, random_transformers_model
 from rollout.benchmarks.workloads import Generation
 
-_TOKENS = 16_384  # That go through the layers in one micro-batch.
+_TOKENS = 16_384  # Of a pass with no shared prefix, and by default of a micro-batch.
 _HEAD_ROWS = 2048  # Without blocks, transformers' float32 logits would not fit beside the rest.
 _GRPO_GROUPS = 8  # So many of the workload's 32 are enough to time a pass.
 
@@ -91,15 +91,16 @@ def time_pass(
     return result | ({"peak_gib": torch.cuda.max_memory_allocated() / 2**30} if on_gpu else {})
 
 
-def compare_passes(model: Any, shrink: int) -> Iterator[tuple[str, dict[str, Any]]]:
-    rng, tokens = np.random.default_rng(0), _TOKENS // shrink
+def compare_passes(model: Any, shrink: int, tokens: int) -> Iterator[tuple[str, dict[str, Any]]]:
+    """In micro-batches of so many tokens."""
+    rng, whole = np.random.default_rng(0), _TOKENS // shrink
 
     def ids(count: int) -> list[int]:
         return list(rng.integers(model.config.vocab_size, size=count).tolist())
 
     batches = {
-        f"{rows} x {tokens // rows}": [(ids(1), ids(tokens // rows)) for _ in range(rows)]
-        for rows in (32, 8, 1)
+        f"{rows} x {whole // rows}": [(ids(1), ids(whole // rows)) for _ in range(rows)]
+        for rows in (32, 8, whole // tokens)
     }
     for name, samples in (("long_prompt", 16), ("grpo", 8 * _GRPO_GROUPS)):
         work = _workload(name, model, rng, shrink)
@@ -115,7 +116,7 @@ def compare_passes(model: Any, shrink: int) -> Iterator[tuple[str, dict[str, Any
     model.zero_grad()
 
 
-def time_step(model: Any, shrink: int) -> tuple[dict[str, float], int]:
+def time_step(model: Any, shrink: int, tokens: int) -> tuple[dict[str, float], int]:
     """Seconds for each part, and how many logprobs differed from the sampler's. The engine and the
     trainer take turns on one device, and the second step is the one that counts."""
     optimizer = torch.optim.AdamW(model.float().parameters(), lr=1e-6, fused=True)
@@ -142,7 +143,7 @@ def time_step(model: Any, shrink: int) -> tuple[dict[str, float], int]:
             advantages = torch.from_numpy(rng.normal(size=len(rollouts)).repeat(work.lengths))
             advantages, done = advantages.to(sampled) / work.tokens, 0
             batch = [(each.prompt_ids, each.token_ids) for each in rollouts]
-            for some in aligned_micro_batches(batch, _TOKENS // shrink):
+            for some in aligned_micro_batches(batch, tokens):
                 with part("forward"):
                     logprobs = aligned_logprobs(model, some)
                     own = slice(done, done := done + len(logprobs))
@@ -210,15 +211,20 @@ def main() -> None:
         "--shrink", type=int, default=1, choices=[2**n for n in range(8)],
         help="divide every length by this, as a CPU needs",
     )  # fmt: skip
+    parser.add_argument(
+        "--micro-batch", type=int, default=_TOKENS, choices=[_TOKENS, _TOKENS // 2],
+        help="its tokens, before --shrink",
+    )  # fmt: skip
     arguments, device = parser.parse_args(), "cuda" if torch.cuda.is_available() else "cpu"
     model = random_transformers_model(model_path(arguments.model), device).train()
+    sizes = arguments.shrink, arguments.micro_batch // arguments.shrink
     if arguments.step:
-        spent, changed = time_step(model, arguments.shrink)
+        spent, changed = time_step(model, *sizes)
         for name, each in (spent | {"the step": (whole := sum(spent.values()))}).items():
             print(f"{name:10}{each:8.3f} s{each / whole:6.0%}")
         print("logprobs that differ from the sampler's:", changed)
         return
-    for name, result in compare_passes(model, arguments.shrink):
+    for name, result in compare_passes(model, *sizes):
         print(f"{name}:", json.dumps(result), flush=True)
     print("against the sampler:", json.dumps(changed_logprobs(model)))
 
