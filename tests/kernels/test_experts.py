@@ -7,12 +7,22 @@ import torch.nn.functional as F
 from rollout.kernels.layout import ClampedWeights, SigmoidRouting
 
 
+def by_experts(x, experts, stack):
+    """[tokens, top k or 1, inputs] times each token's own matrices, which are never gathered: at
+    real widths they would fill a GPU."""
+    x = x.double().expand(*experts.shape, -1)
+    out = x.new_empty(*experts.shape, stack.shape[1])
+    for expert in experts.unique():
+        out[experts == expert] = x[experts == expert] @ stack[expert].double().T
+    return out
+
+
 def exact_moe(x, experts, weights, gate_up, down, activation="swiglu"):
-    both = torch.einsum("th,tkih->tki", x.double(), gate_up.double()[experts.long()])
+    both = by_experts(x[:, None], experts, gate_up)
     gates, ups = both.chunk(2, -1)
     inner = (F.gelu(gates, approximate="tanh") if activation == "geglu" else F.silu(gates)) * ups
     inner = both.relu().square() if activation == "relu2" else inner
-    return torch.einsum("tki,tkhi,tk->th", inner, down.double()[experts.long()], weights.double())
+    return torch.einsum("tkh,tk->th", by_experts(inner, experts, down), weights.double())
 
 
 def moe_inputs(target, tokens, num_experts, top_k, hidden, inner):
@@ -95,11 +105,11 @@ def test_clamped_experts_match_float64_in_any_batch(target, tokens):
     hidden, inner = (2880, 2880) if target.device == "cuda" else (72, 40)
     x, experts, weights, gate_up, down = moe_inputs(target, tokens, 5, 2, hidden, inner)
     biases = target.randn(5, 2 * inner, seed=4), target.randn(5, hidden, seed=5)
-    own = [each.double()[experts.long()] for each in (gate_up, down, *biases)]
-    both = torch.einsum("th,tkih->tki", x.double(), own[0]) + own[2]
+    own = [each.double()[experts.long()] for each in biases]
+    both = by_experts(x[:, None], experts, gate_up) + own[0]
     gates, ups = both[..., 0::2].clamp(max=1.5), both[..., 1::2].clamp(-1.5, 1.5)
-    outputs = torch.einsum("tki,tkhi->tkh", gates * (1.7 * gates).sigmoid() * (ups + 1), own[1])
-    exact = torch.einsum("tkh,tk->th", outputs + own[3], weights.double())
+    outputs = by_experts(gates * (1.7 * gates).sigmoid() * (ups + 1), experts, down)
+    exact = torch.einsum("tkh,tk->th", outputs + own[1], weights.double())
 
     gate_up[-1], down[-1] = torch.nan, torch.nan
     clamped = ClampedWeights(
