@@ -28,7 +28,7 @@ def widths(*choices):
 def guessable_model(variant, seed=0, **settings):
     """Its logits follow mostly from the last token, as those of an untrained head do."""
     model = variant_model(variant, seed, **settings)
-    model.model.embed_tokens.weight.data *= 1 if model.config.tie_word_embeddings else 100
+    model.get_input_embeddings().weight.data *= 1 if model.config.tie_word_embeddings else 100
     return model
 
 

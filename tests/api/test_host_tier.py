@@ -48,7 +48,8 @@ def test_a_preempted_sample_is_not_computed_again(device, variant):
             results.append(engine.generate(prompts, params))
             stats.append(engine.stats())
     assert results[0] == results[1]
-    assert stats[0]["recomputed_tokens"] > 64 * stats[0]["preemptions"]
+    assert stats[1]["restored_tokens"] > 0
+    assert stats[1]["recomputed_tokens"] < stats[0]["recomputed_tokens"] / 2
     assert stats[1]["recomputed_tokens"] < 64 * stats[1]["preemptions"]
 
 
