@@ -50,7 +50,9 @@ class ClampedExperts:
         if scope.fp8_weights:
             raise ModelError('weight_dtype="fp8" is not supported with the experts of gpt-oss')
         config, hidden = scope.config, scope.config.hidden_size
-        self._settings = float(config.swiglu_alpha), float(config.swiglu_limit)
+        # Older versions of transformers have these constants in the model, not in the config.
+        alpha, limit = getattr(config, "swiglu_alpha", 1.702), getattr(config, "swiglu_limit", 7.0)
+        self._settings = float(alpha), float(limit)
         declare = partial(scope.weight, by_columns=True)
         pairs, outputs = [Section(2 * inner, unit=2)], [Section(hidden)]
         self.up = declare("gate_up_proj", count, hidden, 2 * inner, shard=pairs)
