@@ -53,6 +53,7 @@ def exact(tree, heads, window, queries, keys, values, sinks=None):
 
 
 @pytest.mark.parametrize(("heads", "window", "fp8"), SHAPES)
+@pytest.mark.usefixtures("exact_interpreter")
 def test_forward_and_backward(target, heads, window, fp8):
     ops, trunk = target.ops, list(range(70))
     sequences = [[*trunk, *[1] * 70], [*trunk, 2], [*trunk[:5], 0, 0], [9]]
