@@ -29,6 +29,7 @@ from rollout.kernels.layout import (
 )
 from rollout.kernels.recurrent import DeltaHeads, DeltaWeights, MambaHeads, MambaWeights, Runs
 from rollout.kernels.tree import PrefixTree
+from tests.kernels.sass import machine_code, unset_operands
 
 triton = pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU runs them for real")
@@ -140,7 +141,8 @@ def launch_everything(card, dtype, has_fp8=True):
         recur = ops.plan_recurrence(runs, ints, ints, pool and pool.bases)
         recur(empty(entries, sum(heads.columns)), heads, weights, 1e-6, pool and pool.layers[0])
     chunks = ops.plan_chunks(PrefixTree.packed(np.array([2])), ints.device)
-    inputs = chunks.convolve(empty(2, heads.channels).requires_grad_(), weights.conv)
+    taps = weights.conv.requires_grad_()
+    inputs = chunks.convolve(empty(2, heads.channels).requires_grad_(), taps)
     gates = empty(2, 2, 32, dtype=torch.float32)
     chunks.delta_rule(*inputs.view(2, -1, 128).split([16, 16, 32], 1), *gates).sum().backward()
     heads = MambaHeads(8, 64, 128, 64, 4)  # Of Nemotron 3 Nano.
@@ -240,17 +242,28 @@ def test_every_kernel_compiles_and_fits(compiled, architecture, processors, shar
                 assert "griddepcontrol.wait" in events[-2:]  # It overlaps, but may not end first.
             else:
                 assert events[0] == "griddepcontrol.wait", kernel.name
+        if "wgmma" in kernel.asm["ptx"]:
+            assert not unset_operands(machine_code(kernel.asm["cubin"])), kernel.name
         assert not re.search(r"\b(atom|red)\.", kernel.asm["ptx"]), kernel.name
         if kernel.name.endswith("fp8_matmul"):  # One kind of instruction, whatever the tile.
             assert ("mma.sync" in kernel.asm["ptx"]) == (architecture < 90), kernel.name
             continue
         # With more than a pair to a thread, a dot adds its terms in another order.
-        assert set(re.findall(r"kWidth = (\d+)", kernel.asm["ttgir"])) <= {"2"}, kernel.name
+        assert set(re.findall(r"kWidth = (\d+)", kernel.asm["ttgir"])) <= {"1", "2"}, kernel.name
     # The order of a sum follows the layout, so every launch of the recurrence needs the same one.
     recurrences = [each.asm["ttgir"] for each in kernels if each.name == "_recur"]
     layouts = {frozenset(re.findall(r"sizePerThread = \[\d, [^>]*", each)) for each in recurrences}
     assert len(recurrences) > 3
     assert [len(each) for each in layouts] == [1]
+
+
+def test_an_operand_that_only_one_path_sets_is_found():
+    def listing(*lines):
+        return "\n".join(each if each.endswith(":") else f"/*0*/ {each} ;" for each in lines)
+
+    setting, rest = "LDC.64 R2, c[0x0]", [".L_x_0:", "IADD3 R0, P0, R3, 0x40, RZ", "EXIT"]
+    assert not unset_operands(listing(setting, "@P0 BRA `(.L_x_0)", *rest))
+    assert len(unset_operands(listing("@P0 BRA `(.L_x_0)", setting, *rest))) == 1
 
 
 @pytest.mark.timeout(1200)

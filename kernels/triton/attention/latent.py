@@ -15,7 +15,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
+from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged
 
 from rollout.kernels.layout import Heads, LayerCache
 from rollout.kernels.triton.attention import decode_plan
@@ -38,10 +38,10 @@ _ITEM = tl.constexpr(decode_plan.ITEM_WORDS)
 
 
 @triton.jit
-def _load_parts(
+def _load_queries(
     rows: tl.tensor, live: tl.tensor, LATENT: tl.constexpr, ROTATED: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The latent and the rotated part of some queries or keys. `rows` points at each."""
+    """The latent and the rotated part of some queries. `rows` points at each."""
     wide = tl.arange(0, max(16, triton.next_power_of_2(LATENT)))[None, :]
     narrow = tl.arange(0, max(16, triton.next_power_of_2(ROTATED)))[None, :]
     return (
@@ -59,8 +59,7 @@ def _fold_tile(
     SCALE: tl.constexpr = SCALING * LOG2_E
     scores = tl.dot(keys[0], queries[0].T, input_precision="ieee")
     scores = tl.dot(keys[1], queries[1].T, scores, input_precision="ieee")
-    if visible is not None:
-        scores = tl.where(visible, scores, float("-inf"))
+    scores = tl.where(visible, scores, float("-inf"))
     new_max = tl.maximum(row_max, tl.max(scores, 0) * SCALE)
     rescale = tl.where(row_max == NO_SCORE, 0.0, tl.exp2(row_max - new_max))[None, :]
     probs = tl.exp2(tl.fma(scores, SCALE, -new_max[None, :]))
@@ -76,24 +75,27 @@ def _attend(
     LATENT: tl.constexpr, ROTATED: tl.constexpr, SCALING: tl.constexpr, MERGES: tl.constexpr,
     PREFETCHES: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """The state of the keys from tile `first` up to position `end`. Only the last tile is masked.
-    Unless it `MERGES`, they are all of one chunk.
+    """The state of the keys from tile `first` up to position `end`. Unless it `MERGES`, they are
+    all of one chunk.
+
+    Slots past `end` may hold NaN, and 0 * NaN is NaN, so a ragged load puts zeros in their place.
+    The last tile then needs no code after the loop, where ptxas 12.8 miscompiles these products.
 
     Shared memory holds only two tiles, so TMA cannot run a whole tile ahead. Where the keys must
     come from DRAM, it `PREFETCHES` the next tile into L2.
     """
     ROWS: tl.constexpr = live.shape[0]
-    WIDTH: tl.constexpr = latents.block_shape[1]
+    WIDTH: tl.constexpr = latents.block_shape[-1]
     TILE_BYTES: tl.constexpr = PAGE * (LATENT + ROTATED) * latents.dtype.primitive_bitwidth // 8
-    queries = _load_parts(query_rows, live, LATENT, ROTATED)
+    queries = _load_queries(query_rows, live, LATENT, ROTATED)
     row_max, row_sum, acc = empty_state(ROWS, WIDTH)
     chunk_max, chunk_sums = row_max, tl.zeros((PAGE, ROWS), tl.float32)
     chunk_acc = tl.zeros((WIDTH, ROWS), tl.float32)
-    last = tl.maximum((end - 1) // PAGE, first)
+    tiles = tl.cdiv(end, PAGE)
     page = tl.load(block_table + first)  # One tile early, so that TMA can run ahead.
-    for tile in range(first, last):
-        slot = page * PAGE
-        page = tl.load(block_table + tile + 1)
+    for tile in range(first, tiles):
+        slot, count = page * PAGE, tl.minimum(end - tile * PAGE, PAGE)
+        page = tl.load(block_table + tl.minimum(tile + 1, tiles - 1))
         if PREFETCHES:
             prefetch_run(pool + page.to(tl.int64) * (PAGE * (LATENT + ROTATED)), TILE_BYTES)
         if MERGES and tile == tile // CHUNK_PAGES * CHUNK_PAGES:
@@ -101,26 +103,11 @@ def _attend(
                 row_max, row_sum, acc, chunk_max, pairwise_sum(chunk_sums.T), chunk_acc.T
             )
             chunk_max = tl.full((ROWS,), NO_SCORE, tl.float32)
-        keys = latents.load([slot, 0]), rotated.load([slot, 0])
+        keys = load_ragged(latents, slot, count, [0, 0]), load_ragged(rotated, slot, count, [0, 0])
+        visible = tl.arange(0, PAGE)[:, None] + tile * PAGE <= positions[None, :]
         chunk_max, chunk_sums, chunk_acc = _fold_tile(
-            chunk_max, chunk_sums, chunk_acc, queries, keys, None, SCALING
+            chunk_max, chunk_sums, chunk_acc, queries, keys, visible, SCALING
         )
-    if MERGES and last % CHUNK_PAGES == 0:
-        row_max, row_sum, acc = merge_states(
-            row_max, row_sum, acc, chunk_max, pairwise_sum(chunk_sums.T), chunk_acc.T
-        )
-        chunk_max = tl.full((ROWS,), NO_SCORE, tl.float32)
-
-    # Slots past `end` may hold NaN, and 0 * NaN is NaN, so they are not read.
-    offset = tl.arange(0, PAGE)
-    slots = tl.load(block_table + last).to(tl.int64) * PAGE + offset
-    keys = _load_parts(
-        pool + slots * (LATENT + ROTATED), last * PAGE + offset < end, LATENT, ROTATED
-    )
-    visible = (last * PAGE + offset)[:, None] <= positions[None, :]
-    chunk_max, chunk_sums, chunk_acc = _fold_tile(
-        chunk_max, chunk_sums, chunk_acc, queries, keys, visible, SCALING
-    )
     state = chunk_max, pairwise_sum(chunk_sums.T), chunk_acc.T
     if MERGES:
         state = merge_states(row_max, row_sum, acc, state[0], state[1], state[2])
@@ -138,7 +125,7 @@ def _latent_chunk_states(
     """An item's rows are its tokens' heads, and each program along axis 0 takes `ROWS` of them."""
     await_inputs()
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    column = tl.arange(0, latents.block_shape[1])[None, :]
+    column = tl.arange(0, latents.block_shape[-1])[None, :]
     for index in range(tl.program_id(1), tl.load(work), tl.num_programs(1)):
         item = work + _HEADER + _TOKEN * tokens + index * _ITEM
         members, end, leader = tl.load(item + 1), tl.load(item + 4), tl.load(item + 5)
@@ -172,7 +159,7 @@ def _latent_prefill(
     block, first_row = work + tl.program_id(0) // STACKS * 4, tl.program_id(0) % STACKS * ROWS
     first_token, start, end = tl.load(block).to(tl.int64), tl.load(block + 1), tl.load(block + 2)
     if start + first_row // HEADS < end:
-        row, column = first_row + tl.arange(0, ROWS), tl.arange(0, latents.block_shape[1])[None, :]
+        row, column = first_row + tl.arange(0, ROWS), tl.arange(0, latents.block_shape[-1])[None, :]
         positions, at = start + row // HEADS, first_token * HEADS + row
         _, row_sum, acc = _attend(
             queries + at * (LATENT + ROTATED), positions < end, positions, pool, latents, rotated,
@@ -187,7 +174,7 @@ def _operands(cache: LayerCache, heads: Heads) -> tuple[object, ...]:
     """The pool, and TMA descriptors of its two parts."""
     parts = cache.keys.flatten(0, 2).tensor_split([heads.value_dim], 1)
     blocks = ([PAGE.value, max(16, triton.next_power_of_2(each.shape[1]))] for each in parts)
-    return cache.keys, *map(TensorDescriptor.from_tensor, parts, blocks)
+    return cache.keys, *map(create_ragged_descriptor, parts, blocks)
 
 
 def _shape(heads: Heads) -> tuple[object, ...]:
