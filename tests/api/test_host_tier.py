@@ -3,6 +3,7 @@
 import pytest
 
 from rollout import ModelError, SamplingParams
+from rollout.engine.execution.step_output import StepOutput
 from tests.tiny import open_engine, random_ids, slow
 from tests.variants import variant_model
 
@@ -40,7 +41,10 @@ def test_a_next_turn_hits_as_in_a_pool_that_kept_everything(device, variant, opt
 
 @pytest.mark.gate
 @pytest.mark.parametrize("variant", ["qwen3", slow("qwen3.5")])
-def test_a_preempted_sample_is_not_computed_again(device, variant):
+def test_a_preempted_sample_is_not_computed_again(device, variant, monkeypatch):
+    """Each turn is committed before the next is planned, so a GPU preempts where a CPU does: at the
+    end of a page. With a turn in flight, the part of a page that is left would be computed."""
+    monkeypatch.setattr(StepOutput, "is_ready", lambda self: self.wait() or True)
     prompts = [random_ids(120, seed) for seed in range(3)]
     params, results, stats = SamplingParams(seed=0, max_tokens=150, ignore_eos=True), [], []
     for host in ({}, HOST):
@@ -48,9 +52,8 @@ def test_a_preempted_sample_is_not_computed_again(device, variant):
             results.append(engine.generate(prompts, params))
             stats.append(engine.stats())
     assert results[0] == results[1]
-    assert stats[1]["restored_tokens"] > 0
-    assert stats[1]["recomputed_tokens"] < stats[0]["recomputed_tokens"] / 2
-    assert stats[1]["recomputed_tokens"] < 64 * stats[1]["preemptions"]
+    assert stats[0]["recomputed_tokens"] >= stats[1]["restored_tokens"] > 0
+    assert stats[1]["recomputed_tokens"] == 0
 
 
 def test_an_update_empties_it(device, w0, w1):

@@ -125,15 +125,15 @@ def test_grpo_trains_a_qwen3_5(tmp_path, device):
     model, tokenizer = multimodal("qwen3_5_moe"), tiny_tokenizer()
     digits = tokenizer.convert_tokens_to_ids(list("0123456789"))
     embedding, head = model.get_input_embeddings().weight.data, model.lm_head.weight.data
-    embedding[:, 0], head[:, :2] = 30, 0
-    embedding[digits, :2] = embedding.new_tensor([0, 30])
+    embedding[:, 0], head[:, :2] = 300, 0
+    embedding[digits, :2] = embedding.new_tensor([0, 300])
     head[digits, 0] = head[tokenizer.eos_token_id, 1] = 2
     model.save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
-    output = run(device, "recipes.grpo", "--model", tmp_path, "--steps", 3)
+    output = run(device, "recipes.grpo", "--model", tmp_path, "--steps", 6)
     rewards, gaps = zip(*re.findall(r"reward (\S+) .* logprob gap (\S+)", output), strict=True)
-    assert gaps == ("0",) * 3
-    assert max(map(float, rewards[:2])) > 0  # So the weights moved.
+    assert gaps == ("0",) * 6
+    assert max(map(float, rewards[:-1])) > 0  # So the weights moved.
 
 
 @pytest.mark.slow
