@@ -14,6 +14,7 @@ _DESTINATION = re.compile(r"(?:U?P\w+, )?(U?R)(\d+)")
 
 
 def machine_code(cubin):
+    """Triton's own listing, `asm["sass"]`, stops without a word after 4,096 instructions."""
     from triton import knobs
 
     with tempfile.NamedTemporaryFile() as file:

@@ -249,7 +249,8 @@ def test_every_kernel_compiles_and_fits(compiled, architecture, processors, shar
             assert ("mma.sync" in kernel.asm["ptx"]) == (architecture < 90), kernel.name
             continue
         # With more than a pair to a thread, a dot adds its terms in another order.
-        assert set(re.findall(r"kWidth = (\d+)", kernel.asm["ttgir"])) <= {"1", "2"}, kernel.name
+        widths = {"1", "2"} if ".tf32" in kernel.asm["ptx"] else {"2"}  # A register holds one TF32.
+        assert set(re.findall(r"kWidth = (\d+)", kernel.asm["ttgir"])) <= widths, kernel.name
     # The order of a sum follows the layout, so every launch of the recurrence needs the same one.
     recurrences = [each.asm["ttgir"] for each in kernels if each.name == "_recur"]
     layouts = {frozenset(re.findall(r"sizePerThread = \[\d, [^>]*", each)) for each in recurrences}
