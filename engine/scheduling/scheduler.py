@@ -354,7 +354,10 @@ class Scheduler:
         """It must leave some pages spare, so that it is not preempted at once. An episode that is
         not resident leaves more, as those that are will grow."""
         episodes, running = self._episodes, len(self._rows.sequences) + len(forming.fetching)
-        spare = running // 4 + sum(forming.fetching)
+        spare = running // 4
+        if running and sequence.clock.preemptions:  # Or it would take back the pages that it left.
+            spare = max(spare, 1)
+        spare += sum(forming.fetching)
         if running and episodes.are_running and not episodes.holds_pages_for(sequence):
             spare += int(_GROWTH_SHARE * self.limits.pages / len(self.limits.groups))
         while not self._cache.has_room(match, length, spare):

@@ -4,7 +4,7 @@ import pytest
 
 from rollout import ModelError, SamplingParams
 from rollout.engine.execution.step_output import StepOutput
-from tests.tiny import open_engine, random_ids, slow
+from tests.tiny import open_engine, random_ids, slow, steps_to_a_turn
 from tests.variants import variant_model
 
 ROOMY, TIGHT = {"kv_tokens": 8192}, {"kv_tokens": 448, "max_running": 3}
@@ -54,6 +54,15 @@ def test_a_preempted_sample_is_not_computed_again(device, variant, monkeypatch):
     assert results[0] == results[1]
     assert stats[0]["recomputed_tokens"] >= stats[1]["restored_tokens"] > 0
     assert stats[1]["recomputed_tokens"] == 0
+
+
+def test_a_preempted_sample_waits_until_it_has_room_to_grow(w0, monkeypatch):
+    """With a turn in flight, it has not yet drawn the token that needs the next page."""
+    monkeypatch.setattr(StepOutput, "is_ready", lambda self: False)
+    prompts = [random_ids(120, seed) for seed in range(3)]
+    with steps_to_a_turn(1), open_engine(w0, **TIGHT) as engine:
+        engine.generate(prompts, SamplingParams(seed=0, max_tokens=150, ignore_eos=True))
+        assert 0 < engine.stats()["preemptions"] <= 3
 
 
 def test_an_update_empties_it(device, w0, w1):
