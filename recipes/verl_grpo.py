@@ -6,7 +6,7 @@ import sys
 import tempfile
 from typing import Any
 
-from datasets import Dataset
+from pyarrow import Table, parquet
 
 from recipes.grpo import GROUP, HELD_OUT, MAX_TOKENS, PROMPTS_PER_STEP, TRAINING
 
@@ -48,7 +48,7 @@ def write_sums(sums: list[tuple[int, int]], path: str) -> str:
         }
         for a, b in sums
     ]
-    Dataset.from_list(rows).to_parquet(path)
+    parquet.write_table(Table.from_pylist(rows), path)
     return path
 
 
