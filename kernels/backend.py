@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rollout.kernels.batch import Draws, Processors
 from rollout.kernels.chunked import ChunkedTree
-from rollout.kernels.fp8 import Matrix
+from rollout.kernels.fp8 import Fp8Rows, Matrix
 from rollout.kernels.layout import (
     PLAIN_ROPE,
     Activation,
@@ -44,6 +44,9 @@ class Backend(Protocol):
 
     def kv_dtype(self, dtype: torch.dtype, *, fp8: bool) -> torch.dtype:
         """In which the KV pool holds the keys and values of a model of this dtype."""
+
+    def quantise_weight(self, rows: Tensor) -> Fp8Rows:
+        """With the bits of that function in `kernels/fp8.py`."""
 
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None, /) -> Tensor:
         """x [tokens, in] @ weight [out, in].T + bias [out], summed in float32 and rounded once.

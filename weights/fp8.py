@@ -18,7 +18,7 @@ from rollout.weights.names import plain_name
 from rollout.weights.spec import Part, WeightSpec
 
 _SCALES = "_scale_inv"
-_QUANTISED_AT_ONCE = 1 << 24  # Elements, which then exist in float32.
+_QUANTISED_AT_ONCE = 1 << 26  # Elements, which on a CPU then exist in float32.
 
 
 def projection_rows(spec: WeightSpec, part: Part) -> int:

@@ -6,15 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from rollout.kernels.fp8 import (
-    BLOCK,
-    E4M3,
-    Fp8Weight,
-    Matrix,
-    blocks_in,
-    dequantise,
-    quantise_weight,
-)
+from rollout.kernels.fp8 import BLOCK, E4M3, Fp8Weight, Matrix, blocks_in, dequantise
+from rollout.kernels.registry import backend_for
 from rollout.weights import fp8
 from rollout.weights.entry import Entry, row_count
 from rollout.weights.names import part_names
@@ -90,10 +83,10 @@ class WeightStore:
         if not spec.fp8:
             self.write_stored(name, False, first, rows)
             return
-        projection = fp8.projection_rows(spec, part)
+        projection, backend = fp8.projection_rows(spec, part), backend_for(self.device)
         for start, stop in fp8.block_runs(first, first + len(rows), projection, rows.shape[1]):
             some = rows[start - first : stop - first].to(self.device, spec.dtype)
-            codes, scales = quantise_weight(some)
+            codes, scales = backend.quantise_weight(some)
             self.write_stored(name, False, start, codes.view(torch.uint8))
             self.write_stored(name, True, start, scales)
 

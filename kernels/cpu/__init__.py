@@ -26,7 +26,7 @@ from rollout.kernels.cpu import (
     top_k,
     tree_attention,
 )
-from rollout.kernels.fp8 import Matrix
+from rollout.kernels.fp8 import Matrix, quantise_weight
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,7 @@ class CpuBackend:
     products: matmul.Matmul = field(default_factory=matmul.Matmul)
 
     compile_only = nullcontext[None]
+    quantise_weight = staticmethod(quantise_weight)
     gate = staticmethod(activation.gate)
     gate_gradient = staticmethod(activation.gate_gradient)
     squared_relu = staticmethod(activation.squared_relu)

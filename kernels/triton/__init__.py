@@ -21,7 +21,7 @@ from rollout.kernels.triton.gemm.matmul import Matmul
 from rollout.kernels.triton.gemm.tiling import Card
 from rollout.kernels.triton.moe import routing
 from rollout.kernels.triton.moe.experts import clamped_moe, fused_moe
-from rollout.kernels.triton.quantise import quantised
+from rollout.kernels.triton.quantise import quantise_weight, quantised
 from rollout.kernels.triton.recurrent.plan import plan_recurrence
 from rollout.kernels.triton.sampling import (
     filters,
@@ -44,6 +44,7 @@ class TritonBackend:
     feeds_fp8: bool  # Whether a kernel whose output goes to a GEMM also quantises it.
 
     compile_only = staticmethod(launch.compile_only)
+    quantise_weight = staticmethod(quantise_weight)
     gate = staticmethod(activation.gate)
     soft_cap = staticmethod(activation.soft_cap)
     gate_gradient = staticmethod(activation.gate_gradient)

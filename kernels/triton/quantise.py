@@ -1,6 +1,6 @@
-"""Quantises activations for a GEMM with FP8 weights, as `kernels/fp8.py` defines it.
+"""Quantises weights and activations for an FP8 GEMM, as `kernels/fp8.py` defines it.
 
-The kernel that computes them can do it on the way, with `store_fp8`. Its output tensor then carries
+The kernel that computes activations can do it on the way, with `store_fp8`. Its output then carries
 that copy, and the GEMM needs no pass of its own. Nothing may write to such a tensor again.
 """
 
@@ -58,6 +58,21 @@ def _quantise(x: tl.tensor, codes: tl.tensor, scales: tl.tensor, WIDTH: tl.const
     store_row_fp8(codes, scales, values, token, first, WIDTH)
 
 
+@triton.jit(do_not_specialize=["rows"])
+def _quantise_weight(
+    weight: tl.tensor, codes: tl.tensor, scales: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr
+) -> None:
+    await_inputs()
+    row = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    column = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[None, :]
+    at, live = row[:, None] * WIDTH + column, (row < rows)[:, None] & (column < WIDTH)
+    block = tl.load(weight + at, live, 0.0).to(tl.float32)
+    largest = tl.max(tl.abs(block)).to(tl.bfloat16).to(tl.float32)
+    scale = tl.maximum(largest, _LEAST_MAX) * _PER_CODE
+    tl.store(codes + at, (block * tl.div_rn(1.0, scale)).to(tl.float8e4nv), live)
+    tl.store(scales + row * tl.num_programs(1) + tl.program_id(1), scale, row < rows)
+
+
 def empty_fp8(tokens: int, width: int, device: torch.device) -> Fp8Rows:
     codes = torch.empty(tokens, width, dtype=fp8.E4M3, device=device)
     return Fp8Rows(codes, codes.new_empty(tokens, fp8.blocks_in(width), dtype=torch.float32))
@@ -78,3 +93,10 @@ def quantised(x: Tensor) -> Fp8Rows:
         copy, grid = empty_fp8(tokens, width, x.device), triton.cdiv(width, _COLUMNS.value)
         launch(_quantise, (tokens, grid), x.contiguous(), *copy, width, num_warps=4)
     return copy
+
+
+def quantise_weight(rows: Tensor) -> Fp8Rows:
+    (count, width), out = rows.shape, empty_fp8(len(rows), rows.shape[1], rows.device)
+    grid = fp8.blocks_in(count), fp8.blocks_in(width)
+    launch(_quantise_weight, grid, rows.contiguous(), *out, count, width, num_warps=8)
+    return out

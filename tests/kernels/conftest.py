@@ -106,7 +106,7 @@ def quick_interpreter():
 @pytest.fixture
 def exact_interpreter(monkeypatch):
     """Triton's interpreter sums a product in an order that follows its shape, and does not round
-    to the nearest FP8. With this it does neither."""
+    to the nearest FP8 or bfloat16. With this it does neither."""
     if not INTERPRETED:
         return
     import triton.language as tl
@@ -131,5 +131,12 @@ def exact_interpreter(monkeypatch):
         codes = torch.tensor(source.data).to(torch.float8_e4m3fn)
         return TensorHandle(codes.view(torch.uint8).numpy(), kind.scalar)
 
+    def narrowed(builder, source, kind):
+        if kind.scalar != tl.bfloat16:
+            return builder.cast_impl(source, kind)
+        halves = torch.tensor(source.data).bfloat16()
+        return TensorHandle(halves.view(torch.uint16).numpy(), kind.scalar)
+
     monkeypatch.setattr(InterpreterBuilder, "create_dot", dot)
+    monkeypatch.setattr(InterpreterBuilder, "create_fp_trunc", narrowed)
     monkeypatch.setattr(InterpreterBuilder, "create_fp_to_fp", rounded)

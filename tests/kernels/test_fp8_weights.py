@@ -55,6 +55,15 @@ def test_each_block_fills_the_range_of_its_codes():
         assert same(quantise_weight(dequantise(*once).to(dtype)), once)
 
 
+def test_a_back_end_quantises_a_weight_as_plain_torch_does(target):
+    weight = target.randn(200, 304) * 3 ** target.randn(200, 1, seed=1)
+    weight[128:, :128] = 0
+    assert same(target.ops.quantise_weight(weight), quantise_weight(weight.cpu()))
+    for bad in (torch.nan, torch.inf)[: 0 if target.small else 2]:
+        weight[3, 3] = bad
+        assert dequantise(*target.ops.quantise_weight(weight))[3, 3].isnan()
+
+
 @pytest.mark.parametrize(("columns", "depth", "band"), [(256, 384, 128), (200, 144, 2)])
 def test_a_product_is_right_and_the_same_in_any_batch(target, columns, depth, band):
     if target.device == "cuda":  # So that every tiling is chosen.

@@ -184,6 +184,7 @@ def launch_with_fp8_weights(card, dtype):
 
     for rows, columns in ((1, 64), (32, 64), (64, 64), (64, 8192), (64, 24576), (999, 8192)):
         ops.gated_linear(empty(rows, 4096), weight(columns, 4096), None, False)
+    ops.quantise_weight(empty(256, 4096))
     ops.linear(empty(999, 4096), weight(8192, 4096, band=2), empty(8192))
     for tokens in (1, 20, 4096):
         routed = ops.route(empty(tokens, 8, dtype=torch.float32), 8, True, None)
