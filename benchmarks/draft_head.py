@@ -10,6 +10,7 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
+from torch.optim.lr_scheduler import LinearLR
 from transformers import AutoModelForCausalLM
 
 from rollout import Engine, Rollout, SamplingParams, train
@@ -41,20 +42,22 @@ def own_prompts(engine: Engine, count: int) -> list[list[dict[str, str]]]:
 
 
 def fit(head: train.DraftHead, rollouts: list[Rollout], epochs: int, rate: float) -> float:
-    """Returns the last epoch's loss."""
-    optimizer, batches = torch.optim.AdamW(head.parameters(), rate), -(-len(rollouts) // _BATCH)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(
-        optimizer, rate, total_steps=epochs * batches, pct_start=0.1
+    """Returns the last epoch's loss. The rate falls to 0 in a straight line."""
+    matrices, gains = ([p for p in head.parameters() if p.ndim == n] for n in (2, 1))
+    optimizers = (
+        torch.optim.Muon(matrices, rate, weight_decay=0.01, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW(gains, rate, weight_decay=0),
     )
-    losses = []
+    batches, losses = -(-len(rollouts) // _BATCH), []
+    schedules = [LinearLR(each, 1, 0, epochs * batches) for each in optimizers]
     for epoch in range(epochs):
         shuffled = random.Random(epoch).sample(rollouts, len(rollouts))
         for nth in range(batches):
             (loss := head(shuffled[nth::batches])).backward()
-            torch.nn.utils.clip_grad_norm_(head.parameters(), 1.0)
-            optimizer.step()
-            optimizer.zero_grad()
-            schedule.step()
+            for optimizer, schedule in zip(optimizers, schedules, strict=True):
+                optimizer.step()
+                schedule.step()
+            head.zero_grad()
             losses.append(loss.detach())
     return float(torch.stack(losses[-batches:]).mean())
 
@@ -100,7 +103,7 @@ def on_real_weights(arguments: argparse.Namespace) -> None:
     )
 
     deepen(train.unalign(model), arguments.layers)
-    print("| Rows | Tokens a step | Off, s | On, s | Speed-up |\n" + "|---" * 5 + "|")
+    print("| Rows | Lengths | Tokens a step | Off, s | On, s | Speed-up |\n" + "|---" * 6 + "|")
     with Engine(model, **options) as plain, Engine(model, speculation=head, **options) as drafting:
         timed(drafting, [(prompts[:8], SamplingParams(max_tokens=32))])  # It measures its costs.
         for rows, calls in ((1, 4), (8, 2), (64, 1)):
@@ -110,9 +113,9 @@ def on_real_weights(arguments: argparse.Namespace) -> None:
             )
             if found != expected:
                 raise SystemExit("speculation changed the output")
-            print(
-                f"| {rows} | {per_step:.2f} | {off:.3g} | {on:.3g} | {off / on:.2f} |", flush=True
-            )
+            lengths = [len(each.token_ids) for each in found]
+            print(f"| {rows} | mean {np.mean(lengths):.0f}, longest {max(lengths)} |", end=" ")
+            print(f"{per_step:.2f} | {off:.3g} | {on:.3g} | {off / on:.2f} |", flush=True)
 
 
 def step_costs(arguments: argparse.Namespace) -> None:
@@ -144,7 +147,7 @@ def main() -> None:
     parser.add_argument("--step-costs", action="store_true", help="of the model's own MTP layer")
     parser.add_argument("--prompts", type=int, default=4000, help="to train on")
     parser.add_argument("--epochs", type=int, default=3)
-    parser.add_argument("--learning-rate", type=float, default=2e-3)
+    parser.add_argument("--learning-rate", type=float, default=3e-3)
     parser.add_argument("--max-tokens", type=int, default=512)
     parser.add_argument("--layers", type=int, default=0, help="pads the model with idle ones")
     arguments = parser.parse_args()

@@ -10,7 +10,6 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from rollout import checks
 from rollout.drafts import find_head
@@ -116,11 +115,20 @@ class DraftHead(nn.Module):
             names = ends.embedding.name, ends.head.tied_to or ends.head.name
             embedding, output = (each.to(hidden.dtype) for each in self._policy_weights(*names))
 
-        def measured(*states: Tensor) -> Tensor:
-            logits = [F.linear(x, output).float() for x in states]
+        def logprobs(states: Tensor) -> Tensor:
+            logits = F.linear(states, output)
             if cap := ends.logit_cap:
-                logits = [(each / cap).tanh() * cap for each in logits]
-            return measure(*((each * scale).log_softmax(-1) for each in logits))
+                logits = (logits / cap).tanh() * cap
+            return (logits * scale).log_softmax(-1, torch.float32)
+
+        def measured(own: Tensor, policy: Tensor) -> Tensor:
+            """The gradient of `own` is found at once, so that no logits are kept for it."""
+            leaf = own.detach().requires_grad_(own.requires_grad)
+            total = measure(logprobs(leaf), logprobs(policy))
+            if not own.requires_grad:
+                return total
+            (gradient,) = torch.autograd.grad(total, leaf)
+            return total.detach() + ((own - own.detach()) * gradient).sum()
 
         context = UnrolledContext(self._store(), [len(each) for each in rests], anchors, hidden)
         tokens = torch.tensor([token for rest in rests for token in rest], device=hidden.device)
@@ -130,7 +138,7 @@ class DraftHead(nn.Module):
                 drafted = self._head(embedding[tokens[context.go_deeper()]], drafted, context)
             known, wanted = context.has_next.nonzero()[:, 0], context.at + 1
             sums = [
-                checkpoint(measured, drafted[some], hidden[wanted[some]], use_reentrant=False)
+                measured(drafted[some], hidden[wanted[some]])
                 for some in known.split(_TOKENS_AT_ONCE)
             ]
             means.append(torch.stack(sums).sum() / max(len(known), 1))

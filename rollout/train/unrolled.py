@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from rollout.engine.models.layers import (
     Attention,
@@ -20,6 +21,9 @@ from rollout.kernels.layout import Routed
 from rollout.train.experts import activated, routing_formula
 from rollout.weights.spec import WeightSpec
 from rollout.weights.store import WeightStore
+
+# cuDNN builds a plan for each new shape, and nearly every sequence has one.
+_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class UnrolledContext:
@@ -74,7 +78,8 @@ class UnrolledContext:
         sizes = self._counts if self._depth else self._lengths
         self._passes.append(torch.stack((_rotated(key, angles), value)).split(sizes, 1))
         queries, anchors = _rotated(query, angles).split(sizes), self._anchors.split(self._counts)
-        return torch.cat([*map(self._attend_one, queries, anchors, *self._passes)])
+        with sdpa_kernel(_WITHOUT_CUDNN):
+            return torch.cat([*map(self._attend_one, queries, anchors, *self._passes)])
 
     def _attend_one(self, query: Tensor, anchors: Tensor, *passes: Tensor) -> Tensor:
         key, value = torch.cat(passes, 1).repeat_interleave(query.shape[1] // passes[0].shape[2], 2)

@@ -18,17 +18,24 @@ def workers(engine):
 
 
 @pytest.mark.parametrize(
-    ("variant", "size", "how"),
-    [slow("qwen3", 4, signal.SIGKILL), ("qwen3-moe", 2, signal.SIGSTOP)],
+    ("variant", "weight_dtype", "size", "how"),
+    [
+        slow("qwen3", "auto", 4, signal.SIGKILL),
+        ("qwen3-moe", "auto", 2, signal.SIGSTOP),
+        slow("qwen3-moe-some-layers", "fp8", 2, signal.SIGKILL),
+    ],
 )
-def test_the_bits_of_one_device_until_a_rank_is_lost(device, variant, size, how, monkeypatch):
+def test_the_bits_of_one_device_until_a_rank_is_lost(
+    device, variant, weight_dtype, size, how, monkeypatch
+):
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
     size = size if device == "cpu" else 2
     models = [shardable(variant, seed, **WIDE) for seed in (0, 1)]
     settings = {"return_experts": "moe" in variant}
+    options = OPTIONS | {"weight_dtype": weight_dtype}
     with (
-        open_engine(models[0], device, **OPTIONS) as alone,
-        open_engine(models[0], [device] * size, tensor_parallel=size, **OPTIONS) as engine,
+        open_engine(models[0], device, **options) as alone,
+        open_engine(models[0], [device] * size, tensor_parallel=size, **options) as engine,
     ):
         assert answers(engine, **settings) == answers(alone, **settings)
         engine.sleep(2), engine.wake()
