@@ -27,20 +27,29 @@ def empty_total(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def add_block(
-    total: tl.tensor, left: tl.tensor, right: tl.tensor, row_scales: tl.tensor,
-    weight_scales: tl.tensor, columns_left: tl.tensor, BLOCKS: tl.constexpr, BAND: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """`weight_scales` points to this block's scale for the tile's first column."""
-    column = tl.arange(0, right.shape[0])
-    if right.shape[0] > BAND:
-        scales = tl.load(weight_scales + column * BLOCKS, column < columns_left, 0.0)
-    else:  # From two scalars, a thread makes four products of scales rather than one for each sum.
-        scales = tl.where(column % 2 == 0, tl.load(weight_scales), tl.load(weight_scales + BLOCKS))
-    if left.shape[0] < 64:
-        total = tl.fma(tl.dot(right, left.T), scales[:, None] * row_scales[None, :], total)
+def block_scales(
+    x_scales: tl.tensor, weight_scales: tl.tensor, block: tl.tensor, columns_left: tl.tensor,
+    COLUMNS: tl.constexpr, BLOCKS: tl.constexpr, BAND: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """Those of a tile's rows, of its even columns and of its odd ones. Within a band the last two
+    are scalars, so a thread makes four products of scales rather than one for each sum."""
+    if COLUMNS > BAND:
+        column = tl.arange(0, COLUMNS)
+        even = tl.load(weight_scales + column * BLOCKS + block, column < columns_left, 0.0)
+        odd = even
     else:
-        total = tl.fma(tl.dot(left, right.T), row_scales[:, None] * scales[None, :], total)
+        even, odd = tl.load(weight_scales + block), tl.load(weight_scales + BLOCKS + block)
+    return tl.load(x_scales + block), even, odd
+
+
+@triton.jit
+def add_block(total: tl.tensor, left: tl.tensor, right: tl.tensor, scales: tl.tuple) -> tl.tensor:
+    by_row, even, odd = scales
+    by_column = tl.where(tl.arange(0, right.shape[0]) % 2 == 0, even, odd)
+    if left.shape[0] < 64:
+        total = tl.fma(tl.dot(right, left.T), by_column[:, None] * by_row[None, :], total)
+    else:
+        total = tl.fma(tl.dot(left, right.T), by_row[:, None] * by_column[None, :], total)
     return total
 
 
@@ -49,7 +58,7 @@ def _fp8_matmul(
     x: tl.tensor_descriptor, x_scales: tl.tensor, weight: tl.tensor_descriptor,
     weight_start: tl.tensor, weight_scales: tl.tensor, bias: tl.tensor, out: tl.tensor,
     rows: tl.tensor, columns: tl.tensor,
-    DEPTH: tl.constexpr, BAND: tl.constexpr, STAGES: tl.constexpr, SMS: tl.constexpr,
+    DEPTH: tl.constexpr, BAND: tl.constexpr, STEP: tl.constexpr, SMS: tl.constexpr,
 ) -> None:  # fmt: skip
     ROWS: tl.constexpr = x.block_shape[0]
     COLUMNS: tl.constexpr = weight.block_shape[0]
@@ -59,15 +68,26 @@ def _fp8_matmul(
     column, at = first_column + line % COLUMNS, line // COLUMNS * 128
     is_early = (tl.program_id(0) < SMS) & (column < columns) & (at < DEPTH)
     prefetch(weight_start + column.to(tl.int64) * DEPTH + at, is_early)
+    weight_scales += first_column * BLOCKS
+    prefetch(weight_scales + line * 8, line * 8 < 2 * BLOCKS)  # Two rows, by sectors of 32 bytes.
     await_inputs()
     x_scales += tl.minimum(first_row + tl.arange(0, ROWS), rows - 1) * BLOCKS
-    weight_scales += first_column * BLOCKS
     total = empty_total(ROWS, COLUMNS)
-    for block in tl.range(BLOCKS, num_stages=STAGES):  # So the scales are loaded ahead too.
-        total = add_block(
-            total, x.load([first_row, block * BLOCK]), weight.load([first_column, block * BLOCK]),
-            tl.load(x_scales + block), weight_scales + block, columns - first_column, BLOCKS, BAND,
-        )  # fmt: skip
+    # A step has several blocks, which share its barriers. Its scales are loaded a step ahead.
+    held = columns - first_column
+    ahead: tl.tuple = ()
+    for nth in tl.static_range(STEP):
+        block = tl.minimum(nth, BLOCKS - 1)
+        ahead += (block_scales(x_scales, weight_scales, block, held, COLUMNS, BLOCKS, BAND),)
+    for first in range(0, BLOCKS, STEP):
+        scales, ahead = ahead, ()
+        tiles: tl.tuple = ()
+        for nth in tl.static_range(STEP):
+            block, start = tl.minimum(first + STEP + nth, BLOCKS - 1), (first + nth) * BLOCK
+            ahead += (block_scales(x_scales, weight_scales, block, held, COLUMNS, BLOCKS, BAND),)
+            tiles += ((x.load([first_row, start]), weight.load([first_column, start])),)
+        for nth in tl.static_range(STEP):  # A block past the depth is all zeros.
+            total = add_block(total, tiles[nth][0], tiles[nth][1], scales[nth])
     result = total.T if ROWS < 64 else total
     store_tile(result, bias, out, first_row, first_column, rows, columns, None, False)
 
@@ -82,9 +102,10 @@ def fp8_matmul(
     )
     launch(
         _fp8_matmul, (tiling.tiles(rows, columns),),
-        TensorDescriptor.from_tensor(x.codes, [tiling.rows, tiling.depth]), x.scales,
-        TensorDescriptor.from_tensor(weight.codes, [tiling.columns, tiling.depth]),
+        TensorDescriptor.from_tensor(x.codes, [tiling.rows, BLOCK.value]), x.scales,
+        TensorDescriptor.from_tensor(weight.codes, [tiling.columns, BLOCK.value]),
         weight.codes, weight.scales, bias, out, rows, columns,
-        depth, weight.band, tiling.stages, card.processors, num_warps=tiling.warps,
+        depth, weight.band, tiling.depth // BLOCK.value, card.processors,
+        num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
     return out

@@ -70,22 +70,26 @@ _GROUPED = (
     (96, Tiling(64, 64, 64, 4, 4)),
 )
 
-# With FP8 weights a step is one block deep, and a tile's sums take twice the registers.
-_FP8_SHORT = Tiling(16, 64, 128, 4, 8), Tiling(32, 64, 128, 4, 8)
-_FP8_LADDER = Tiling(64, 32, 128, 4, 8), _SMALL, _MEDIUM, Tiling(128, 128, 128, 8, 4)
-_FP8_GROUPED = (12, Tiling(16, 64, 128, 4, 4)), (24, Tiling(32, 64, 128, 4, 4)), (96, _MEDIUM)
+# With FP8 weights a tile's sums take twice the registers. These are laid out as `_LADDERS`.
+_FP8_SMALL, _FP8_MEDIUM = Tiling(64, 64, 256, 4, 6), Tiling(64, 128, 256, 4, 4)
+_FP8_LADDERS = (
+    (16, (Tiling(16, 64, 256, 4, 6),), Tiling(16, 64, 256, 4, 3)),
+    (32, (Tiling(32, 64, 256, 4, 6),), Tiling(32, 64, 256, 4, 3)),
+    (128, (_FP8_SMALL,), _FP8_MEDIUM),
+)
+_FP8_TALL = (_FP8_SMALL, _FP8_MEDIUM), Tiling(128, 128, 256, 8, 3)
+_FP8_GROUPED = (12, Tiling(16, 64, 128, 4, 4)), (24, Tiling(32, 64, 128, 4, 4))
 
 
 def choose_fp8_tiling(rows: int, columns: int, card: Card) -> Tiling:
-    ladder = _FP8_LADDER[:-1] if rows <= 64 else _FP8_LADDER
-    short = (each for each in _FP8_SHORT if rows <= each.rows)
-    in_one_wave = (each for each in ladder if each.tiles(rows, columns) <= card.processors)
-    return _fp8_fitted(next(short, None) or next(in_one_wave, ladder[-1]), card)
+    fitting = ((ladder, other) for most, ladder, other in _FP8_LADDERS if rows <= most)
+    ladder, other = next(fitting, _FP8_TALL)
+    tiling = next((each for each in ladder if each.tiles(rows, columns) <= card.processors), other)
+    return _fp8_fitted(tiling._replace(depth=128) if card.is_small else tiling, card)
 
 
 def choose_grouped_fp8_tiling(tokens: float, card: Card) -> Tiling:
-    fitting = (each for most, each in _FP8_GROUPED if tokens <= most)
-    return _fp8_fitted(next(fitting, _FP8_LADDER[-1]), card)
+    return _fp8_fitted(next((each for most, each in _FP8_GROUPED if tokens <= most), _MEDIUM), card)
 
 
 def _fp8_fitted(tiling: Tiling, card: Card) -> Tiling:

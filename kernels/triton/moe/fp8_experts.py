@@ -9,7 +9,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from rollout.kernels.fp8 import Fp8Rows, Fp8Weight
 from rollout.kernels.layout import Activation, Gather
 from rollout.kernels.triton.activation import gated, squared_relu
-from rollout.kernels.triton.gemm.fp8_matmul import add_block, empty_total
+from rollout.kernels.triton.gemm.fp8_matmul import add_block, block_scales, empty_total
 from rollout.kernels.triton.gemm.tiling import Card, choose_grouped_fp8_tiling
 from rollout.kernels.triton.launch import await_inputs, launch
 from rollout.kernels.triton.moe.grouped_gemm import most_tiles, tile_of
@@ -41,10 +41,11 @@ def _grouped_fp8_matmul(
             live = (listed < end)[:, None] & (within < DEPTH)
             left = tl.load(x + token[:, None] * DEPTH + within, live, 0.0)
             right = weight.load([weight_row, block * BLOCK])
-            total = add_block(
-                total, left, right, tl.load(x_scales + token * BLOCKS + block),
-                weight_scales + weight_row * BLOCKS + block, WIDTH - first_column, BLOCKS, BAND,
+            scales = block_scales(
+                x_scales + token * BLOCKS, weight_scales + weight_row * BLOCKS, block,
+                WIDTH - first_column, COLUMNS, BLOCKS, BAND,
             )  # fmt: skip
+            total = add_block(total, left, right, scales)
         column = (first_column + tl.arange(0, COLUMNS))[None, :]
         mask = (listed < end)[:, None] & (column < WIDTH)
         tl.store(out + assignment[:, None] * WIDTH + column, total.T if ROWS < 64 else total, mask)
