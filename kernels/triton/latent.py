@@ -6,7 +6,7 @@ from torch import Tensor
 
 from rollout.kernels.layout import LatentWeights, LayerCache
 from rollout.kernels.triton.gemm.matmul import add_product
-from rollout.kernels.triton.launch import await_inputs, launch
+from rollout.kernels.triton.launch import await_inputs, launch, prefetch
 from rollout.kernels.triton.reductions import pairwise_sum
 from rollout.kernels.triton.rope import rotate_heads
 
@@ -20,7 +20,12 @@ def _head_matmul(
     WEIGHT_HEAD: tl.constexpr, WEIGHT_COLUMN: tl.constexpr, WEIGHT_DEPTH: tl.constexpr,
     WIDTH: tl.constexpr, DEPTH: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A GEMM for each head, with no split-K. The first seven constants are strides."""
+    """A GEMM for each head, with no split-K. The first seven constants are strides. A head's
+    weight is one run of memory, which the first tokens' programs prefetch between them."""
+    line = tl.arange(0, triton.next_power_of_2(DEPTH))
+    early = (tl.program_id(0) * DEPTH + line) * _COLUMNS
+    is_early = (tl.program_id(2) == 0) & (line < DEPTH) & (early < WIDTH * DEPTH)
+    prefetch(weight + tl.program_id(1) * WEIGHT_HEAD + early, is_early)
     await_inputs()
     SWAPPED: tl.constexpr = ROWS < 64 and x.dtype.element_ty != tl.float32
     column = tl.program_id(0) * _COLUMNS + tl.arange(0, _COLUMNS)

@@ -226,5 +226,5 @@ def merge_chunks(
     width = max(16, triton.next_power_of_2(heads.value_dim))
     launch(
         _merge_chunks, (tokens, heads.query), work, *progress, states, out, *fp8, sinks,
-        heads.query, heads.value_dim, window, width, num_warps=1,
+        heads.query, heads.value_dim, window, width, num_warps=4 if width > 256 else 1,
     )  # fmt: skip

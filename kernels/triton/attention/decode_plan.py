@@ -33,7 +33,7 @@ CHUNK = CHUNK_PAGES * PAGE
 HEADER_WORDS, TOKEN_WORDS = 2, 4
 # Where its tokens are, how many, where tile 0's page would be, first tile, end, first token.
 ITEM_WORDS = 6
-LATENT_ROWS = 32  # The query heads of one program of MLA.
+LATENT_ROWS = 32  # The most query heads of one program of MLA.
 _LEAST_SAVING = 0.3  # Of the keys that narrow items alone would read.
 
 

@@ -181,13 +181,14 @@ def _shape(heads: Heads) -> tuple[object, ...]:
     return heads.query, heads.value_dim, heads.dim - heads.value_dim, heads.scaling
 
 
-def _tiling(dtype: torch.dtype, card: Card) -> tuple[int, dict[str, int]]:
-    """A program's rows, and its options. A tile of 576 dimensions takes 72 KiB of shared memory."""
+def _tiling(dtype: torch.dtype, card: Card, *, decodes: bool) -> tuple[int, dict[str, int]]:
+    """A program's rows, and its options. A tile of 576 dimensions takes 72 KiB of shared memory.
+    With one stage two programs would fit on a Hopper SM, but ptxas 12.8 then miscompiles wgmma."""
     if dtype == torch.float32:
         return 16, {"num_warps": 16, "num_stages": 1}
     if card.is_small:
         return 16, {"num_warps": 4, "num_stages": 1}
-    return decode_plan.LATENT_ROWS, {"num_warps": 4, "num_stages": 2}
+    return 16 if decodes else decode_plan.LATENT_ROWS, {"num_warps": 4, "num_stages": 2}
 
 
 def decode(
@@ -209,7 +210,7 @@ def decode(
     sinks: None,
 ) -> None:
     """As `decode.attend`."""
-    rows, options = _tiling(queries.dtype, card)
+    rows, options = _tiling(queries.dtype, card, decodes=True)
     stacks = triton.cdiv(decode_plan.item_rows(heads)[has_wide], rows)
     programs = min(tokens * decode_plan.max_chunks(max_length), 4 * tokens + 128, 65535)
     launch(
@@ -235,7 +236,7 @@ def prefill(
     sinks: None = None,
 ) -> None:
     """As `prefill.attend`. No FP8 GEMM reads these results, so they have no such copy."""
-    rows, options = _tiling(queries.dtype, card)
+    rows, options = _tiling(queries.dtype, card, decodes=False)
     stacks = block_tokens(heads) * heads.query // rows
     launch(
         _latent_prefill, (blocks * stacks,), queries, *_operands(cache, heads), work, out,
