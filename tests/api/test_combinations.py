@@ -64,7 +64,7 @@ MORE_FAMILIES = [
     (1, "ministral3", "suffix", {"kv_dtype": "fp8"}),
     (1, "phi4-mini", "suffix", {}),
     (1, "glm4", "suffix", {"kv_dtype": "fp8", "weight_dtype": "fp8"}),
-    (1, "qwen2-moe", "suffix", {"weight_dtype": "fp8"}),
+    (2, "qwen2-moe", "suffix", {"weight_dtype": "fp8"}),
     (2, "glm4.5", "model", {"kv_dtype": "fp8"}),
     (1, "deepseek-v3", "suffix", {}),
     (3, "glm4.7-flash", "head", {}),
