@@ -1,11 +1,12 @@
 """The tensors of a model's weights, which the kernels read and an update writes."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
+from rollout.kernels.backend import Backend
 from rollout.kernels.fp8 import BLOCK, E4M3, Fp8Weight, Matrix, blocks_in, dequantise
 from rollout.kernels.registry import backend_for
 from rollout.weights import fp8
@@ -83,10 +84,10 @@ class WeightStore:
         if not spec.fp8:
             self.write_stored(name, False, first, rows)
             return
-        projection, backend = fp8.projection_rows(spec, part), backend_for(self.device)
+        projection = fp8.projection_rows(spec, part)
         for start, stop in fp8.block_runs(first, first + len(rows), projection, rows.shape[1]):
             some = rows[start - first : stop - first].to(self.device, spec.dtype)
-            codes, scales = backend.quantise_weight(some)
+            codes, scales = self._backend.quantise_weight(some)
             self.write_stored(name, False, start, codes.view(torch.uint8))
             self.write_stored(name, True, start, scales)
 
@@ -102,6 +103,10 @@ class WeightStore:
         """Waits for this thread's stream, so that its reads and writes of weights are over."""
         if self.device.type == "cuda":
             torch.cuda.current_stream(self.device).synchronize()
+
+    @cached_property
+    def _backend(self) -> Backend:
+        return backend_for(self.device)
 
     def _stored(self, name: str, scales: bool) -> tuple[Tensor, Part]:
         spec, part = self._parts[name]

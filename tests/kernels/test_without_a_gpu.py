@@ -36,6 +36,7 @@ pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU runs 
 
 HERE = Path(__file__).parent
 _FP8_ONLY = "fp8|quantise|halves"
+_HOPPER_ONLY = {"_persistent_matmul", "_two_part_matmul", "_specialised_fp8_matmul"}
 
 
 @pytest.fixture
@@ -184,6 +185,7 @@ def launch_with_fp8_weights(card, dtype):
 
     for rows, columns in ((1, 64), (32, 64), (64, 64), (64, 8192), (64, 24576), (999, 8192)):
         ops.gated_linear(empty(rows, 4096), weight(columns, 4096), None, False)
+    ops.linear(empty(256, 4096), weight(24576, 4096), empty(24576))
     ops.quantise_weight(empty(256, 4096))
     ops.linear(empty(999, 4096), weight(8192, 4096, band=2), empty(8192))
     for tokens in (1, 20, 4096):
@@ -231,7 +233,7 @@ def test_every_kernel_compiles_and_fits(compiled, architecture, processors, shar
     sources = "".join(path.read_text() for path in Path(launch.__file__).parent.rglob("*.py"))
     unused = set(re.findall(r"\blaunch\(\s*(_\w+)", sources)) - {each.name for each in kernels}
     unused -= {name for name in unused if architecture == 80 and re.search(_FP8_ONLY, name)}
-    assert unused == (set() if architecture == 90 else {"_persistent_matmul", "_two_part_matmul"})
+    assert unused == (set() if architecture == 90 else _HOPPER_ONLY)
     for kernel in kernels:
         assert kernel.metadata.shared <= shared_bytes, kernel.name
         if kernel.metadata.launch_pdl:  # It starts early, so it must wait before it touches memory.

@@ -181,20 +181,14 @@ def _shape(heads: Heads) -> tuple[object, ...]:
     return heads.query, heads.value_dim, heads.dim - heads.value_dim, heads.scaling
 
 
-# A program's rows, warps and stages: for decoding one token, for decoding more, and for a prefill.
-_FEW, _MANY, _PREFILL = (16, 4, 2), (16, 4, 2), (32, 4, 2)
-
-
-def _tiling(
-    dtype: torch.dtype, card: Card, own: tuple[int, int, int]
-) -> tuple[int, dict[str, int]]:
+def _tiling(dtype: torch.dtype, card: Card, *, decodes: bool) -> tuple[int, dict[str, int]]:
     """A program's rows, and its options. A tile of 576 dimensions takes 72 KiB of shared memory.
     With one stage two programs would fit on a Hopper SM, but ptxas 12.8 then miscompiles wgmma."""
     if dtype == torch.float32:
         return 16, {"num_warps": 16, "num_stages": 1}
     if card.is_small:
         return 16, {"num_warps": 4, "num_stages": 1}
-    return own[0], {"num_warps": own[1], "num_stages": own[2]}
+    return 16 if decodes else 32, {"num_warps": 4, "num_stages": 2}
 
 
 def decode(
@@ -216,7 +210,7 @@ def decode(
     sinks: None,
 ) -> None:
     """As `decode.attend`."""
-    rows, options = _tiling(queries.dtype, card, _FEW if tokens == 1 else _MANY)
+    rows, options = _tiling(queries.dtype, card, decodes=True)
     stacks = triton.cdiv(decode_plan.item_rows(heads)[has_wide], rows)
     programs = min(tokens * decode_plan.max_chunks(max_length), 4 * tokens + 128, 65535)
     launch(
@@ -242,7 +236,7 @@ def prefill(
     sinks: None = None,
 ) -> None:
     """As `prefill.attend`. No FP8 GEMM reads these results, so they have no such copy."""
-    rows, options = _tiling(queries.dtype, card, _PREFILL)
+    rows, options = _tiling(queries.dtype, card, decodes=False)
     stacks = block_tokens(heads) * heads.query // rows
     launch(
         _latent_prefill, (blocks * stacks,), queries, *_operands(cache, heads), work, out,

@@ -9,6 +9,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.target_info import cuda_capability_geq
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from rollout.kernels.fp8 import Fp8Rows, Fp8Weight
@@ -96,10 +97,16 @@ def fp8_matmul(
     card: Card, x: Fp8Rows, weight: Fp8Weight, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
     rows, (columns, depth) = len(x.codes), weight.shape
-    tiling, out = (
-        choose_fp8_tiling(rows, columns, card),
-        x.codes.new_empty(rows, columns, dtype=dtype),
+    out = x.codes.new_empty(rows, columns, dtype=dtype)
+    is_hopper = cuda_capability_geq(9) and not cuda_capability_geq(10)
+    tiling = choose_fp8_tiling(
+        rows, columns, card, can_specialise=is_hopper and weight.band >= BLOCK.value
     )
+    if tiling.persistent:  # Gluon is still experimental, so nothing else depends on its import.
+        from rollout.kernels.triton.gemm.fp8_specialised import specialised_fp8_matmul
+
+        specialised_fp8_matmul(card, tiling, x, weight, bias, out)
+        return out
     launch(
         _fp8_matmul, (tiling.tiles(rows, columns),),
         TensorDescriptor.from_tensor(x.codes, [tiling.rows, BLOCK.value]), x.scales,

@@ -5,6 +5,7 @@ operands. So the rule takes the smallest tile that still fits all the tiles in o
 """
 
 from dataclasses import dataclass
+from math import inf
 from typing import Any, NamedTuple
 
 import torch
@@ -41,6 +42,13 @@ class Tiling(NamedTuple):
     def tiles(self, rows: int, columns: int) -> int:
         return -(-rows // self.rows) * -(-columns // self.columns)
 
+    def waves(self, rows: int, columns: int, card: Card) -> int:
+        return -(-self.tiles(rows, columns) // (card.processors * self.per_processor))
+
+
+# For at most so many rows: tilings from the smallest up, and one for what none covers in one wave.
+_Ladder = tuple[float, tuple[Tiling, ...], Tiling]
+
 
 _FLOAT32 = Tiling(32, 64, 32, 4, 2)
 _ROW, _SHORT = Tiling(16, 64, 256, 4, 5), Tiling(32, 64, 256, 4, 4)
@@ -50,8 +58,7 @@ _DEEP, _LARGE = Tiling(128, 128, 128, 8, 3), Tiling(128, 192, 64, 8, 5)
 _SQUARE = Tiling(128, 128, 64, 4, 5, persistent=True)
 _WIDE = Tiling(128, 256, 64, 8, 4, persistent=True)
 
-# For at most so many rows: tilings from the smallest up, and one for what none covers in one wave.
-_LADDERS = (
+_LADDERS: tuple[_Ladder, ...] = (
     (16, (_ROW, Tiling(16, 64, 128, 4, 5, per_processor=2)), _ROW),
     (32, (_SHORT, Tiling(32, 64, 128, 4, 4, per_processor=2)), _SHORT),
     (
@@ -70,21 +77,24 @@ _GROUPED = (
     (96, Tiling(64, 64, 64, 4, 4)),
 )
 
-# With FP8 weights a tile's sums take twice the registers. These are laid out as `_LADDERS`.
+# With FP8 weights a tile's sums take twice the registers.
 _FP8_SMALL, _FP8_MEDIUM = Tiling(64, 64, 256, 4, 6), Tiling(64, 128, 256, 4, 4)
-_FP8_LADDERS = (
+_FP8_LADDERS: tuple[_Ladder, ...] = (
     (16, (Tiling(16, 64, 256, 4, 6),), Tiling(16, 64, 256, 4, 3)),
     (32, (Tiling(32, 64, 256, 4, 6),), Tiling(32, 64, 256, 4, 3)),
     (128, (_FP8_SMALL,), _FP8_MEDIUM),
 )
-_FP8_TALL = (_FP8_SMALL, _FP8_MEDIUM), Tiling(128, 128, 256, 8, 3)
+_FP8_LARGE = Tiling(128, 128, 256, 8, 3)
+_FP8_SQUARE = Tiling(128, 128, 128, 4, 6, persistent=True)
+_FP8_WIDE = Tiling(128, 256, 128, 4, 4, persistent=True)
 _FP8_GROUPED = (12, Tiling(16, 64, 128, 4, 4)), (24, Tiling(32, 64, 128, 4, 4))
 
 
-def choose_fp8_tiling(rows: int, columns: int, card: Card) -> Tiling:
-    fitting = ((ladder, other) for most, ladder, other in _FP8_LADDERS if rows <= most)
-    ladder, other = next(fitting, _FP8_TALL)
-    tiling = next((each for each in ladder if each.tiles(rows, columns) <= card.processors), other)
+def choose_fp8_tiling(rows: int, columns: int, card: Card, *, can_specialise: bool) -> Tiling:
+    """A persistent tiling is for the kernel with specialised warps."""
+    large = _quicker(_FP8_SQUARE, _FP8_WIDE, rows, columns, card) if can_specialise else _FP8_LARGE
+    tall = inf, (_FP8_SMALL, _FP8_MEDIUM), large
+    tiling = _from_ladder((*_FP8_LADDERS, tall), rows, columns, card)
     return _fp8_fitted(tiling._replace(depth=128) if card.is_small else tiling, card)
 
 
@@ -130,14 +140,19 @@ def choose_tiling(rows: int, columns: int, item_bytes: int, out: Tensor, card: C
 
 
 def _preferred(rows: int, columns: int, card: Card) -> Tiling:
-    def waves(tiling: Tiling) -> int:
-        return -(-tiling.tiles(rows, columns) // (card.processors * tiling.per_processor))
+    tall = inf, _TALL, _quicker(_SQUARE, _WIDE, rows, columns, card)
+    return _from_ladder((*_LADDERS, tall), rows, columns, card)
 
-    # A wide tile is two square ones, and a little quicker than both.
-    persistent = _WIDE if 1.9 * waves(_WIDE) < waves(_SQUARE) else _SQUARE
-    fitting = ((ladder, other) for most, ladder, other in _LADDERS if rows <= most)
-    ladder, other = next(fitting, (_TALL, persistent))
-    return next((tiling for tiling in ladder if waves(tiling) == 1), other)
+
+def _quicker(square: Tiling, wide: Tiling, rows: int, columns: int, card: Card) -> Tiling:
+    """A wide tile is two square ones, and a little quicker than both."""
+    is_wide = 1.9 * wide.waves(rows, columns, card) < square.waves(rows, columns, card)
+    return wide if is_wide else square
+
+
+def _from_ladder(ladders: tuple[_Ladder, ...], rows: int, columns: int, card: Card) -> Tiling:
+    ladder, other = next((ladder, other) for most, ladder, other in ladders if rows <= most)
+    return next((each for each in ladder if each.waves(rows, columns, card) == 1), other)
 
 
 def _shrunk(tiling: Tiling, item_bytes: int, card: Card) -> Tiling:

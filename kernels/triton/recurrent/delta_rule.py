@@ -132,12 +132,12 @@ def _recur(
     PROGRAMS: tl.constexpr = OUTPUTS // (BANDS * _BAND)
     BLOCKS: tl.constexpr = KEY_DIM // _BLOCK
     BETAS: tl.constexpr = GROUP if CORRECTS else 0
-    await_inputs()
     run = (first_run + tl.program_id(0) // PROGRAMS) * RUN_WORDS
     start, base = tl.load(spans + run), tl.load(spans + run + 1)
     count, fold = tl.load(spans + run + 2), tl.load(spans + run + 3)
     token, slot = tl.load(runs + run).to(tl.int64), tl.load(runs + run + 1).to(tl.int64)
     if count == 0:
+        await_inputs()
         return
     first_row = tl.program_id(0) % PROGRAMS * (BANDS * _BAND)
     key_head, member = first_row // (GROUP * VALUE_DIM), first_row // VALUE_DIM % GROUP
@@ -168,6 +168,7 @@ def _recur(
                 BANDS, BLOCKS,
             )  # fmt: skip
 
+    await_inputs()  # The previous kernel only makes the records, so the replay runs beside it.
     record = records + (token * KEY_HEADS + key_head) * WORDS
     out += token * OUTPUTS
     if LONG:
