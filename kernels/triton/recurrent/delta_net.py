@@ -16,6 +16,7 @@ from rollout.kernels.triton.recurrent.step import (
     convolved,
     copy_rows,
     empty_records,
+    load_window,
     log_of,
     own_tokens,
     ring_of,
@@ -49,25 +50,33 @@ def _make_records(
     key_head, own = tl.program_id(1), projected + token * COLUMNS
     ring = own if inputs is None else inputs + slot * SLOT_INPUTS
     record = records + (token * KEY_HEADS + key_head) * (GATES + GATE_WORDS + KEY_DIM)
-    history = own, ring, conv, live, position, nth
-    await_inputs()
+    history = ring, conv, live, position, nth
     if tl.program_id(2) == GROUP:
         within = tl.arange(0, KEY_DIM)[None, :]
         of_query = key_head * KEY_DIM + within
-        query = _unit(convolved(of_query, *history, COLUMNS, CHANNELS, TAPS, RING)) * KEY_DIM**-0.5
-        key = _unit(convolved(KEYS + of_query, *history, COLUMNS, CHANNELS, TAPS, RING))
+        query_window = load_window(of_query, *history, CHANNELS, TAPS, RING)
+        key_window = load_window(KEYS + of_query, *history, CHANNELS, TAPS, RING)
+        await_inputs()
+        query = convolved(query_window, own + of_query, live, nth, COLUMNS)
+        key = convolved(key_window, own + KEYS + of_query, live, nth, COLUMNS)
+        query, key = _unit(query) * KEY_DIM**-0.5, _unit(key)
         tl.store(record + within, key, live)
         tl.store(record + GATES + GATE_WORDS + within, query, live)
         tl.store(record + GATES + 2 * GROUP, pairwise_sum(key * query)[:, None], live)
     else:
         member, column = tl.program_id(2), tl.arange(0, VALUE_DIM)[None, :]
         head = key_head * GROUP + member
+        channel = 2 * KEYS + head * VALUE_DIM + column
+        window = load_window(channel, *history, CHANNELS, TAPS, RING)
+        log_rate, bias = (
+            tl.load(a_log + head).to(tl.float32),
+            tl.load(dt_bias + head).to(tl.float32),
+        )
+        await_inputs()
         beta = tl.load(own + BETAS + head, live, 0.0).to(tl.float32)
         rate = tl.load(own + BETAS + KEY_HEADS * GROUP + head, live, 0.0).to(tl.float32)
-        rate = softplus(rate + tl.load(dt_bias + head).to(tl.float32))
-        decay = tl.exp(-tl.exp(tl.load(a_log + head).to(tl.float32)) * rate)
-        channel = 2 * KEYS + head * VALUE_DIM + column
-        value = convolved(channel, *history, COLUMNS, CHANNELS, TAPS, RING)
+        value = convolved(window, own + channel, live, nth, COLUMNS)
+        decay = tl.exp(-tl.exp(log_rate) * softplus(rate + bias))
         tl.store(record + KEY_DIM + member * VALUE_DIM + column, value, live)
         tl.store(record + GATES + member, decay, live)
         tl.store(record + GATES + GROUP + member, sigmoid(beta), live)
@@ -82,31 +91,32 @@ def _gate_and_log(
     inputs: tl.tensor, SLOT_INPUTS: tl.constexpr, RING: tl.constexpr,
     KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Along axis 2 there is a program for each value head, and with a state one for its rings."""
     VALUES: tl.constexpr = KEY_HEADS * GROUP * VALUE_DIM
     CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + VALUES
     LOGGED: tl.constexpr = KEY_DIM + GROUP * VALUE_DIM + GATE_WORDS
     token, exists, live, position, slot, _, later = own_tokens(table, positions, is_live, tokens)
-    key_head, member = tl.program_id(1), tl.program_id(2)
+    key_head, column = tl.program_id(1), tl.arange(0, VALUE_DIM)[None, :]
     own = projected + token * (CHANNELS + VALUES + 2 * KEY_HEADS * GROUP)
-    if member < GROUP:
-        column = tl.arange(0, VALUE_DIM)[None, :]
-        at = (key_head * GROUP + member) * VALUE_DIM + column
-        gains = tl.load(gain + column).to(tl.float32)
-        gates = tl.load(own + CHANNELS + at, live, 0.0)
-        await_inputs()  # The previous kernel is the recurrence, which writes `raw` and the deltas.
-        x = tl.load(raw + token * VALUES + at, live, 0.0)
-        x *= tl.rsqrt(pairwise_sum(x * x) / VALUE_DIM + eps)[:, None]
-        tl.store(out + token * VALUES + at, gated(gates, x * gains, False), exists)
-    elif log is not None:
+    at, gains = key_head * GROUP * VALUE_DIM + column, tl.load(gain + column).to(tl.float32)
+    await_inputs()
+    loaded: tl.tuple = ()  # All at once, as a load cannot pass a store.
+    for first in tl.static_range(0, GROUP * VALUE_DIM, VALUE_DIM):
+        gates = tl.load(own + CHANNELS + at + first, live, 0.0)
+        loaded += ((tl.load(raw + token * VALUES + at + first, live, 0.0), gates),)
+    if log is not None:
         SHARE: tl.constexpr = CHANNELS // KEY_HEADS
         is_last, place = live & (later < RING), position % RING
-        kept = inputs + slot * SLOT_INPUTS + place * CHANNELS
-        copy_rows(own + key_head * SHARE, kept + key_head * SHARE, is_last, SHARE)
         record = records + (token * KEY_HEADS + key_head) * (LOGGED + KEY_DIM)
         logged = log + slot * SLOT_WORDS + (place * KEY_HEADS + key_head) * LOGGED
-        await_inputs()
         copy_rows(record, logged, is_last, LOGGED)
+        kept = inputs + slot * SLOT_INPUTS + place * CHANNELS
+        copy_rows(own + key_head * SHARE, kept + key_head * SHARE, is_last, SHARE)
+    for member in tl.static_range(GROUP):
+        x, gates = loaded[member]
+        x *= tl.rsqrt(pairwise_sum(x * x) / VALUE_DIM + eps)[:, None]
+        tl.store(
+            out + token * VALUES + at + member * VALUE_DIM, gated(gates, x * gains, False), exists
+        )
 
 
 def delta_net(
@@ -127,7 +137,7 @@ def delta_net(
     )  # fmt: skip
     raw = step.recur(records, heads, state)
     launch(
-        _gate_and_log, (*grid, heads.group + (state is not None)), projected, records, raw, out,
-        weights.gain, eps, *by_token, *log_of(state), *shape, num_warps=4,
+        _gate_and_log, grid, projected, records, raw, out, weights.gain, eps, *by_token,
+        *log_of(state), *shape, num_warps=4,
     )  # fmt: skip
     return out

@@ -22,7 +22,7 @@ from rollout.kernels.triton.launch import await_inputs, launch, prefetch_run
 GATE_WORDS, RUN_WORDS = tl.constexpr(recurrent.GATE_WORDS), tl.constexpr(recurrent.RUN_WORDS)
 _FOLD = tl.constexpr(recurrent.FOLD)
 _BAND, _BLOCK = tl.constexpr(16), tl.constexpr(32)
-_AHEAD = tl.constexpr(8)  # Records that are on their way to L2.
+_PREFETCHED = tl.constexpr(12)  # Records that are on their way to L2.
 _WARP = tl.constexpr(32)
 _MOST_KEYS = 640  # Over all of a program's bands. Any more would spill registers.
 
@@ -121,13 +121,14 @@ def _recur(
     records: tl.tensor, out: tl.tensor, runs: tl.tensor, spans: tl.tensor, first_run: tl.tensor,
     matrices: tl.tensor, log: tl.tensor, SLOT_WORDS: tl.constexpr, RING: tl.constexpr,
     KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
-    BANDS: tl.constexpr, LONG: tl.constexpr, CORRECTS: tl.constexpr,
+    BANDS: tl.constexpr, AHEAD: tl.constexpr, CORRECTS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """In a `LONG` run each token is loaded while the one before is computed. The delta rule
+    """A token is loaded into registers so many tokens `AHEAD` of its use. The delta rule
     `CORRECTS` a value by what the matrix recalls for its key, and Mamba2 does not."""
     GATES: tl.constexpr = KEY_DIM + GROUP * VALUE_DIM
     LOGGED: tl.constexpr = GATES + GATE_WORDS
     WORDS: tl.constexpr = LOGGED + KEY_DIM
+    STRIDE: tl.constexpr = KEY_HEADS * WORDS
     OUTPUTS: tl.constexpr = KEY_HEADS * GROUP * VALUE_DIM
     PROGRAMS: tl.constexpr = OUTPUTS // (BANDS * _BAND)
     BLOCKS: tl.constexpr = KEY_DIM // _BLOCK
@@ -137,7 +138,8 @@ def _recur(
     count, fold = tl.load(spans + run + 2), tl.load(spans + run + 3)
     token, slot = tl.load(runs + run).to(tl.int64), tl.load(runs + run + 1).to(tl.int64)
     if count == 0:
-        await_inputs()
+        if tl.program_id(0) == tl.num_programs(0) - 1:
+            await_inputs()  # The next kernel waits for this one alone, so this may not end first.
         return
     first_row = tl.program_id(0) % PROGRAMS * (BANDS * _BAND)
     key_head, member = first_row // (GROUP * VALUE_DIM), first_row // VALUE_DIM % GROUP
@@ -171,18 +173,19 @@ def _recur(
     await_inputs()  # The previous kernel only makes the records, so the replay runs beside it.
     record = records + (token * KEY_HEADS + key_head) * WORDS
     out += token * OUTPUTS
-    if LONG:
-        coming = _load_token(record, lane, value_at, member, BETAS, GATES, BLOCKS, BANDS)
-    for nth in tl.range(count, loop_unroll_factor=1 + LONG):
-        following = record + tl.where(nth + 1 < count, KEY_HEADS * WORDS, 0)
-        if LONG:
-            own = coming
-            coming = _load_token(following, lane, value_at, member, BETAS, GATES, BLOCKS, BANDS)
+    token_at = lane, value_at, member
+    coming: tl.tuple = ()
+    for early in tl.static_range(AHEAD):
+        its = record + tl.where(early < count, early * STRIDE, 0)
+        coming += (_load_token(its, *token_at, BETAS, GATES, BLOCKS, BANDS),)
+    for nth in tl.range(count, loop_unroll_factor=1 + AHEAD):
+        if AHEAD:
             prefetch_run(
-                record + tl.where(count - nth > _AHEAD, _AHEAD * KEY_HEADS * WORDS, 0), 4 * WORDS
+                record + tl.where(count - nth > _PREFETCHED, _PREFETCHED * STRIDE, 0), 4 * WORDS
             )
-        else:
-            own = _load_token(record, lane, value_at, member, BETAS, GATES, BLOCKS, BANDS)
+        its = record + tl.where(count - nth > AHEAD, AHEAD * STRIDE, 0)
+        queue = coming + (_load_token(its, *token_at, BETAS, GATES, BLOCKS, BANDS),)  # noqa: RUF005
+        own, coming = queue[0], queue[1:]
         key, query, values, decay, beta, overlap = own
         if matrices is not None:  # noqa: SIM102 (only this test is made at compile time)
             if start + nth == fold:
@@ -204,7 +207,7 @@ def _recur(
             bands = _updated(bands, key, values, decay, BANDS, BLOCKS)
             for band in tl.static_range(BANDS):
                 _store_by_row(out + row + band * _BAND, _product(bands[band], query, BLOCKS))
-        record, out = following, out + OUTPUTS
+        record, out = record + STRIDE, out + OUTPUTS
 
 
 def choose_folds(runs: Tensor, positions: Tensor, is_live: Tensor, bases: Tensor | None) -> Tensor:
@@ -235,11 +238,14 @@ def recur(
     fitting = (n for n in (5, 4, 2) if heads.value_dim % (n * _BAND.value) == 0)
     fitting = (n for n in fitting if n * heads.key_dim <= _MOST_KEYS)
     bands = next((n for n in fitting if all_bands >= 1.5 * n * card.processors), 1)
+    # A long run waits mostly for L2. A second token ahead hides that, where registers are to spare.
+    is_roomy = bands <= 2 and heads.key_dim <= 128 and all_bands <= 2 * bands * card.processors
+    ahead = (2 if is_roomy else 1) if is_long else 0
     kept: tuple[object, ...] = None, None, 0, 0
     if state is not None:
         kept = state.matrices, state.log, state.log.stride(0), state.log.shape[1]
     launch(
         _recur, (all_bands // bands,), records, out, runs, spans, some.start, *kept, heads.key,
-        heads.group, heads.key_dim, heads.value_dim, bands, is_long, isinstance(heads, DeltaHeads),
+        heads.group, heads.key_dim, heads.value_dim, bands, ahead, isinstance(heads, DeltaHeads),
         num_warps=4, num_stages=1,
     )  # fmt: skip

@@ -19,6 +19,7 @@ from rollout.kernels.triton.recurrent.step import (
     convolved,
     copy_rows,
     empty_records,
+    load_window,
     log_of,
     own_tokens,
     ring_of,
@@ -49,19 +50,23 @@ def _make_mamba_records(
     key_head, member, own = tl.program_id(1), tl.program_id(2), projected + token * COLUMNS + VALUES
     ring = own if inputs is None else inputs + slot * SLOT_INPUTS
     record = records + (token * KEY_HEADS + key_head) * (GATES + GATE_WORDS + KEY_DIM)
-    history = own, ring, conv, live, position, nth
+    history = ring, conv, live, position, nth
     if member == GROUP:
         within = tl.arange(0, KEY_DIM)[None, :]
         of_key = VALUES + key_head * KEY_DIM + within
-        key = convolved(of_key, *history, COLUMNS, CHANNELS, TAPS, RING, bias)
-        query = convolved(of_key + KEYS, *history, COLUMNS, CHANNELS, TAPS, RING, bias)
+        of_query = of_key + KEYS
+        key_window = load_window(of_key, *history, CHANNELS, TAPS, RING)
+        query_window = load_window(of_query, *history, CHANNELS, TAPS, RING)
+        key = convolved(key_window, own + of_key, live, nth, COLUMNS, bias + of_key)
+        query = convolved(query_window, own + of_query, live, nth, COLUMNS, bias + of_query)
         tl.store(record + within, key, live)
         tl.store(record + GATES + GATE_WORDS + within, query, live)
     else:
         head = key_head * GROUP + member
         column = tl.arange(0, triton.next_power_of_2(VALUE_DIM))[None, :]
         channel, kept = head * VALUE_DIM + column, live & (column < VALUE_DIM)
-        value = convolved(channel, *history, COLUMNS, CHANNELS, TAPS, RING, bias)
+        window = load_window(channel, *history, CHANNELS, TAPS, RING)
+        value = convolved(window, own + channel, live, nth, COLUMNS, bias + channel)
         step = tl.load(own + CHANNELS + head, live, 0.0).to(tl.float32)
         step = softplus(step + tl.load(dt_bias + head).to(tl.float32))
         decay = tl.exp(-tl.exp(tl.load(a_log + head).to(tl.float32)) * step)

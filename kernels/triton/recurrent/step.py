@@ -1,7 +1,8 @@
 """One step's runs, and what the kernels before and after the recurrence have in common.
 
 A layer has three kernels. The first reads the convolution's ring, the recurrence reads the log, and
-only the last writes those. So no program can overwrite what another still needs.
+only the last writes those. So no program can overwrite what another still needs. The
+first two read their slots before `await_inputs`, as the kernel just before never writes them.
 """
 
 from dataclasses import dataclass
@@ -34,23 +35,41 @@ def own_tokens(
 
 
 @triton.jit
-def convolved(
-    channel: tl.tensor, own: tl.tensor, ring: tl.tensor, conv: tl.tensor,
+def load_window(
+    channel: tl.tensor, ring: tl.tensor, conv: tl.tensor,
     live: tl.tensor, position: tl.tensor, nth: tl.tensor,
-    COLUMNS: tl.constexpr, CHANNELS: tl.constexpr, TAPS: tl.constexpr, RING: tl.constexpr,
-    bias: tl.tensor = None,
-) -> tl.tensor:  # fmt: skip
-    """`own` points to each token's projection, and `ring` to its slot's earlier inputs."""
-    total = tl.zeros((TOKENS, channel.shape[1]), tl.float32)
-    for back in tl.static_range(TAPS):
-        at = own - back * COLUMNS
+    CHANNELS: tl.constexpr, TAPS: tl.constexpr, RING: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """What the convolution needs from before this step, so it may precede `await_inputs`. By
+    distance back: the taps, and the inputs that are in the slot's `ring`."""
+    which = tl.arange(0, triton.next_power_of_2(TAPS))[None, :]
+    by_channel = tl.load(conv + channel.T * TAPS + which, which < TAPS, 0.0).to(tl.float32)
+    kept: tl.tuple = (0.0,)
+    for back in tl.static_range(1, TAPS):
         if RING > 0:
-            at = tl.where(nth >= back, at, ring + (position + RING - back) % RING * CHANNELS)
-        earlier = tl.load(at + channel, live & (position >= back), 0.0).to(tl.float32)
-        tap = tl.load(conv + channel * TAPS + (TAPS - 1 - back)).to(tl.float32)
-        total = tl.fma(earlier, tap, total)
+            at = ring + (position + RING - back) % RING * CHANNELS + channel
+            kept += (tl.load(at, live & (position >= back) & (nth < back), 0.0),)
+        else:
+            kept += (0.0,)
+    taps: tl.tuple = ()
+    for back in tl.static_range(TAPS):  # A load for each tap would not be contiguous.
+        taps += (tl.sum(tl.where(which == TAPS - 1 - back, by_channel, 0.0), 1)[None, :],)
+    return taps, kept
+
+
+@triton.jit
+def convolved(
+    window: tl.tuple, own: tl.tensor, live: tl.tensor, nth: tl.tensor,
+    COLUMNS: tl.constexpr, bias: tl.tensor = None,
+) -> tl.tensor:  # fmt: skip
+    """`own` points to each token's inputs in its projection."""
+    taps, kept = window
+    total = tl.zeros(own.shape, tl.float32)
+    for back in tl.static_range(len(taps)):
+        earlier = tl.load(own - back * COLUMNS, live & (nth >= back), kept[back])
+        total = tl.fma(earlier.to(tl.float32), taps[back], total)
     if bias is not None:
-        total += tl.load(bias + channel).to(tl.float32)
+        total += tl.load(bias).to(tl.float32)
     return total * sigmoid(total)
 
 
