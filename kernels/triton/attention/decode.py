@@ -194,12 +194,14 @@ def attend(
     # Enough programs for the usual lengths. Past that, each program takes several items.
     programs = min(tokens * chunks, 4 * tokens + 64, 65535)
     tiles = tma_descriptors(cache, width) if has_wide else (None, None)
-    options = fold_options(queries.dtype, wide, width, card)
+    options = fold_options(queries.dtype, wide if has_wide else narrow, width, card)
     is_light = not has_wide and narrow * width <= 16 * 128 and queries.itemsize == 2
     is_plain = cache.scales is None
     overlaps = prefill is not None and is_light and is_plain and not card.is_small
     if is_light:  # So few registers leave room for `_PROGRAMS_PER_SM`.
         options |= {"num_stages": 3 if tokens <= 64 and is_plain else 2, "maxnreg": 128}
+    elif not has_wide and tokens > 64:  # With fewer stages, several programs fit on an SM.
+        options["num_stages"] = min(options["num_stages"], 2)
     if overlaps:  # One program to an SM, beside one of the prefill's, still fills the bandwidth.
         programs, options["num_stages"] = min(programs, max(card.processors // heads.kv, 1)), 4
     launch(

@@ -28,7 +28,7 @@ def fold_options(dtype: torch.dtype, rows: int, width: int, card: Card) -> dict[
     if width > 256:  # Shared memory holds only one tile of keys and one of values.
         return {"num_warps": 8, "num_stages": 1}
     return {
-        "num_warps": max(4, rows // 16),
+        "num_warps": max(8 if rows * width > 64 * 128 else 4, rows // 16),  # Or sums would spill.
         "num_stages": 2 if card.is_small and width > 128 else 3,
     }
 
