@@ -36,6 +36,11 @@ pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU runs 
 
 HERE = Path(__file__).parent
 _FP8_ONLY = "fp8|quantise|halves"
+_WRITES = r"st\.global|cp\.async(?!\.bulk\.prefetch)"
+# For the kernels that read a work list, weights or a state early: what they may not do so.
+_NOT_EARLY = {"_expand": r"st\.global"} | dict.fromkeys(
+    ("_chunk_states", "_make_records", "_gate_and_log"), _WRITES
+)
 _HOPPER_ONLY = {"_persistent_matmul", "_two_part_matmul", "_specialised_fp8_matmul"}
 
 
@@ -137,7 +142,7 @@ def launch_everything(card, dtype, has_fp8=True):
     heads = DeltaHeads(16, 32, 128, 128, 4)
     weights = DeltaWeights(empty(heads.channels, 4), empty(32), empty(32), empty(128))
     states = StatePool.carve(lambda size, dtype: empty(*size, dtype=dtype), [heads], 1, 16, dtype)
-    for entries, pool in ((2, states), (8, states), (2, None)):
+    for entries, pool in ((2, states), (4, states), (8, states), (2, None)):
         runs = Runs.of(empty(7 * entries, dtype=torch.int32), entries, entries // 2)
         recur = ops.plan_recurrence(runs, ints, ints, pool and pool.bases)
         recur(empty(entries, sum(heads.columns)), heads, weights, 1e-6, pool and pool.layers[0])
@@ -206,6 +211,27 @@ def layouts_of_a_row_sum(kernel):
     return [re.search(f"{name} = (.*)", code)[1] for name in names]
 
 
+def assert_it_waits_for_its_inputs(kernel):
+    """It starts early, so it must wait before it touches memory that the one before may."""
+    wait, code = "griddepcontrol.wait", kernel.asm["ptx"]
+    start, is_specialised, _ = kernel.asm["ttgir"].partition("ttg.warp_specialize")
+    if is_specialised:  # Such warps come first in the PTX, but start last.
+        assert re.findall(rf"{wait}|tt\.load|tma_copy", start) == [wait]
+        # A stage is released only once all of a warpgroup's warps have read it.
+        order = re.findall(r"wait_group|bar\.sync|mbarrier\.arrive\.shared", code)
+        assert {a for a, b in itertools.pairwise(order) if "arrive" in b} == {"bar.sync"}
+        return
+    touch = _NOT_EARLY.get(kernel.name, r"(?:ld|st)\.global|cp\.async")
+    events = re.findall(rf"griddepcontrol\.\w+|\b(?:{touch})", code)
+    if kernel.name == "_shrink" and events[0] == "griddepcontrol.launch_dependents":
+        assert wait in events[-2:]  # It overlaps, but may not end first.
+    elif kernel.name == "_recur":  # Early it replays its own slot. Only its tokens have outputs.
+        outputs = kernel.asm["ttgir"].partition("st.global.b32")[0]
+        assert outputs.count(wait) == 2  # One is for an empty run.
+    else:
+        assert events[0] == wait, kernel.name
+
+
 @pytest.mark.parametrize(
     ("architecture", "processors", "shared_bytes"),
     [
@@ -236,15 +262,8 @@ def test_every_kernel_compiles_and_fits(compiled, architecture, processors, shar
     assert unused == (set() if architecture == 90 else _HOPPER_ONLY)
     for kernel in kernels:
         assert kernel.metadata.shared <= shared_bytes, kernel.name
-        if kernel.metadata.launch_pdl:  # It starts early, so it must wait before it touches memory.
-            touch = r"st\.global" if kernel.name == "_expand" else r"(?:ld|st)\.global|cp\.async"
-            if kernel.name == "_chunk_states":  # It reads its work list early, to prefetch.
-                touch = r"st\.global|cp\.async(?!\.bulk\.prefetch)"
-            events = re.findall(rf"griddepcontrol\.\w+|\b(?:{touch})", kernel.asm["ptx"])
-            if kernel.name == "_shrink" and events[0] == "griddepcontrol.launch_dependents":
-                assert "griddepcontrol.wait" in events[-2:]  # It overlaps, but may not end first.
-            else:
-                assert events[0] == "griddepcontrol.wait", kernel.name
+        if kernel.metadata.launch_pdl:
+            assert_it_waits_for_its_inputs(kernel)
         if "wgmma" in kernel.asm["ptx"]:
             assert not unset_operands(machine_code(kernel.asm["cubin"])), kernel.name
         assert not re.search(r"\b(atom|red)\.", kernel.asm["ptx"]), kernel.name

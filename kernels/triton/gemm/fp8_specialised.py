@@ -8,7 +8,12 @@ the rows, so that one scales while the other multiplies. Only Gluon can say that
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma
+from triton.experimental.gluon.language.nvidia.hopper import (
+    mbarrier,
+    tma,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from rollout.kernels.fp8 import Fp8Rows, Fp8Weight
@@ -18,7 +23,7 @@ from rollout.kernels.triton.launch import await_inputs, launch
 from rollout.kernels.triton.quantise import BLOCK
 
 _GROUP_ROWS = gl.constexpr(64)
-_BAND = gl.constexpr(16)
+_BAND = gl.constexpr(16)  # Of `tile_origin`.
 _SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, BLOCK.value, 32]))
 _STORED = gl.constexpr(gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0]))
 
@@ -27,15 +32,14 @@ _STORED = gl.constexpr(gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0]))
 def _load(
     x: tma.tensor_descriptor, weight: tma.tensor_descriptor, ring: gl.tuple, sizes: gl.tuple
 ) -> None:
+    """A stage has two barriers: it is `loaded`, and both warpgroups have `used` it."""
     lefts, rights, loaded, used = ring
-    rows, columns, blocks = sizes
+    rows, columns, blocks, tiles = sizes
     STAGES: gl.constexpr = lefts.shape[0]
     ROWS: gl.constexpr = lefts.shape[1]
     COLUMNS: gl.constexpr = rights.shape[1]
     step = 0
-    for tile in range(
-        gl.program_id(0), gl.cdiv(rows, ROWS) * gl.cdiv(columns, COLUMNS), gl.num_programs(0)
-    ):
+    for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
         first_row, first_column = tile_origin(tile, rows, columns, ROWS, COLUMNS, _BAND)
         for block in range(blocks):
             stage = step % STAGES
@@ -59,11 +63,19 @@ def _scales(by_row: gl.tensor, by_part: gl.tuple, block: gl.tensor, blocks: gl.t
 
 
 @gluon.jit
+def _turn(ACTION: gl.constexpr, GROUP: gl.constexpr) -> None:
+    """Waits for a warpgroup's turn at the tensor cores, or grants it. Without turns both would
+    multiply at once, and then both scale. Triton's own named barriers have the lowest numbers."""
+    code: gl.constexpr = f"bar.{ACTION} {14 + GROUP}, 256; mov.b32 $0, 0;"
+    gl.inline_asm_elementwise(code, "=r", [], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
 def _multiply(operands: gl.tuple, ring: gl.tuple, sizes: gl.tuple, GROUP: gl.constexpr) -> None:
-    """A tile's columns are in parts of one block, which take turns in one accumulator."""
+    """A tile's columns are in parts of one block, which share one accumulator."""
     x_scales, weight_scales, bias, out = operands
     lefts, rights, loaded, used = ring
-    rows, columns, blocks = sizes
+    rows, columns, blocks, tiles = sizes
     STAGES: gl.constexpr = lefts.shape[0]
     ROWS: gl.constexpr = lefts.shape[1]
     COLUMNS: gl.constexpr = rights.shape[1]
@@ -71,16 +83,15 @@ def _multiply(operands: gl.tuple, ring: gl.tuple, sizes: gl.tuple, GROUP: gl.con
     row = GROUP * _GROUP_ROWS + gl.arange(0, _GROUP_ROWS, gl.SliceLayout(1, _SUMS))
     is_even = gl.arange(0, BLOCK, gl.SliceLayout(0, _SUMS)) % 2 == 0
     zeros, step = gl.zeros((_GROUP_ROWS, BLOCK), gl.float32, _SUMS), 0
-    for tile in range(
-        gl.program_id(0), gl.cdiv(rows, ROWS) * gl.cdiv(columns, COLUMNS), gl.num_programs(0)
-    ):
+    if GROUP == 1:
+        _turn("arrive", 0)
+    for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
         first_row, first_column = tile_origin(tile, rows, columns, ROWS, COLUMNS, _BAND)
         by_row = x_scales + gl.minimum(first_row + row, rows - 1) * blocks
         by_part: gl.tuple = ()
         for part in gl.static_range(PARTS):
-            by_part += (
-                weight_scales + gl.minimum(first_column + part * BLOCK, columns - 2) * blocks,
-            )
+            column = gl.minimum(first_column + part * BLOCK, columns - 2)
+            by_part += (weight_scales + column * blocks,)
         totals, ahead = (zeros,) * PARTS, _scales(by_row, by_part, 0, blocks)
         for block in range(blocks):
             row_scales, pairs = ahead
@@ -91,22 +102,20 @@ def _multiply(operands: gl.tuple, ring: gl.tuple, sizes: gl.tuple, GROUP: gl.con
             added: gl.tuple = ()
             for part in gl.static_range(PARTS):
                 right = rights.index(stage).slice(part * BLOCK, BLOCK).permute((1, 0))
-                sums = warpgroup_mma(left, right, zeros, use_acc=False)
+                _turn("sync", GROUP)
+                sums = warpgroup_mma(left, right, zeros, use_acc=False, is_async=True)
+                _turn("arrive", 1 - GROUP)
+                sums = warpgroup_mma_wait(0, deps=(sums,))
                 if part == PARTS - 1:
                     mbarrier.arrive(used.index(stage))
                 by_column = gl.where(is_even, pairs[part][0], pairs[part][1])
                 added += (gl.fma(sums, row_scales[:, None] * by_column[None, :], totals[part]),)
             totals, step = added, step + 1
+        first_row += GROUP * _GROUP_ROWS
         for part in gl.static_range(PARTS):
-            _store(
-                totals[part],
-                bias,
-                out,
-                first_row + GROUP * _GROUP_ROWS,
-                first_column + part * BLOCK,
-                rows,
-                columns,
-            )
+            _store(totals[part], bias, out, first_row, first_column + part * BLOCK, rows, columns)
+    if GROUP == 0:
+        _turn("sync", 0)
 
 
 @gluon.jit
@@ -138,7 +147,8 @@ def _specialised_fp8_matmul(
         mbarrier.init(used.index(stage), 2)
     await_inputs()
     operands, ring = (x_scales, weight_scales, bias, out), (lefts, rights, loaded, used)
-    sizes = rows, columns, BLOCKS
+    tiles = gl.cdiv(rows, x.block_shape[0]) * gl.cdiv(columns, weight.block_shape[0])
+    sizes = rows, columns, BLOCKS, tiles
     gl.warp_specialize(
         [
             (_multiply, (operands, ring, sizes, 0)),
