@@ -18,7 +18,7 @@ from rollout.benchmarks.speculation import deepen
 from rollout.benchmarks.systems import model_path
 from rollout.engine.drafting.head import DraftLengths
 
-_HELD_OUT, _BATCH = 64, 16
+_HELD_OUT, _BATCH, _ROWS = 64, 16, 1024
 _SUBJECTS = (
     "history", "cooking", "physics", "travel", "programming", "music", "gardening", "law", "chess",
     "medicine", "economics", "poetry", "geometry", "sport", "biology", "teaching", "film", "space",
@@ -32,6 +32,10 @@ _TASKS = (
 )
 
 
+def in_parts(items: list[Any], size: int) -> list[list[Any]]:
+    return [items[at : at + size] for at in range(0, len(items), size)]
+
+
 def own_prompts(engine: Engine, count: int) -> list[list[dict[str, str]]]:
     """Varied and distinct, and written by the model itself."""
     asks = [f"Write one {task} about {subject}." for task in _TASKS for subject in _SUBJECTS]
@@ -42,18 +46,23 @@ def own_prompts(engine: Engine, count: int) -> list[list[dict[str, str]]]:
 
 
 def fit(head: train.DraftHead, rollouts: list[Rollout], epochs: int, rate: float) -> float:
-    """Returns the last epoch's loss. The rate falls to 0 in a straight line."""
+    """Returns the last epoch's loss. The rate falls to 0 in a straight line. Only the last epoch
+    has drafts of several tokens, as each costs as much as the first."""
+    parts = in_parts(rollouts, 4 * _BATCH)
+    examples = [pair for some in parts for pair in zip(some, head.hidden_states(some), strict=True)]
     matrices, gains = ([p for p in head.parameters() if p.ndim == n] for n in (2, 1))
     optimizers = (
-        torch.optim.Muon(matrices, rate, weight_decay=0.01, adjust_lr_fn="match_rms_adamw"),
-        torch.optim.AdamW(gains, rate, weight_decay=0),
+        torch.optim.Muon(matrices, rate, momentum=0.85, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW(gains, 4 * rate, weight_decay=0),
     )
     batches, losses = -(-len(rollouts) // _BATCH), []
     schedules = [LinearLR(each, 1, 0, epochs * batches) for each in optimizers]
     for epoch in range(epochs):
-        shuffled = random.Random(epoch).sample(rollouts, len(rollouts))
+        random.Random(epoch).shuffle(examples)
         for nth in range(batches):
-            (loss := head(shuffled[nth::batches])).backward()
+            some, states = zip(*examples[nth::batches], strict=True)
+            depth = 3 if epoch == epochs - 1 else 1
+            (loss := head(some, depth=depth, hidden_states=states)).backward()
             for optimizer, schedule in zip(optimizers, schedules, strict=True):
                 optimizer.step()
                 schedule.step()
@@ -84,10 +93,12 @@ def on_real_weights(arguments: argparse.Namespace) -> None:
         arguments.max_tokens,
         {"tokenizer": arguments.model},
     )
-    with Engine(model, kv_tokens=256 * (most + 128), **options) as engine:
+    with Engine(model, kv_tokens=_ROWS * (most + 128), max_running=_ROWS, **options) as engine:
         prompts = own_prompts(engine, _HELD_OUT + arguments.prompts)
         held_out, prompts = prompts[:_HELD_OUT], prompts[_HELD_OUT:]
-        rollouts, seconds, _ = timed(engine, [(prompts, SamplingParams(max_tokens=most))])
+        # In waves, because a step that admits a prompt has no CUDA graph.
+        waves = [(some, SamplingParams(max_tokens=most)) for some in in_parts(prompts, _ROWS)]
+        rollouts, seconds, _ = timed(engine, waves)
     tokens, start = sum(len(each.token_ids) for each in rollouts), time.perf_counter()
     loss = fit(head, rollouts, arguments.epochs, arguments.learning_rate)
     print(f"{tokens:,} tokens sampled in {seconds:.0f} s, and learnt in ", end="")
@@ -145,10 +156,10 @@ def main() -> None:
         "model", help="a hub id or a folder; with --step-costs, as for rollout bench"
     )
     parser.add_argument("--step-costs", action="store_true", help="of the model's own MTP layer")
-    parser.add_argument("--prompts", type=int, default=4000, help="to train on")
-    parser.add_argument("--epochs", type=int, default=3)
-    parser.add_argument("--learning-rate", type=float, default=3e-3)
-    parser.add_argument("--max-tokens", type=int, default=512)
+    parser.add_argument("--prompts", type=int, default=8000, help="to train on")
+    parser.add_argument("--epochs", type=int, default=4)
+    parser.add_argument("--learning-rate", type=float, default=8e-3)
+    parser.add_argument("--max-tokens", type=int, default=1024)
     parser.add_argument("--layers", type=int, default=0, help="pads the model with idle ones")
     arguments = parser.parse_args()
     step_costs(arguments) if arguments.step_costs else on_real_weights(arguments)

@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from rollout import train
 from rollout.engine.drafting.head import DraftLengths
+from rollout.engine.models.registry import build_model
 from tests.tiny import VOCAB, randomised
 from tests.variants import variant_model
 
@@ -32,9 +33,16 @@ def guessable_model(variant, seed=0, **settings):
     return model
 
 
-def good_head(model):
-    head = train.DraftHead(model)
-    head.weights[2].data[:, model.config.hidden_size :] *= 0.1
+def good_head(model, spread=0.02, state_share=0.1):
+    """It mostly passes the next token's embedding on to the policy's own last norm."""
+    head, decoder = train.DraftHead(model), build_model(model.config.get_text_config())
+    weights, generator = head.checkpoint(), torch.Generator().manual_seed(0)
+    for name in ("layers.0.self_attn.o_proj.weight", "layers.0.mlp.down_proj.weight"):
+        weights[name].copy_(torch.randn(weights[name].shape, generator=generator) * spread)
+    same = torch.eye(decoder.width) / 2
+    weights["fc.weight"].copy_(torch.cat((same, same * state_share), 1))
+    gain = model.get_parameter(decoder.norm.weight.name).detach()
+    weights["norm.weight"].copy_((gain + decoder.norm.offset) * decoder.logit_scale)
     return head
 
 

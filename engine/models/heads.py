@@ -135,7 +135,7 @@ def own_settings(policy: Any) -> dict[str, Any]:
     return {
         "model_type": OWN,
         "hidden_size": hidden,
-        "intermediate_size": 3 * hidden,
+        "intermediate_size": max(3 * hidden, min(8 * hidden, 8192)),  # A narrow one costs little.
         "num_attention_heads": 4 * kv_heads,
         "num_key_value_heads": kv_heads,
         "head_dim": dim,

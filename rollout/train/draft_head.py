@@ -22,11 +22,12 @@ from rollout.results import Rollout
 from rollout.sampling.logprobs import logit_scale
 from rollout.train.scoring import forward
 from rollout.train.unrolled import UnrolledContext
+from rollout.weights.modules import headed_model_in, module_entries
 from rollout.weights.sources import read_source
 from rollout.weights.store import WeightStore
 from rollout.weights.update import Update, UpdateOptions
 
-_TOKENS_AT_ONCE = 1024  # Whose logits exist together.
+_TOKENS_AT_ONCE = 2048  # Whose logits exist together.
 _DEPTH_DECAY = 0.8  # A later draft counts only if the earlier ones are right.
 _Measure = Callable[[Tensor, Tensor], Tensor]
 
@@ -68,24 +69,38 @@ class DraftHead(nn.Module):
                 update.write_source(entries)
 
     def forward(
-        self, rollouts: Iterable[Rollout], *, temperature: float = 1.0, depth: int = 3
+        self,
+        rollouts: Iterable[Rollout],
+        *,
+        temperature: float = 1.0,
+        depth: int = 3,
+        hidden_states: Iterable[Tensor] | None = None,
     ) -> Tensor:
         """The loss: its KL divergence from the policy's present distribution, averaged over the
         rollouts' sampled positions and over drafts of up to `depth` tokens.
 
-        It runs the policy on them once, without gradients. Conversations will do too.
+        It runs the policy on them once, without gradients, unless it is given their
+        `hidden_states`. Conversations will do too.
         """
         if not 1 <= (depth := checks.integer("depth", depth)) <= HEAD_DEPTH:
             raise RequestError(f"depth must be from 1 to {HEAD_DEPTH}, not {depth}")
-        losses = self._compare(rollouts, temperature, depth, _divergence)
+        losses = self._compare(rollouts, hidden_states, temperature, depth, _divergence)
         shares = _DEPTH_DECAY ** torch.arange(depth, device=losses.device)
         return losses @ shares / shares.sum()
 
+    @torch.no_grad()
+    def hidden_states(self, rollouts: Iterable[Rollout]) -> list[Tensor]:
+        """The policy's, at each rollout's tokens but the last, prompt included. Running the policy
+        costs more than a step of the head, so keep them for several while its weights stand."""
+        ids = [_ids_and_anchors(each)[0] for each in rollouts]
+        firsts, rests = [each[:1] for each in ids], [each[1:] for each in ids]
+        return forward(self._policy, firsts, rests, hidden_states=True).hidden_states or []
+
+    @torch.no_grad()
     def overlap(self, rollouts: Iterable[Rollout], *, temperature: float = 1.0) -> float:
         """The probability that its first guess shares with the policy's, on average. Rejection
         sampling would accept that share of first drafts, and the engine at least `x / (2 - x)`."""
-        with torch.no_grad():
-            return float(self._compare(rollouts, temperature, 1, _shared_mass))
+        return float(self._compare(rollouts, None, temperature, 1, _shared_mass))
 
     def checkpoint(self) -> dict[str, Tensor]:
         """Its weights, under the names that an MTP layer's have."""
@@ -100,26 +115,30 @@ class DraftHead(nn.Module):
         (path / "config.json").write_text(json.dumps(self.head_settings, indent=2) + "\n")
 
     def _compare(
-        self, rollouts: Iterable[Rollout], temperature: float, depth: int, measure: _Measure
+        self,
+        rollouts: Iterable[Rollout],
+        hidden_states: Iterable[Tensor] | None,
+        temperature: float,
+        depth: int,
+        measure: _Measure,
     ) -> Tensor:
         """By depth: the mean of a measure between its log-probabilities and the policy's."""
         scale = logit_scale(checks.number("temperature", temperature, 0))
-        if not (usable := [each for each in map(_ids_and_anchors, rollouts) if each[1]]):
+        by_rollout = [*map(_ids_and_anchors, rollouts := list(rollouts))]
+        rests, anchors = [ids[1:] for ids, _ in by_rollout], [each for _, each in by_rollout]
+        if not any(anchors):
             raise RequestError("the rollouts have no sampled token to learn from")
-        ids, anchors = zip(*usable, strict=True)
-        firsts, rests, ends = [x[:1] for x in ids], [x[1:] for x in ids], self._decoder
-        with torch.no_grad():
-            hidden = torch.cat(
-                forward(self._policy, firsts, rests, hidden_states=True).hidden_states or []
-            )
-            names = ends.embedding.name, ends.head.tied_to or ends.head.name
-            embedding, output = (each.to(hidden.dtype) for each in self._policy_weights(*names))
+        states = self.hidden_states(rollouts) if hidden_states is None else list(hidden_states)
+        shapes = [(len(each), self._head.width) for each in rests]
+        if [getattr(each, "shape", None) for each in states] != shapes:
+            raise RequestError("hidden_states must be head.hidden_states of these same rollouts")
+        hidden = torch.cat(states).detach().to(self.weights[0].device)
+        embedding, output = (each.to(hidden.dtype) for each in self._policy_tables())
 
         def logprobs(states: Tensor) -> Tensor:
-            logits = F.linear(states, output)
-            if cap := ends.logit_cap:
-                logits = (logits / cap).tanh() * cap
-            return (logits * scale).log_softmax(-1, torch.float32)
+            if cap := self._decoder.logit_cap:
+                return (F.linear(states / cap, output).tanh() * (cap * scale)).log_softmax(-1)
+            return F.linear(states * scale, output).log_softmax(-1)
 
         def measured(own: Tensor, policy: Tensor) -> Tensor:
             """The gradient of `own` is found at once, so that no logits are kept for it."""
@@ -148,22 +167,23 @@ class DraftHead(nn.Module):
         weights = iter(self.weights)
         return WeightStore(self._head.specs, lambda *_: next(weights))
 
-    def _policy_weights(self, *names: str) -> list[Tensor]:
-        loaded = {
-            each.name: each.load() for each in read_source(self._policy) if each.name in names
-        }
-        return [loaded[name] for name in names]
+    def _policy_tables(self) -> list[Tensor]:
+        """Its embedding and its output layer, with any adapters merged."""
+        policy = headed_model_in(self._policy)
+        layers = policy.get_input_embeddings(), policy.get_output_embeddings()
+        return [module_entries(layer)[0].load() for layer in layers]
 
     def _initialise(self) -> None:
-        """It starts as the sum of its two inputs, at the size of the policy's own hidden states."""
+        """Its block starts by adding nothing, and its logits start flatter than the policy's."""
         store, head, norm = self._store(), self._head, self._decoder.norm
         generator = torch.Generator().manual_seed(0)  # Every data-parallel rank draws the same.
-        for weight in self.weights:
-            noise = torch.randn(weight.shape, generator=generator, device="cpu") * 0.02
-            weight.copy_(noise if weight.ndim > 1 else torch.ones_like(noise))
-        store[head.join.weight].copy_(torch.eye(head.width).repeat(1, 2) / 2)
-        (gain,) = self._policy_weights(norm.weight.name)
-        store[head.norm.weight].copy_((gain + norm.offset) * self._decoder.logit_scale)
+        for spec, weight in zip(head.specs, self.weights, strict=True):
+            if weight.ndim == 1:
+                weight.fill_(1)
+            elif not spec.name.endswith(("o_proj.weight", "down_proj.weight")):
+                weight.copy_(torch.randn(weight.shape, generator=generator, device="cpu") * 0.02)
+        (gain,) = (e.load() for e in read_source(self._policy) if e.name == norm.weight.name)
+        store[head.norm.weight].copy_(0.4 * (gain + norm.offset) * self._decoder.logit_scale)
 
 
 def _ids_and_anchors(rollout: Any) -> tuple[list[int], list[int]]:
@@ -179,8 +199,8 @@ def _ids_and_anchors(rollout: Any) -> tuple[list[int], list[int]]:
 
 
 def _divergence(own: Tensor, policy: Tensor) -> Tensor:
-    return F.kl_div(own, policy, reduction="sum", log_target=True)
+    return F.kl_div(own, policy, reduction="none", log_target=True).sum(dtype=torch.float32)
 
 
 def _shared_mass(own: Tensor, policy: Tensor) -> Tensor:
-    return torch.minimum(own, policy).exp().sum()
+    return torch.minimum(own, policy).exp().sum(dtype=torch.float32)

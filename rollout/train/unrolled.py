@@ -17,6 +17,7 @@ from rollout.engine.models.layers import (
     RecurrentLayer,
     RMSNorm,
 )
+from rollout.engine.scheduling.drafts import HEAD_DEPTH
 from rollout.kernels.layout import Routed
 from rollout.train.experts import activated, routing_formula
 from rollout.weights.spec import WeightSpec
@@ -32,6 +33,8 @@ class UnrolledContext:
     The first pass has every token. Each later one has a draft for each anchor, which attends to the
     first pass's tokens up to its anchor, and to that anchor's own drafts.
     """
+
+    _angles: Tensor  # By position.
 
     def __init__(
         self,
@@ -68,13 +71,15 @@ class UnrolledContext:
         return self.at
 
     def attend(self, qkv: Tensor, layer: Attention) -> Tensor:
-        heads, table = layer.heads, layer.rope.table(max(self._lengths) + self._depth)
+        if not self._passes:
+            self._angles = layer.rope.table(max(self._lengths) + HEAD_DEPTH).to(qkv.device)
+        heads = layer.heads
         query, key, value = qkv.unflatten(1, (-1, heads.dim)).split(
             [heads.query, heads.kv, heads.kv], 1
         )
         if layer.qk_norms:
             query, key = map(self._normed, (query, key), layer.qk_norms)
-        angles = table.to(qkv.device)[self._positions, None]
+        angles = self._angles[self._positions, None]
         sizes = self._counts if self._depth else self._lengths
         self._passes.append(torch.stack((_rotated(key, angles), value)).split(sizes, 1))
         queries, anchors = _rotated(query, angles).split(sizes), self._anchors.split(self._counts)
@@ -97,8 +102,10 @@ class UnrolledContext:
         )
 
     def gated_linear(self, x: Tensor, layer: Linear, gelu: bool) -> Tensor:
-        both = self.linear(x, layer)
-        gate, up = both[:, 0::2], both[:, 1::2]
+        assert layer.bias is None
+        gate, up = (
+            F.linear(x, each) for each in self._weight(layer.weight).unflatten(0, (-1, 2)).unbind(1)
+        )
         return (F.gelu(gate, approximate="tanh") if gelu else F.silu(gate)) * up
 
     def squared_relu(self, x: Tensor) -> Tensor:

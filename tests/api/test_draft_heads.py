@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from rollout import EnginePool, ModelError, SamplingParams, WeightError, train
+from rollout import EnginePool, ModelError, SamplingParams, WeightError
 from rollout.engine.execution import scratch
 from rollout.engine.execution.draft_batch import DraftBatch
 from rollout.engine.execution.head_runner import HeadRunner
@@ -124,9 +124,7 @@ def test_a_head_that_has_the_policys_logits_is_never_wrong(device):
     model = tiny_model(num_hidden_layers=1)
     for each in (model.model.layers[0].self_attn.o_proj, model.model.layers[0].mlp.down_proj):
         each.weight.data.zero_()
-    weights = (head := train.DraftHead(model)).checkpoint()
-    weights["fc.weight"][:, 64:] = 0
-    weights["layers.0.self_attn.o_proj.weight"][:] = weights["layers.0.mlp.down_proj.weight"][:] = 0
+    head = good_head(model, spread=0, state_share=0)
     params = SamplingParams(n=3, seed=0, max_tokens=1 + 4 * 70, top_k=30, temperature=1.3)
     with open_engine(model, device, speculation=head, dtype="float32") as engine, widths(4):
         engine.generate([[1]], params)

@@ -1,5 +1,7 @@
 """A draft head learns what the engine then runs, and leaves the policy alone."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -58,6 +60,21 @@ def test_it_learns_to_draft_and_survives_saving(device, tmp_path):
     assert train.DraftHead(model, tmp_path)(rollouts) == head(rollouts)
     with open_engine(model, device, speculation=tmp_path) as engine, widths(3):
         assert accepted(engine) > 1.3 * untrained
+
+
+def test_kept_hidden_states_give_the_same_loss_without_running_the_policy(device):
+    head = train.DraftHead(model := train.align(tiny_model().to(device)))
+    with open_engine(model, device) as engine:
+        params = [SamplingParams(max_tokens=n, ignore_eos=True) for n in (5, 1, 9, 1)]
+        rollouts = engine.generate([random_ids(n) for n in (3, 4, 1, 1)], params)
+    rollouts[1::2] = (replace(each, token_ids=[]) for each in rollouts[1::2])  # As if aborted.
+    states, wanted = head.hidden_states(rollouts), head(rollouts)
+    assert wanted.item() == pytest.approx(head(rollouts[::2]).item(), rel=1e-2)
+    model.register_forward_hook(lambda *_: pytest.fail("the policy ran"))
+    assert head(rollouts, hidden_states=[each.cpu() for each in states]) == wanted
+    for wrong in (states[::-1], states[1:], [None] * 4):
+        with pytest.raises(RequestError, match="of these same rollouts"):
+            head(rollouts, hidden_states=wrong)
 
 
 def test_bad_input_is_refused(w0, tmp_path):
