@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from rollout import train
 from rollout.engine.drafting.head import DraftLengths
 from rollout.engine.models.registry import build_model
+from rollout.weights.sources import read_source
 from tests.tiny import VOCAB, randomised
 from tests.variants import variant_model
 
@@ -41,7 +42,7 @@ def good_head(model, spread=0.02, state_share=0.1):
         weights[name].copy_(torch.randn(weights[name].shape, generator=generator) * spread)
     same = torch.eye(decoder.width) / 2
     weights["fc.weight"].copy_(torch.cat((same, same * state_share), 1))
-    gain = model.get_parameter(decoder.norm.weight.name).detach()
+    (gain,) = (each.load() for each in read_source(model) if each.name == decoder.norm.weight.name)
     weights["norm.weight"].copy_((gain + decoder.norm.offset) * decoder.logit_scale)
     return head
 
