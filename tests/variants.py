@@ -166,4 +166,10 @@ VARIANTS = {
 
 def variant_model(variant, seed=0, **more):
     family, settings = VARIANTS[variant]
-    return tiny_model(seed, family, **settings | more)
+    model = tiny_model(seed, family, **settings | more)
+    for module in model.modules():  # Two things that transformers 5.17 does otherwise than 5.27.
+        if type(module).__name__ == "GptOssExperts":
+            module.limit = model.config.swiglu_limit
+        elif hasattr(module, "time_step_limit"):
+            module.time_step_limit = 0.0, float("inf")
+    return model

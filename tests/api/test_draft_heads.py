@@ -135,11 +135,13 @@ def test_a_head_that_has_the_policys_logits_is_never_wrong(device):
 def test_its_vocabulary_follows_what_the_policy_draws(device, monkeypatch):
     monkeypatch.setattr(scratch, "DRAFT_VOCABULARY", 32)
     model = guessable_model("qwen3")
-    params = SamplingParams(n=4, max_tokens=40, logit_bias=dict.fromkeys(range(250, VOCAB), 99))
+    favoured = dict.fromkeys(range(250, VOCAB), 99)
+    # Long enough for the list to be chosen again, however far the device runs ahead of the host.
+    params = SamplingParams(n=8, seed=0, max_tokens=200, logit_bias=favoured)
     with open_engine(model, device, speculation=good_head(model)) as engine, widths(2):
         engine.generate([[1]], params)
         ids = engine._loop.call(lambda core: core.worker.policy.head.scratch.ids.tolist())
-        assert engine.stats()["accepted_tokens"] > 20
+        assert engine.stats()["accepted_tokens"] > 200
     assert sum(each >= 250 for each in ids) > 15
 
 
