@@ -88,11 +88,8 @@ def timed(engine: Engine, calls: list[tuple[Any, Any]]) -> tuple[list[Rollout], 
 def on_real_weights(arguments: argparse.Namespace) -> None:
     model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
     model = train.align(model.to("cuda" if torch.cuda.is_available() else "cpu"))
-    head, most, options = (
-        train.DraftHead(model),
-        arguments.max_tokens,
-        {"tokenizer": arguments.model},
-    )
+    head, most = train.DraftHead(model), arguments.max_tokens
+    options = {"tokenizer": arguments.model}
     with Engine(model, kv_tokens=_ROWS * (most + 128), max_running=_ROWS, **options) as engine:
         prompts = own_prompts(engine, _HELD_OUT + arguments.prompts)
         held_out, prompts = prompts[:_HELD_OUT], prompts[_HELD_OUT:]
@@ -103,6 +100,8 @@ def on_real_weights(arguments: argparse.Namespace) -> None:
     loss = fit(head, rollouts, arguments.epochs, arguments.learning_rate)
     print(f"{tokens:,} tokens sampled in {seconds:.0f} s, and learnt in ", end="")
     print(f"{time.perf_counter() - start:.0f} s to a loss of {loss:.3f}", flush=True)
+    if arguments.output:
+        head.save_pretrained(arguments.output)
 
     params = SamplingParams(seed=1, max_tokens=most)
     options["kv_tokens"] = _HELD_OUT * (most + 256)
@@ -114,19 +113,20 @@ def on_real_weights(arguments: argparse.Namespace) -> None:
     )
 
     deepen(train.unalign(model), arguments.layers)
+    results: dict[int, list[tuple[list[Rollout], float, float]]] = {1: [], 8: [], 64: []}
+    for speculation in (None, head):
+        with Engine(model, speculation=speculation, **options) as engine:
+            timed(engine, [(prompts[:8], SamplingParams(max_tokens=32))])  # It measures its costs.
+            for (rows, both), calls in zip(results.items(), (4, 2, 1), strict=True):
+                batches = in_parts(held_out, rows)[:calls]
+                both.append(timed(engine, [(some, params) for some in batches]))
     print("| Rows | Lengths | Tokens a step | Off, s | On, s | Speed-up |\n" + "|---" * 6 + "|")
-    with Engine(model, **options) as plain, Engine(model, speculation=head, **options) as drafting:
-        timed(drafting, [(prompts[:8], SamplingParams(max_tokens=32))])  # It measures its costs.
-        for rows, calls in ((1, 4), (8, 2), (64, 1)):
-            batches = [(held_out[n * rows :][:rows], params) for n in range(calls)]
-            (expected, off, _), (found, on, per_step) = (
-                timed(e, batches) for e in (plain, drafting)
-            )
-            if found != expected:
-                raise SystemExit("speculation changed the output")
-            lengths = [len(each.token_ids) for each in found]
-            print(f"| {rows} | mean {np.mean(lengths):.0f}, longest {max(lengths)} |", end=" ")
-            print(f"{per_step:.2f} | {off:.3g} | {on:.3g} | {off / on:.2f} |", flush=True)
+    for rows, ((expected, off, _), (found, on, per_step)) in results.items():
+        if found != expected:
+            raise SystemExit("speculation changed the output")
+        lengths = [len(each.token_ids) for each in found]
+        print(f"| {rows} | mean {np.mean(lengths):.0f}, longest {max(lengths)} |", end=" ")
+        print(f"{per_step:.2f} | {off:.3g} | {on:.3g} | {off / on:.2f} |")
 
 
 def step_costs(arguments: argparse.Namespace) -> None:
@@ -161,6 +161,7 @@ def main() -> None:
     parser.add_argument("--learning-rate", type=float, default=8e-3)
     parser.add_argument("--max-tokens", type=int, default=1024)
     parser.add_argument("--layers", type=int, default=0, help="pads the model with idle ones")
+    parser.add_argument("--output", help="a folder to save the trained head in")
     arguments = parser.parse_args()
     step_costs(arguments) if arguments.step_costs else on_real_weights(arguments)
 
