@@ -257,9 +257,10 @@ def test_every_kernel_compiles_and_fits(compiled, architecture, processors, shar
         norm.add_rms_norm(x, None, wide[0, :768], 1e-6)
     assert layouts_of_a_row_sum(kernels[-1]) == layouts_of_a_row_sum(kernels[-2])
     sources = "".join(path.read_text() for path in Path(launch.__file__).parent.rglob("*.py"))
-    unused = set(re.findall(r"\blaunch\(\s*(_\w+)", sources)) - {each.name for each in kernels}
-    unused -= {name for name in unused if architecture == 80 and re.search(_FP8_ONLY, name)}
-    assert unused == (set() if architecture == 90 else _HOPPER_ONLY)
+    names = set(re.findall(r"\blaunch\(\s*(_\w+)", sources))
+    with_fp8 = {name for name in names if re.search(_FP8_ONLY, name)}
+    unused = {90: set(), 89: _HOPPER_ONLY, 80: _HOPPER_ONLY | with_fp8}[architecture]
+    assert names - {each.name for each in kernels} == unused
     for kernel in kernels:
         assert kernel.metadata.shared <= shared_bytes, kernel.name
         if kernel.metadata.launch_pdl:
