@@ -84,7 +84,7 @@ def test_a_real_mixture_of_experts(device):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["allenai/OLMo-2-0425-1B-Instruct", "HuggingFaceTB/SmolLM3-3B"])
 def test_a_real_dense_model(name, device):
-    """One copy of the float32 weights is in memory at a time."""
+    """One copy of the float32 weights is in memory at a time. SmolLM3 still takes 18 GiB."""
     chats = [[{"role": "system", "content": "/no_think"}, *chat] for chat in CHATS[::2]]
     with open_engine(name, device, dtype="float32", cuda_graphs=False, kv_tokens=1024) as engine:
         (answer,) = engine.generate(chats[0], SamplingParams(temperature=0, max_tokens=9))
