@@ -29,6 +29,7 @@ from rollout.weights.update import Update, UpdateOptions
 
 _TOKENS_AT_ONCE = 2048  # Whose logits exist together.
 _DEPTH_DECAY = 0.8  # A later draft counts only if the earlier ones are right.
+_STATE_DTYPES = torch.bfloat16, torch.float16, torch.float32
 _Measure = Callable[[Tensor, Tensor], Tensor]
 
 
@@ -129,8 +130,9 @@ class DraftHead(nn.Module):
         if not any(anchors):
             raise RequestError("the rollouts have no sampled token to learn from")
         states = self.hidden_states(rollouts) if hidden_states is None else list(hidden_states)
-        shapes = [(len(each), self._head.width) for each in rests]
-        if [getattr(each, "shape", None) for each in states] != shapes:
+        if not all(isinstance(each, Tensor) and each.dtype in _STATE_DTYPES for each in states):
+            raise RequestError("hidden_states must be tensors in bfloat16, float16 or float32")
+        if [each.shape for each in states] != [(len(each), self._head.width) for each in rests]:
             raise RequestError("hidden_states must be head.hidden_states of these same rollouts")
         hidden = torch.cat(states).detach().to(self.weights[0].device)
         embedding, output = (each.to(hidden.dtype) for each in self._policy_tables())

@@ -72,8 +72,15 @@ def test_kept_hidden_states_give_the_same_loss_without_running_the_policy(device
     assert wanted.item() == pytest.approx(head(rollouts[::2]).item(), rel=1e-2)
     model.register_forward_hook(lambda *_: pytest.fail("the policy ran"))
     assert head(rollouts, hidden_states=[each.cpu() for each in states]) == wanted
-    for wrong in (states[::-1], states[1:], [None] * 4):
-        with pytest.raises(RequestError, match="of these same rollouts"):
+    for wrong, cause in (
+        (states[::-1], "of these same rollouts"),
+        (states[1:], "of these same rollouts"),
+        ([None] * 4, "must be tensors"),
+        ([each.float().cpu().numpy() for each in states], "must be tensors"),
+        ([each.double() for each in states], "in bfloat16, float16 or float32"),
+        ([each.to(torch.float8_e4m3fn) for each in states], "in bfloat16, float16 or float32"),
+    ):
+        with pytest.raises(RequestError, match=cause):
             head(rollouts, hidden_states=wrong)
 
 
