@@ -80,6 +80,13 @@ def exact(projected, heads, weights):
     return F.rms_norm(torch.stack(out), gain.shape, gain, EPS).flatten(1) * F.silu(gates)
 
 
+def unwritten_pool(target, heads, slots):
+    def full_of_nan(shape, dtype):
+        return torch.full(shape, 255, dtype=dtype, device=target.device)
+
+    return StatePool.carve(full_of_nan, [heads], slots, FOLD + LAG + DRAFTS, target.dtype)
+
+
 def step(target, heads, weights, entries, pool=None):
     """An entry is (projection, start, slot, lag, depth). One of slot 0 is not live."""
     projections, starts, *columns = zip(*entries, strict=True)
@@ -104,16 +111,26 @@ def test_against_float64(target):
 
 
 @pytest.mark.gate
-def test_any_chunks_drafts_and_dropped_tokens_give_the_bits_of_one_pass(target):
-    def full_of_nan(shape, dtype):
-        return torch.full(shape, 255, dtype=dtype, device=target.device)
+def test_a_token_after_a_chunk_on_either_side_of_a_fold_has_the_bits_of_one_pass(target):
+    lengths = FOLD, FOLD + 1  # The first is the longest that stays whole in the log.
+    for heads in shapes(target):
+        weights, pool = long_memory(target, heads), unwritten_pool(target, heads, len(lengths))
+        own = target.randn(FOLD + 2, sum(heads.columns))
+        (whole,) = step(target, heads, weights, [(own, 0, 1, 0, 0)])
+        for slot, length in enumerate(lengths, 1):
+            step(target, heads, weights, [(own[:length], 0, slot, 0, 0)], pool)
+            (out,) = step(target, heads, weights, [(own[length, None], length, slot, 0, 0)], pool)
+            assert torch.equal(out[0], whole[length])
 
+
+@pytest.mark.gate
+def test_any_chunks_drafts_and_dropped_tokens_give_the_bits_of_one_pass(target):
     rng, (rows, length) = random.Random(0), (2, 30) if target.small else (5, 150)
     for heads in shapes(target):
         weights, slots = long_memory(target, heads), range(1, rows + 1)
         inputs = {slot: target.randn(length, sum(heads.columns), seed=slot) for slot in slots}
         whole = step(target, heads, weights, [(inputs[slot], 0, slot, 0, 0) for slot in slots])
-        pool = StatePool.carve(full_of_nan, [heads], rows, FOLD + LAG + DRAFTS, target.dtype)
+        pool = unwritten_pool(target, heads, rows)
         wrong, done = target.randn(1, sum(heads.columns), seed=99), dict.fromkeys(slots, 0)
         while going := [slot for slot in slots if done[slot] < length]:
             singles, chunks = [(wrong, 5, 0, 0, 0)], []
