@@ -4,7 +4,7 @@ import pytest
 
 from rollout import ModelError, SamplingParams
 from rollout.engine.execution.step_output import StepOutput
-from tests.tiny import open_engine, random_ids, slow, steps_to_a_turn
+from tests.tiny import open_engine, random_ids, steps_to_a_turn
 from tests.variants import variant_model
 
 ROOMY, TIGHT = {"kv_tokens": 8192}, {"kv_tokens": 448, "max_running": 3}
@@ -25,7 +25,7 @@ def episodes(engine, count=12, **settings):
 @pytest.mark.gate
 @pytest.mark.parametrize(
     ("variant", "options"),
-    [("qwen3", {}), ("gemma3", {"kv_dtype": "fp8"}), slow("qwen3.5-moe", {})],
+    [("qwen3", {}), ("gemma3", {"kv_dtype": "fp8"}), ("qwen3.5-moe", {})],
 )
 def test_a_next_turn_hits_as_in_a_pool_that_kept_everything(device, variant, options):
     model, settings = variant_model(variant), {"return_experts": "moe" in variant}
@@ -40,7 +40,7 @@ def test_a_next_turn_hits_as_in_a_pool_that_kept_everything(device, variant, opt
 
 
 @pytest.mark.gate
-@pytest.mark.parametrize("variant", ["qwen3", slow("qwen3.5")])
+@pytest.mark.parametrize("variant", ["qwen3", "qwen3.5"])
 def test_a_preempted_sample_is_not_computed_again(device, variant, monkeypatch):
     """Each turn is committed before the next is planned, so a GPU preempts where a CPU does: at the
     end of a page. With a turn in flight, the part of a page that is left would be computed."""
