@@ -14,7 +14,7 @@ from torch.optim.lr_scheduler import LinearLR
 from transformers import AutoModelForCausalLM
 
 from rollout import Engine, Rollout, SamplingParams, train
-from rollout.benchmarks.speculation import deepen
+from rollout.benchmarks.speculation import deepen, in_parts
 from rollout.benchmarks.systems import model_path
 from rollout.engine.drafting.head import DraftLengths
 
@@ -30,10 +30,6 @@ _TASKS = (
     "problem to solve",
     "essay topic",
 )
-
-
-def in_parts(items: list[Any], size: int) -> list[list[Any]]:
-    return [items[at : at + size] for at in range(0, len(items), size)]
 
 
 def own_prompts(engine: Engine, count: int) -> list[list[dict[str, str]]]:

@@ -60,6 +60,10 @@ def deepen(model: Any, layers: int) -> None:
     model.config.num_hidden_layers = len(stack)
 
 
+def in_parts(items: list[Any], size: int) -> list[list[Any]]:
+    return [items[at : at + size] for at in range(0, len(items), size)]
+
+
 def compare(
     plain: Engine, speculating: Engine, batch: int, texts: tuple[str, ...], params: SamplingParams
 ) -> tuple[list[Rollout], str]:
@@ -68,7 +72,7 @@ def compare(
     accepted = -speculating.stats()["accepted_tokens"]
     for engine in (plain, speculating):
         start = time.perf_counter()
-        batches = (chats[at : at + batch] for at in range(0, len(chats), batch))
+        batches = in_parts(chats, batch)
         results.append(
             [r for some in batches for r in engine.generate(some, params, progress=False)]
         )
