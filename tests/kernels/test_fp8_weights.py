@@ -7,8 +7,6 @@ import torch.nn.functional as F
 
 from rollout.kernels.fp8 import Fp8Weight, dequantise, quantise_rows, quantise_weight
 from rollout.kernels.layout import Heads, Spans
-from rollout.kernels.registry import backend_for
-from tests.kernels.conftest import Target
 
 pytestmark = [pytest.mark.gate, pytest.mark.usefixtures("exact_interpreter")]
 
@@ -84,14 +82,12 @@ def test_a_product_is_right_and_the_same_in_any_batch(target, columns, depth, ba
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("target", ["cuda-bfloat16", "cuda-float16", "cuda-float32"], indirect=True)
 @pytest.mark.parametrize(("rows", "columns"), [(4001, 2174), (4001, 2432), (250, 24_576)])
-def test_programs_that_take_several_tiles_give_the_bits_of_small_products(dtype, rows, columns):
-    ops = backend_for(torch.device("cuda"))
-    target = Target(ops, "cuda", dtype, small=False)
+def test_programs_that_take_several_tiles_give_the_bits_of_small_products(target, rows, columns):
     weight, x = weight_of(target, columns, 656), target.randn(rows, 656)
-    parts = [ops.linear(some, weight, None) for some in x.split(32)]
-    assert torch.equal(ops.linear(x, weight, None), torch.cat(parts))
+    parts = [target.ops.linear(some, weight, None) for some in x.split(32)]
+    assert torch.equal(target.ops.linear(x, weight, None), torch.cat(parts))
 
 
 def test_experts_are_right_and_the_same_in_any_batch_or_shard(target):
