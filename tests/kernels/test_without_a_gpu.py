@@ -37,7 +37,7 @@ pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU runs 
 HERE = Path(__file__).parent
 _FP8_ONLY = "fp8|quantise|halves"
 _WRITES = r"st\.global|cp\.async(?!\.bulk\.prefetch)"
-# For the kernels that read a work list, weights or a state early: what they may not do so.
+# These read a work list, weights or a state before they wait. Their writes must still come after.
 _NOT_EARLY = {"_expand": r"st\.global"} | dict.fromkeys(
     ("_chunk_states", "_make_records", "_gate_and_log"), _WRITES
 )

@@ -1,8 +1,8 @@
 """One step's runs, and what the kernels before and after the recurrence have in common.
 
 A layer has three kernels. The first reads the convolution's ring, the recurrence reads the log, and
-only the last writes those. So no program can overwrite what another still needs. The
-first two read their slots before `await_inputs`, as the kernel just before never writes them.
+only the last writes those. So no program can overwrite what another still needs. The first two may
+read their slots before `await_inputs`, as the kernel just before never writes them.
 """
 
 from dataclasses import dataclass
