@@ -179,6 +179,17 @@ def test_samples_are_distinct_and_a_resumed_run_repeats_them(runs, folder):
     assert runs.call("resume", 2) == batches[2:]
 
 
+@pytest.mark.parametrize(
+    ("step", "shuffles"), [(2, True), (4, False)], ids=["first epoch", "later epoch"]
+)
+def test_a_new_trainer_resumes_to_the_same_weights(runs, tmp_path, step, shuffles):
+    folder = saved(tmp_path, variant_model("qwen3.5"), tiny_tokenizer())
+    settings = {"save_strategy": "steps", "save_steps": step, "max_steps": step + 2}
+    settings |= {"shuffle_dataset": shuffles}
+    batches, weights = runs.call("train_anew", folder, settings)
+    assert runs.call("train_anew", folder, settings, step) == (batches[step:], weights)
+
+
 @pytest.mark.slow
 def test_two_processes_draw_what_one_does(runs, folder):
     _, alone, _ = runs.call("train", folder, {})

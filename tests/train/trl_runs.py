@@ -139,6 +139,13 @@ class Runs:
         self.trainer.train(resume_from_checkpoint=f"{self._folder.name}/checkpoint-{step}")
         return self.batches
 
+    def train_anew(self, model, settings, from_step=None):
+        """The samples and the last weights of a new trainer, which may start at a checkpoint."""
+        self.build(model, settings)
+        checkpoint = from_step and f"{self._folder.name}/checkpoint-{from_step}"
+        self.trainer.train(resume_from_checkpoint=checkpoint)
+        return self.batches, [each.tolist() for each in self.trainer.model.parameters()]
+
     def evaluate_and_generate(self):
         gap = self.trainer.evaluate()[f"eval_{GAP}"]
         return gap, len(self.trainer.model.generate(torch.tensor([[1]]), max_new_tokens=2)[0])
