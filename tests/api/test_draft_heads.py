@@ -145,6 +145,16 @@ def test_its_vocabulary_follows_what_the_policy_draws(device, monkeypatch):
     assert sum(each >= 250 for each in ids) > 15
 
 
+def test_top_k_may_exceed_its_vocabulary(device, monkeypatch):
+    monkeypatch.setattr(scratch, "DRAFT_VOCABULARY", 32)
+    model, params = guessable_model("qwen3"), SamplingParams(n=2, seed=0, max_tokens=20, top_k=33)
+    with open_engine(model, device) as engine:
+        expected = engine.generate([[1]], params)
+    with open_engine(model, device, speculation=good_head(model)) as engine, widths(2):
+        assert engine.generate([[1]], params) == expected
+        assert engine.stats()["drafted_tokens"] > 0
+
+
 def test_a_pool_and_its_replacements_have_the_latest_head(threads):
     model, params = guessable_model("qwen3"), SamplingParams(n=4, seed=0, max_tokens=20)
     useless = good_head(model)
