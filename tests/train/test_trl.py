@@ -186,8 +186,25 @@ def test_a_new_trainer_resumes_to_the_same_weights(runs, tmp_path, step, shuffle
     folder = saved(tmp_path, variant_model("qwen3.5"), tiny_tokenizer())
     settings = {"save_strategy": "steps", "save_steps": step, "max_steps": step + 2}
     settings |= {"shuffle_dataset": shuffles}
-    batches, weights = runs.call("train_anew", folder, settings)
-    assert runs.call("train_anew", folder, settings, step) == (batches[step:], weights)
+    batches, weights, _ = runs.call("train_anew", folder, settings)
+    assert runs.call("train_anew", folder, settings, step) == (batches[step:], weights, [])
+
+
+@pytest.mark.parametrize(
+    ("step", "more", "cause"),
+    [
+        (3, {}, "shuffle_dataset"),
+        (1, {"num_iterations": 2}, "save_steps"),
+        (2, {"beta": 0.5, "sync_ref_model": True, "ref_model_sync_steps": 1}, "sync_ref_model"),
+    ],
+)
+def test_a_resume_that_ends_elsewhere_warns(runs, folder, step, more, cause):
+    settings = {"save_strategy": "steps", "save_steps": step, "max_steps": step + 2} | more
+    _, weights, warned = runs.call("train_anew", folder, settings)
+    assert not warned
+    _, resumed, (warning,) = runs.call("train_anew", folder, settings, step)
+    assert resumed != weights
+    assert cause in warning
 
 
 @pytest.mark.slow

@@ -140,11 +140,14 @@ class Runs:
         return self.batches
 
     def train_anew(self, model, settings, from_step=None):
-        """The samples and the last weights of a new trainer, which may start at a checkpoint."""
+        """A new trainer's samples, last weights and warnings. It may start at a checkpoint."""
         self.build(model, settings)
         checkpoint = from_step and f"{self._folder.name}/checkpoint-{from_step}"
-        self.trainer.train(resume_from_checkpoint=checkpoint)
-        return self.batches, [each.tolist() for each in self.trainer.model.parameters()]
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            self.trainer.train(resume_from_checkpoint=checkpoint)
+        warned = [text for each in caught if "TRL does not save" in (text := str(each.message))]
+        return self.batches, [each.tolist() for each in self.trainer.model.parameters()], warned
 
     def evaluate_and_generate(self):
         gap = self.trainer.evaluate()[f"eval_{GAP}"]

@@ -16,6 +16,7 @@ from rollout.engine.fingerprint import TRAINER_SETTINGS
 from rollout.errors import ModelError
 from rollout.integrations.trl.generation import Generation, sampling_params
 from rollout.integrations.trl.groups import Regrouper
+from rollout.integrations.trl.resuming import ResumeCheck
 from rollout.results import Rollout
 from rollout.sampling.params import ScoringParams
 from rollout.train.scoring import score
@@ -34,6 +35,7 @@ class Colocated:
                 "an aligned model has no load-balancing loss: set router_aux_loss_coef=0"
             )
         _warn_of_a_gap(trainer)
+        trainer.add_callback(ResumeCheck())
         params = sampling_params(trainer)
         options = _engine_options(trainer) | dict(engine_options or {})
         self.engine = Engine(trainer.model, load="empty", **options)
