@@ -39,7 +39,11 @@ class Core:
         self._speculator: Speculator | None = None
         self._lengths: DraftLengths | None = None
         self._pacer, self._streams = TurnPacer(), StreamPacer()
-        self.recorder = Recorder(has_device=options.device.type == "cuda")
+        is_shortened = self.worker.limits.length < self.worker.model.max_positions
+        self.recorder = Recorder(
+            has_device=options.device.type == "cuda",
+            pool_limits_length=is_shortened and options.max_model_len is None,
+        )
         self._in_flight: deque[_Turn] = deque()
         self._ended: deque[Sequence] = deque()  # Their listeners do not know yet.
         self._device_error: RuntimeError | None = None

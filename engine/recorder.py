@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+from rollout.engine.scheduling.endings import AT_LENGTH
 from rollout.engine.scheduling.plan import Plan
 from rollout.engine.sequence import Sequence
 
@@ -52,9 +53,11 @@ class Trace:
 
 
 class Recorder:
-    def __init__(self, *, has_device: bool = False) -> None:
+    def __init__(self, *, has_device: bool = False, pool_limits_length: bool = False) -> None:
+        """`pool_limits_length`: the user set no `max_model_len`, and the model allows a longer."""
         self.trace: Trace | None = None
-        self._has_device, self._finished = has_device, 0
+        self._has_device, self._pool_limits_length = has_device, pool_limits_length
+        self._finished = 0
         self._seconds = dict.fromkeys(_TIMES, 0.0)
         self._judged = self._seconds.copy()
         self._judged_counters: Counter[str] = Counter()
@@ -72,6 +75,13 @@ class Recorder:
         self._finished += 1
         if self.trace is not None:
             self.trace.request(sequence)
+        if self._pool_limits_length and _was_cut_short(sequence):
+            self._warn_once(
+                "a sample was cut short at %s tokens with its prompt, as the KV pool holds no "
+                "more. Raise kv_tokens if it is set and memory if not, or set max_model_len if "
+                "that limit is meant",
+                len(sequence.prompt) + sequence.max_tokens,
+            )
 
     def waited(self, seconds: float) -> None:
         """The host did, for the device."""
@@ -87,25 +97,36 @@ class Recorder:
         """Of the time since the last call."""
         new = counters - self._judged_counters
         computed = new["prompt_tokens"] - new["cached_tokens"] + new["generated_tokens"]
+        stepping, waiting = (self._seconds[n] - self._judged[n] for n in ("step", "device_wait"))
         if 2 * new["recomputed_tokens"] > max(computed, 0):
             self._warn_once(
                 "the KV pool is thrashing: %s tokens were computed again in %.0f s, as their pages "
-                "or snapshots had gone to others. Raise host_kv, or kv_tokens if it is set and "
-                "memory if not, or run fewer requests or episodes at once. With recurrent layers, "
-                "also keep max_running above the number of episodes",
+                "or snapshots had gone to others. Raise kv_tokens if it is set and memory if not; "
+                "failing that, raise host_kv or run fewer requests or episodes at once. With "
+                "recurrent layers, also keep max_running above the number of episodes",
                 new["recomputed_tokens"],
+                stepping,
             )
-        stepping, waiting = (self._seconds[n] - self._judged[n] for n in ("step", "device_wait"))
         if self._has_device and waiting < 0.05 * stepping:
             self._warn_once(
                 "the host sets the pace: it waited for the GPU for only %.2f s in %.0f s. Keep "
                 "cuda_graphs on, and look for grammars, thinking budgets, logprob_token_ids, "
                 "drafts and busy Python threads, or run more requests at once",
                 waiting,
+                stepping,
             )
         self._judged, self._judged_counters = self._seconds.copy(), counters
 
-    def _warn_once(self, message: str, figure: float) -> None:
+    def _warn_once(self, message: str, *figures: float) -> None:
         if message not in self._warned:
             self._warned.add(message)
-            _log.warning(message, figure, self._seconds["step"] - self._judged["step"])
+            _log.warning(message, *figures)
+
+
+def _was_cut_short(sequence: Sequence) -> bool:
+    """By `max_model_len`, before a stop or its own `max_tokens`."""
+    return (
+        sequence.completion is None
+        and sequence.ending == AT_LENGTH
+        and sequence.max_tokens != sequence.params.max_tokens
+    )

@@ -25,7 +25,7 @@ from rollout.kernels.batch import LAST_DRAWN
 _GROWTH_SHARE = 0.05  # Of the pool.
 _COUNTERS = (
     "steps", "prompt_tokens", "cached_tokens", "generated_tokens", "scored_tokens", "preemptions",
-    "drafted_tokens", "accepted_tokens", "recomputed_tokens", "restored_tokens",
+    "drafted_tokens", "accepted_tokens", "recomputed_tokens", "restored_tokens", "pool_waits",
 )  # fmt: skip
 
 
@@ -327,6 +327,7 @@ class Scheduler:
                 deferred.append(sequence)
                 continue
             if not self._make_room(sequence, match, len(tokens), forming):
+                self.counters["pool_waits"] += 1
                 deferred.append(sequence)
                 break
             if not cache.has_arrived(match, may_wait=not rows.sequences):

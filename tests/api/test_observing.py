@@ -88,6 +88,31 @@ def test_each_warning_comes_once(caplog, recomputed, waited, warned):
     assert all(word in message for word, message in zip(warned, caplog.messages, strict=True))
 
 
+@pytest.mark.parametrize(
+    ("options", "max_tokens", "warns"),
+    [
+        ({"kv_tokens": 128}, 29, True),
+        ({"kv_tokens": 128}, None, True),
+        ({"kv_tokens": 128}, 28, False),
+        ({"kv_tokens": 128, "max_model_len": 128}, 29, False),
+    ],
+)
+def test_a_pool_that_cuts_samples_short_warns_once(w0, caplog, options, max_tokens, warns):
+    with open_engine(w0, **options) as engine, caplog.at_level(logging.WARNING, "rollout"):
+        rollouts = engine.generate([random_ids(100)], SamplingParams(n=2, max_tokens=max_tokens))
+        engine.logprob([random_ids(100)], [random_ids(28)])
+    assert [len(each.token_ids) for each in rollouts] == [28, 28]
+    assert ["cut short at 128 tokens" in each for each in caplog.messages] == [True] * warns
+
+
+@pytest.mark.parametrize("scarce", [{"kv_tokens": 128}, {"max_running": 1}], ids=str)
+def test_waiting_for_the_pool_is_told_from_waiting_for_a_row(w0, start, scarce):
+    with start(w0, **scarce) as engine:
+        prompts = [random_ids(100, seed) for seed in range(3)]
+        engine.generate(prompts, SamplingParams(max_tokens=20))
+        assert (engine.stats()["pool_waits"] > 0) == ("kv_tokens" in scarce)
+
+
 def test_an_engine_goes_on_from_its_state(w0, w1, start):
     unseeded = SamplingParams(n=2, max_tokens=4)
     with start(w0, seed=7) as engine:
