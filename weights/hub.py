@@ -72,12 +72,12 @@ def base_folder(folder: Path) -> Path:
 
 def _snapshot(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
     from huggingface_hub import snapshot_download
-    from huggingface_hub.errors import LocalEntryNotFoundError
+    from huggingface_hub.errors import LocalEntryNotFoundError, OfflineModeIsEnabled
 
     try:
         try:
             return Path(snapshot_download(name, revision=revision, allow_patterns=[*patterns]))
-        except LocalEntryNotFoundError as unreachable:
+        except (LocalEntryNotFoundError, OfflineModeIsEnabled) as unreachable:
             # The cache may lack files that match and that nothing needs, so ask it for none.
             with suppress(LocalEntryNotFoundError):
                 return Path(
