@@ -185,7 +185,8 @@ def test_samples_are_distinct_and_a_resumed_run_repeats_them(runs, folder):
 def test_a_new_trainer_resumes_to_the_same_weights(runs, tmp_path, step, shuffles):
     folder = saved(tmp_path, variant_model("qwen3.5"), tiny_tokenizer())
     settings = {"save_strategy": "steps", "save_steps": step, "max_steps": step + 2}
-    settings |= {"shuffle_dataset": shuffles}
+    settings |= {"shuffle_dataset": shuffles, "beta": 0.5}
+    settings |= {"sync_ref_model": True, "ref_model_sync_steps": step + 1}  # After the checkpoint.
     batches, weights, _ = runs.call("train_anew", folder, settings)
     assert runs.call("train_anew", folder, settings, step) == (batches[step:], weights, [])
 
