@@ -119,7 +119,7 @@ def parsed(family, text, cut=None, tokenizer=None):
         ("qwen3", "<tool_call>[1]</tool_call>", "", "JSON object"),
         ("qwen3", '<tool_call>{"name": 3}</tool_call>', "", "names no function"),
         ("qwen3", '<tool_call>{"name": "add", "arguments": 1}</tool_call>', "add", "arguments"),
-        ("qwen3", f"<tool_call>{'[' * 5000}</tool_call>", "", "recursion"),
+        ("qwen3", f"<tool_call>{'[' * 100_000}</tool_call>", "", "recursion"),
         ("qwen3_5_think", "<tool_call>add 1</tool_call>", "", "names no function"),
         ("llama3_1", '{"name": "add", "parameters": {"a": }}', "add", "arguments"),
     ],
