@@ -1,11 +1,13 @@
 """Trains a draft head for a chat model and times it, or times a step with drafts at some shape."""
 
 import argparse
+import json
 import random
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from tempfile import NamedTemporaryFile
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import numpy as np
@@ -73,12 +75,20 @@ def fixed_drafts(count: int) -> Iterator[None]:
         yield
 
 
-def timed(engine: Engine, calls: list[tuple[Any, Any]]) -> tuple[list[Rollout], float, float]:
-    """The rollouts, the seconds, and the tokens that a row drew in a step."""
-    accepted, start = engine.stats()["accepted_tokens"], time.perf_counter()
+class Timing(NamedTuple):
+    rollouts: list[Rollout]
+    seconds: float
+    steps: int
+    tokens_per_step: float  # Of one row.
+
+
+def timed(engine: Engine, calls: list[tuple[Any, Any]]) -> Timing:
+    before, start = engine.stats(), time.perf_counter()
     rollouts = [each for call in calls for each in engine.generate(*call, progress=False)]
-    seconds, tokens = time.perf_counter() - start, sum(len(each.token_ids) for each in rollouts)
-    return rollouts, seconds, tokens / (tokens + accepted - engine.stats()["accepted_tokens"])
+    seconds, after = time.perf_counter() - start, engine.stats()
+    steps, accepted = (after[name] - before[name] for name in ("steps", "accepted_tokens"))
+    tokens = sum(len(each.token_ids) for each in rollouts)
+    return Timing(rollouts, seconds, steps, tokens / (tokens - accepted))
 
 
 def on_real_weights(arguments: argparse.Namespace) -> None:
@@ -91,7 +101,7 @@ def on_real_weights(arguments: argparse.Namespace) -> None:
         held_out, prompts = prompts[:_HELD_OUT], prompts[_HELD_OUT:]
         # In waves, because a step that admits a prompt has no CUDA graph.
         waves = [(some, SamplingParams(max_tokens=most)) for some in in_parts(prompts, _ROWS)]
-        rollouts, seconds, _ = timed(engine, waves)
+        rollouts, seconds, *_ = timed(engine, waves)
     tokens, start = sum(len(each.token_ids) for each in rollouts), time.perf_counter()
     loss = fit(head, rollouts, arguments.epochs, arguments.learning_rate)
     print(f"{tokens:,} tokens sampled in {seconds:.0f} s, and learnt in ", end="")
@@ -102,32 +112,45 @@ def on_real_weights(arguments: argparse.Namespace) -> None:
     params = SamplingParams(seed=1, max_tokens=most)
     options["kv_tokens"] = _HELD_OUT * (most + 256)
     with Engine(model, speculation=head, **options) as engine, fixed_drafts(1):
-        rollouts, _, per_step = timed(engine, [(held_out, params)])
+        rollouts, *_, per_step = timed(engine, [(held_out, params)])
     overlap = np.mean([head.overlap(rollouts[n::4]) for n in range(4)])
     print(
         f"A first draft is accepted at {per_step - 1:.3f}; by rejection sampling at {overlap:.3f}"
     )
 
     deepen(train.unalign(model), arguments.layers)
-    results: dict[int, list[tuple[list[Rollout], float, float]]] = {1: [], 8: [], 64: []}
+    results: dict[int, list[Timing]] = {1: [], 8: [], 64: []}
     for speculation in (None, head):
         with Engine(model, speculation=speculation, **options) as engine:
             timed(engine, [(prompts[:8], SamplingParams(max_tokens=32))])  # It measures its costs.
             for (rows, both), calls in zip(results.items(), (4, 2, 1), strict=True):
                 batches = in_parts(held_out, rows)[:calls]
                 both.append(timed(engine, [(some, params) for some in batches]))
-    print("| Rows | Lengths | Tokens a step | Off, s | On, s | Speed-up |\n" + "|---" * 6 + "|")
-    for rows, ((expected, off, _), (found, on, per_step)) in results.items():
-        if found != expected:
+    print("| Rows | Lengths | Tokens a step | Off | On | Speed-up |\n" + "|---" * 6 + "|")
+    for rows, (off, on) in results.items():
+        if on.rollouts != off.rollouts:
             raise SystemExit("speculation changed the output")
-        lengths = [len(each.token_ids) for each in found]
+        lengths = [len(each.token_ids) for each in on.rollouts]
         print(f"| {rows} | mean {np.mean(lengths):.0f}, longest {max(lengths)} |", end=" ")
-        print(f"{per_step:.2f} | {off:.3g} | {on:.3g} | {off / on:.2f} |")
+        spent = " | ".join(f"{each.steps:,} steps in {each.seconds:.3g} s" for each in (off, on))
+        print(f"{on.tokens_per_step:.2f} | {spent} | {off.seconds / on.seconds:.2f} |")
+
+
+def step_milliseconds(engine: Engine, prompts: list[list[int]], params: SamplingParams) -> float:
+    """While every row decodes, with the host's time between turns."""
+    with NamedTemporaryFile() as file:
+        with engine.trace(file.name):
+            engine.generate(prompts, params, progress=False)
+        events = json.load(file)["traceEvents"]
+    turns = [each for each in events if (each["name"], each["ph"]) == ("decode", "X")]
+    full = [each for each in turns if each["args"]["rows"] == len(prompts)]
+    microseconds = full[-1]["ts"] + full[-1]["dur"] - full[0]["ts"]
+    return float(microseconds / 1e3 / sum(each["args"]["steps"] for each in full))
 
 
 def step_costs(arguments: argparse.Namespace) -> None:
-    """With random weights, after prompts of 1,024 tokens that are in the cache."""
-    seconds: dict[int, list[float]] = {1: [], 32: []}
+    """With random weights, after prompts of 1,024 tokens; the median of three calls."""
+    milliseconds: dict[int, list[float]] = {1: [], 32: []}
     params = SamplingParams(max_tokens=arguments.max_tokens, ignore_eos=True)
     for speculation in (None, "mtp"):
         options: dict[str, Any] = {
@@ -136,13 +159,12 @@ def step_costs(arguments: argparse.Namespace) -> None:
             "speculation": speculation,
         }
         with Engine(model_path(arguments.model), **options) as engine, fixed_drafts(3):
-            for rows, times in seconds.items():
+            for rows, times in milliseconds.items():
                 prompts = np.random.default_rng(rows).integers(engine.vocab_size, size=(rows, 1024))
-                timed(engine, [(prompts.tolist(), SamplingParams(max_tokens=16))])
-                _, spent, per_step = timed(engine, [(prompts.tolist(), params)])
-                times.append(spent * per_step / arguments.max_tokens * 1e3)
+                calls = [step_milliseconds(engine, prompts.tolist(), params) for _ in range(3)]
+                times.append(float(np.median(calls)))
     print("| Rows | A plain step, ms | With three drafts | Ratio |\n" + "|---" * 4 + "|")
-    for rows, (plain, drafting) in seconds.items():
+    for rows, (plain, drafting) in milliseconds.items():
         print(f"| {rows} | {plain:.2f} | {drafting:.2f} | {drafting / plain:.2f} |")
 
 

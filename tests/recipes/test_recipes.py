@@ -24,6 +24,7 @@ from tests.tiny import (
     tiny_model,
     tiny_tokenizer,
 )
+from tests.variants import variant_model
 
 ROOT = Path(__file__).parent.parent.parent
 
@@ -205,6 +206,15 @@ def test_the_benchmark_writes_its_report(tmp_path):
     assert report["rollout"]["group"]["tokens"] == report["transformers"]["group"]["tokens"] == 2048
     assert report["versions"]["torch"]
     assert report["hardware"]["cpu_cores"]
+
+
+@pytest.mark.slow
+def test_the_draft_head_benchmark_times_a_step(tmp_path, device):
+    variant_model("qwen3.5").save_pretrained(tmp_path)
+    command = "rollout.benchmarks.draft_head", tmp_path, "--step-costs", "--max-tokens", 24
+    table = re.findall(r"\| (\d+) \| (\S+) \| (\S+) \|", run(device, *command))
+    assert [rows for rows, *_ in table] == ["1", "32"]
+    assert all(float(plain) > 0 and float(drafting) > 0 for _, plain, drafting in table)
 
 
 @pytest.mark.slow
