@@ -144,6 +144,9 @@ class Spans:
     block_tables: NDArray[np.int32]
     # The tables cover so many positions from a row's start, under a chunk: of all rows, or of each.
     horizon: NDArray[np.int64] = field(default_factory=lambda: np.ones(1, np.int64))
+    # Each run of so many rows is one sequence's last token and its drafts. They have one start,
+    # horizon and table, and `Attend.at` gives each its own position.
+    width: int = 1
 
     @property
     def leading_singles(self) -> int:
@@ -152,7 +155,8 @@ class Spans:
 
     def rows(self, some: slice) -> "Spans":
         horizon = np.broadcast_to(self.horizon, self.starts.shape)[some]
-        return Spans(self.starts[some], self.counts[some], self.block_tables[:, some], horizon)
+        tables = self.block_tables[:, some]
+        return Spans(self.starts[some], self.counts[some], tables, horizon, self.width)
 
 
 class Attend(Protocol):
@@ -160,7 +164,7 @@ class Attend(Protocol):
 
     @property
     def variant(self) -> int:
-        """Which kernels a decode step launches. It may differ once many rows share a chunk."""
+        """Which kernels a decode step launches. Shared chunks and drafts may need others."""
 
     def __call__(
         self,

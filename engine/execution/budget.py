@@ -47,8 +47,9 @@ def choose_limits(models: Models, weight_bytes: int, options: Options, ranks: in
         raise ModelError(f"max_model_len={length} exceeds the model's limit of {model_length}")
     rows = min(options.max_running, options.max_step_tokens)
     limits = Limits(
-        rows, options.max_step_tokens, length, 0, PAGE, options.prefix_cache, options.speculates
-    )
+        rows, options.max_step_tokens, length, 0, PAGE, options.prefix_cache, options.speculates,
+        has_draft_head=isinstance(models.draft, Head),
+    )  # fmt: skip
 
     groups = _cache_groups(models, length, options)
     limits = replace(limits, groups=groups, repeats_steps=options.attention != "flashinfer")

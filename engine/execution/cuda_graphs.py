@@ -23,12 +23,14 @@ def batch_sizes(limits: Limits) -> list[int]:
 
 
 def warmup_batches(limits: Limits, has_adapters: bool) -> list[Inputs]:
-    """Dummy steps of every size, largest first, with and without a prefix for cascade attention."""
+    """Dummy steps of every size, largest first: with and without a prefix for cascade attention,
+    a head's drafts, and adapters."""
     starts = {0, min(CHUNK_PAGES * PAGE, limits.length) - 1}
     return [
-        replace(Inputs.idle(len(limits.groups), [1] * size, start), has_lora=has_lora)
+        replace(Inputs.idle(len(limits.groups), [1] * size, start, width), has_lora=has_lora)
         for size in reversed(batch_sizes(limits))
         for start in starts
+        for width in {1, 1 + limits.has_draft_head}
         for has_lora in {False, has_adapters}
     ]
 

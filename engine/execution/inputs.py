@@ -42,7 +42,7 @@ class Inputs:
         assert plan.reach is not None
         entry, depths = unroll(np.full(len(plan.rows), width))
         starts, tables = plan.starts[entry], plan.block_tables[:, entry]
-        spans = Spans(starts, np.ones_like(entry), tables, plan.reach[entry] - starts)
+        spans = Spans(starts, np.ones_like(entry), tables, plan.reach[entry] - starts, width)
         inputs = cls._lay_out(
             spans, np.full_like(entry, LAST_DRAWN), states, plan.lora_slots[entry]
         )
@@ -51,11 +51,12 @@ class Inputs:
         return inputs
 
     @classmethod
-    def idle(cls, groups: int, counts: list[int], start: int = 0) -> "Inputs":
+    def idle(cls, groups: int, counts: list[int], start: int = 0, width: int = 1) -> "Inputs":
         """Entries of these lengths that touch only the spare row and the spare page."""
         zeros = np.zeros(len(counts), np.int64)
         shape = groups, len(counts), -(-(start + max(counts)) // PAGE)
-        spans = Spans(zeros + start, np.array(counts), np.full(shape, SPARE_PAGE, np.int32))
+        tables = np.full(shape, SPARE_PAGE, np.int32)
+        spans = Spans(zeros + start, np.array(counts), tables, width=width)
         return cls._lay_out(spans, np.zeros(sum(counts), np.int32), zeros, zeros + NO_LORA)
 
     @classmethod
@@ -93,6 +94,7 @@ class Inputs:
             extended(spans.counts, 0, 1),
             extended(spans.block_tables, 1, SPARE_PAGE),
             spans.horizon if len(spans.horizon) == 1 else extended(spans.horizon, 0, 1),
+            spans.width,
         )
         columns = extended(self.columns, 1, 0)
         columns[LORA_COLUMN, self.tokens :] = NO_LORA

@@ -45,6 +45,7 @@ class Limits:
     state_slots: int = 0  # With recurrent layers, at least `rows`. Those have no sliding window.
     host_blocks: int = 0  # The host tier's size, in pages.
     blocks_per_state: int = 0
+    has_draft_head: bool = False
 
     @property
     def table_rows(self) -> int:

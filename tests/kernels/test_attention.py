@@ -54,7 +54,7 @@ class Case:
         for pool, part in zip(pools, self.kv, strict=True):
             pool[self.pages[at // PAGE], :, at % PAGE] = part.to(pool.dtype)
 
-    def run(self, rows, group=0, pool_pages=1 << 20, horizon=1, step=0, is_live=None):
+    def run(self, rows, group=0, pool_pages=1 << 20, horizon=1, step=0, is_live=None, width=1):
         """Returns float32 where the kernel can, as rounding would hide most differences.
 
         In the second cache group, the pages that a row's window has left are gone. The work is
@@ -67,7 +67,7 @@ class Case:
             unwritten = np.setdiff1d(np.arange(len(self.pages) + 2), self.pages)[0]
             tables[group, np.arange(len(self.pages)) < first_seen[:, None]] = unwritten
             tables[0] = self.pages[::-1]
-        spans, ops = Spans(starts, counts, tables, horizon), self.target.ops
+        spans, ops = Spans(starts, counts, tables, horizon, width), self.target.ops
         words = ops.workspace_words(self.heads, len(rows), self.length, len(tables), pool_pages)
         workspace = torch.full((words,), -1, dtype=torch.int32, device=self.target.device)
         attend = ops.plan_attention(spans, self.heads, workspace, self.length)
@@ -150,6 +150,31 @@ def test_one_plan_serves_every_step_of_its_horizon(target, window):
         target.assert_close(out[is_live].to(target.dtype), case.exact(at[is_live]))
         if not target.small:
             assert torch.equal(out[is_live], case.run([(0, 1700)])[1][at[is_live]])
+
+
+@pytest.mark.gate
+@pytest.mark.parametrize(
+    ("heads", "window"), [(Heads(9, 3, 64), None), (Heads(8, 2, 128), 100), (Heads(8, 1, 32), None)]
+)
+def test_drafts_read_a_partly_written_chunk_together(target, heads, window):
+    """Three drafts to a token: across a page, a chunk and neither, and with the last two dead."""
+    case, rows = Case(target, heads, window, 604), [(at, 1) for at in (595, 505, 57, 3)]
+    steps, is_live = np.tile(5 + np.arange(4), 4), np.arange(16) < 14
+    at, out = case.run(np.repeat(rows, 4, 0), horizon=9, step=steps, is_live=is_live, width=4)
+    target.assert_close(out[is_live].to(target.dtype), case.exact(at[is_live]))
+    if not target.small:
+        assert torch.equal(out[is_live], case.run([(0, 604)])[1][at[is_live]])
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_draft_that_is_not_finite_does_not_reach_the_tokens_before_it(target, value):
+    case = Case(target, Heads(4, 2, 128), None, 104)
+    drafted = {"horizon": 4, "step": np.arange(4), "is_live": np.ones(4), "width": 4}
+    _, clean = case.run([(100, 1)] * 4, **drafted)
+    case.cache.values[case.pages[1], :, 102 - PAGE, 77] = value
+    _, out = case.run([(100, 1)] * 4, **drafted)
+    assert torch.equal(out[:2], clean[:2])
+    assert not out[2:, :, 77].isfinite().any()
 
 
 @pytest.mark.gate

@@ -67,3 +67,12 @@ def test_a_group_reads_its_prompt_in_one_item():
     (work,) = plan.work_list(spans, Heads(32, 8, 128), processors=132, room=10_000)
     wide = [(len(tokens), end) for is_wide, tokens, _, end, _ in items_of(work, 256) if is_wide]
     assert wide == [(16, 4096)] * 16
+
+
+@pytest.mark.parametrize(("query_heads", "together"), [(32, 4), (64, 2)])
+def test_a_token_and_its_drafts_read_their_last_chunk_in_narrow_items(query_heads, together):
+    pages = np.arange(3 * 8, dtype=np.int32).reshape(3, 8).repeat(4, 0)
+    spans = Spans(np.full(12, 300), np.ones(12), pages[None], horizon=20, width=4)
+    (work,) = plan.work_list(spans, Heads(query_heads, 8, 128), processors=132, room=100)
+    found = sorted((is_wide, tokens, end) for is_wide, tokens, _, end, _ in items_of(work, 12))
+    assert found == [(False, each, 320) for each in np.arange(12).reshape(-1, together).tolist()]

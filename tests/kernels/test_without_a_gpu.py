@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -112,7 +113,7 @@ def launch_everything(card, dtype, has_fp8=True):
         )
         queries = ops.rotate_and_store(qkv, table, ints, ints, cache, norm)
         workspace = empty(ops.workspace_words(heads, 16, 640, 1, 160), dtype=torch.int32)
-        for each in (spans, shared):
+        for each in (spans, shared, replace(shared, width=4)):
             ops.plan_attention(each, heads, workspace, 640)(queries, cache, window, queries)
         tree = ops.plan_tree_attention(PrefixTree.packed(np.array([3])), heads, queries.device)
         lse = tree(queries, cache, window, queries)

@@ -23,6 +23,7 @@ def workers(engine):
         slow("qwen3", "auto", 4, signal.SIGKILL),
         ("qwen3-moe", "auto", 2, signal.SIGSTOP),
         slow("qwen3-moe-some-layers", "fp8", 2, signal.SIGKILL),
+        slow("qwen3.5-moe", "auto", 2, signal.SIGKILL),
     ],
 )
 def test_the_bits_of_one_device_until_a_rank_is_lost(

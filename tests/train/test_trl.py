@@ -166,6 +166,16 @@ def test_with_qwen3_5(runs, tmp_path, has_tower):
         assert logs[0]["kl"] == 0 < logs[-1]["kl"]
 
 
+@pytest.mark.gpu
+def test_with_qwen3_5_on_a_gpu(tmp_path):
+    folder = saved(tmp_path, multimodal("qwen3_5"), tiny_tokenizer())
+    with Child(Runs) as runs:
+        for method in ("train", "train_with_lora"):
+            logs, _, _ = runs.call(method, folder, {"beta": 0.1, "use_cpu": False, "bf16": True})
+            assert [each[GAP] for each in logs] == [0] * 3
+            assert logs[0]["kl"] == 0 < logs[-1]["kl"]
+
+
 def test_with_lora(runs, folder):
     logs, _, _ = runs.call("train_with_lora", folder, {})
     assert [each[GAP] for each in logs] == [0] * 3

@@ -39,29 +39,32 @@ _PROGRAMS_PER_SM = 4
 
 @triton.jit
 def _item_state(
-    item: tl.tensor, kv_head: tl.tensor, queries: tl.tensor, keys: tl.tensor, values: tl.tensor,
-    scales: tl.tensor, work: tl.tensor, token_positions: tl.tensor, is_live: tl.tensor,
-    states: tl.tensor,
+    item: tl.tensor, first: tl.tensor, members: tl.tensor, kv_head: tl.tensor,
+    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, scales: tl.tensor,
+    work: tl.tensor, token_positions: tl.tensor, is_live: tl.tensor, states: tl.tensor,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr,
-    ROWS: tl.constexpr, WIDTH: tl.constexpr, WIDE: tl.constexpr,
-) -> None:  # fmt: skip
+    ROWS: tl.constexpr, WIDTH: tl.constexpr, WIDE: tl.constexpr, HAS_DRAFTS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Stores the states of so many of the item's tokens, and returns their accumulators."""
     row, column = tl.arange(0, ROWS), tl.arange(0, WIDTH)
-    members, block_table = tl.load(item + 1), work + tl.load(item + 2)
+    block_table = work + tl.load(item + 2)
     first_tile, end, leader = tl.load(item + 3), tl.load(item + 4), tl.load(item + 5)
     head, live = kv_head * GROUP + row % GROUP, row < members * GROUP
     # The first token is stored in the item too, so that an item of one token needs no second load.
-    token = tl.load(work + tl.load(item) + row // GROUP, live & (members > 1), leader)
-    token = token.to(tl.int64)
+    listed = work + tl.load(item) + first + row // GROUP
+    token = tl.load(listed, live & (first + members > 1), leader).to(tl.int64)
     mask = live[:, None] & (column < DIM)[None, :]
     last_tile = (end - 1) // PAGE
     state = (tl.load(work + _HEADER + token) + last_tile // CHUNK_PAGES).to(tl.int64)
-    if not WIDE:
+    positions = tl.load(token_positions + token)
+    if HAS_DRAFTS:
+        end = tl.minimum(end, tl.max(tl.where(tl.load(is_live + token) > 0, positions + 1, 0)))
+    elif not WIDE:
         end = tl.minimum(end, tl.load(token_positions + leader) + 1)
         end = tl.where((members > 1) | (tl.load(is_live + leader) > 0), end, 0)
-    if WINDOW is None:
-        positions = tl.zeros((ROWS,), tl.int32) + (end - 1)
-    else:
-        positions = tl.load(token_positions + token)
+        if WINDOW is None:
+            positions = tl.zeros((ROWS,), tl.int32) + (end - 1)
+    if WINDOW is not None:
         first_tile = tl.maximum(first_tile, first_visible_tile(tl.min(positions), WINDOW))
     query_at = (token * (KV_HEADS * GROUP) + head)[:, None] * DIM + column[None, :]
     item_queries = tl.load(queries + query_at, mask, 0.0)
@@ -86,6 +89,7 @@ def _item_state(
     tl.store(at, row_max, live)
     tl.store(at + 1, row_sum, live)
     tl.store(at[:, None] + STATE_HEAD + column[None, :], acc, mask)
+    return acc
 
 
 @triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["positions", "is_live"])
@@ -95,7 +99,7 @@ def _chunk_states(
     work: tl.tensor, positions: tl.tensor, is_live: tl.tensor, states: tl.tensor, tokens: tl.tensor,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr,
     NARROW_ROWS: tl.constexpr, WIDE_ROWS: tl.constexpr, WIDTH: tl.constexpr,
-    FIRST_WAVE: tl.constexpr,
+    FIRST_WAVE: tl.constexpr, HAS_DRAFTS: tl.constexpr,
 ) -> None:  # fmt: skip
     """The first wave prefetches its first tile into L2 while the previous kernel is still running.
     No kernel writes the work list, so it may be read then."""
@@ -110,17 +114,33 @@ def _chunk_states(
     await_inputs()
     for index in range(tl.program_id(1), tl.load(work), tl.num_programs(1)):
         item = items + index * _ITEM
+        members = tl.load(item + 1)
         if WIDE_ROWS is not None and index < tl.load(work + 1):
             _item_state(
-                item, kv_head, queries, tma_keys, tma_values, scales,
+                item, 0, members, kv_head, queries, tma_keys, tma_values, scales,
                 work, positions, is_live, states,
-                KV_HEADS, GROUP, DIM, WINDOW, WIDE_ROWS, WIDTH, WIDE=True,
+                KV_HEADS, GROUP, DIM, WINDOW, WIDE_ROWS, WIDTH, WIDE=True, HAS_DRAFTS=False,
+            )  # fmt: skip
+        elif not HAS_DRAFTS:
+            _item_state(
+                item, 0, members, kv_head, queries, keys, values, scales,
+                work, positions, is_live, states,
+                KV_HEADS, GROUP, DIM, WINDOW, NARROW_ROWS, WIDTH, WIDE=False, HAS_DRAFTS=False,
             )  # fmt: skip
         else:
-            _item_state(
-                item, kv_head, queries, keys, values, scales, work, positions, is_live, states,
-                KV_HEADS, GROUP, DIM, WINDOW, NARROW_ROWS, WIDTH, WIDE=False,
-            )  # fmt: skip
+            done, at_once = 0, members
+            while done < members:
+                acc = _item_state(
+                    item, done, at_once, kv_head, queries, keys, values, scales,
+                    work, positions, is_live, states,
+                    KV_HEADS, GROUP, DIM, WINDOW, NARROW_ROWS, WIDTH, WIDE=False, HAS_DRAFTS=True,
+                )  # fmt: skip
+                # A draft's values may not be finite, and a mask cannot hide those from the tokens
+                # before it, as 0 * NaN is NaN. The tokens are then done again, one by one.
+                is_spoilt = False
+                if at_once > 1:
+                    is_spoilt = tl.max((acc != acc).to(tl.int32)) > 0
+                done, at_once = tl.where(is_spoilt, 0, done + at_once), 1
 
 
 @triton.jit(do_not_specialize_on_alignment=["positions", "is_live"])
@@ -178,6 +198,7 @@ def attend(
     heads: Heads,
     max_length: int,
     has_wide: bool,
+    has_drafts: bool,
     card: Card,
     prefill: Callable[..., None] | None,
     fp8: Fp8Copy,
@@ -185,6 +206,7 @@ def attend(
 ) -> None:
     """Fills the first `tokens` rows of `out`. Without `has_wide` the kernel has no path for wide
     (cascade) items, so it needs fewer registers and less shared memory, and occupancy is higher.
+    Likewise it has none for a token's drafts in one item, unless it `has_drafts`.
 
     `prefill` launches the step's prefill attention. That is bound by arithmetic and this by
     bandwidth, so where both fit on an SM they run side by side.
@@ -207,7 +229,7 @@ def attend(
     launch(
         _chunk_states, (heads.kv, programs), queries, *cache, *tiles, work, *progress, states,
         tokens, heads.kv, heads.group, heads.dim, window, narrow, wide if has_wide else None, width,
-        _PROGRAMS_PER_SM * card.processors // heads.kv, **options,
+        _PROGRAMS_PER_SM * card.processors // heads.kv, has_drafts, **options,
     )  # fmt: skip
     if prefill is not None:
         prefill(overlaps=overlaps)

@@ -6,12 +6,13 @@ whatever requests the tokens belong to. Tokens that share pages there have equal
 group, so each group's list has the same items. An item reads the pages of its earliest token, whose
 sliding window reaches furthest back.
 
-- A narrow item has few tokens and one chunk, which may be partly written.
+- A narrow item has few tokens and one chunk. If that is partly written, they are one token, or one
+  and its drafts.
 - A wide item has more tokens and whole chunks. If it starts at chunk 0 it may have several: chunks
   merge from left to right, so only a prefix can be merged early without changing any bit.
 
 A list serves every step within the horizon. An item's end is where it will be in the last of those,
-and the kernel cuts it short at its token's position.
+and the kernel cuts it short at its last live token's position.
 
 The array holds the number of items and of wide items; for each token, where chunk 0's state would
 be, the first chunk that it has a state for, its position, and a 1; the items, wide ones first;
@@ -122,8 +123,10 @@ def _items(
     are, its first chunk, its end and whether it is wide; and each token's first state's chunk."""
     positions, (token, chunk) = spans.starts, unroll(chunks)
     end = np.minimum((positions + spans.horizon)[token], (chunk + 1) * CHUNK)
-    # Equal keys mark the tokens that may be in one item. A chunk that is not full has its own.
-    key, full = -1 - token, np.flatnonzero((chunk + 1) * CHUNK <= positions[token] + 1)
+    # Equal keys mark the tokens that may be in one item. For a chunk that is not full the key is
+    # negative, and only a token's drafts have it too.
+    key = -1 - token // spans.width
+    full = np.flatnonzero((chunk + 1) * CHUNK <= positions[token] + 1)
     deepest = np.maximum(chunk[full], folded[token[full]] - 1)
     key[full] = _last_pages(spans, token[full], deepest) * chunks.max() + deepest
     # Longest first; equal ones together, and of those the earliest token first.
@@ -131,9 +134,8 @@ def _items(
     token, chunk, end, key = token[order], chunk[order], end[order], key[order]
 
     starts = np.flatnonzero(np.append(True, (key[1:] != key[:-1]) | (chunk[1:] != chunk[:-1])))
-    firsts, is_wide = _split(
-        starts, len(token), (end - chunk * CHUNK)[starts], (chunk < folded[token])[starts], heads
-    )
+    by_run = (each[starts] for each in (end - chunk * CHUNK, key >= 0, chunk < folded[token]))
+    firsts, is_wide = _split(heads, len(token), starts, *by_run)
     members, merged = np.diff(firsts, append=len(token)), np.zeros_like(positions)
     items = firsts, members, chunk[firsts], end[firsts], is_wide
     if is_wide.any():
@@ -150,11 +152,12 @@ def _items(
 
 
 def _split(
-    starts: NDArray[np.int64],
-    total: int,
-    keys: NDArray[np.int64],
-    must_be_wide: NDArray[np.bool_],
     heads: Heads,
+    total: int,
+    starts: NDArray[np.int64],
+    keys: NDArray[np.int64],
+    may_be_wide: NDArray[np.bool_],
+    must_be_wide: NDArray[np.bool_],
 ) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
     """Cuts each run of tokens that see the same keys into items. Returns where those start, and
     which are wide.
@@ -164,8 +167,8 @@ def _split(
     narrow, wide = (rows // heads.group for rows in item_rows(heads))
     sizes = np.diff(starts, append=total)
     items = -(-sizes // narrow)
-    is_wide = items > 1
-    is_wide &= (items - 1).sum() * CHUNK > _LEAST_SAVING * (items @ keys)
+    is_wide = may_be_wide & (items > 1)
+    is_wide &= (items - 1)[is_wide].sum() * CHUNK > _LEAST_SAVING * (items @ keys)
     is_wide |= must_be_wide
     room = np.where(is_wide, wide, narrow)
     run, nth = unroll(-(-sizes // room))

@@ -13,6 +13,8 @@ from rollout.kernels.triton.attention import decode, decode_plan, latent, prefil
 from rollout.kernels.triton.gemm.tiling import Card
 from rollout.kernels.triton.quantise import attach_fp8
 
+_HAS_WIDE, _HAS_DRAFTS = 1, 2  # The bits of a variant.
+
 
 @dataclass(frozen=True)
 class _Attention:
@@ -54,9 +56,8 @@ class _Attention:
         if self.decode is None:
             return self
         attend, work = self.decode
-        return replace(
-            self, decode=(partial(attend, has_wide=bool(variant)), work), variant=variant
-        )
+        attend = partial(attend, has_wide=bool(variant & _HAS_WIDE))
+        return replace(self, decode=(attend, work), variant=variant)
 
     def at(self, positions: Tensor, is_live: Tensor) -> Attend:
         return replace(self, progress=(positions, is_live))
@@ -82,7 +83,9 @@ def plan_attention(
 ) -> Attend:
     """If every row has one token, the launches depend on the number of rows and the variant, and
     read the rest from the workspace. A CUDA graph of them then serves every later plan like it."""
-    singles, has_wide = spans.leading_singles, False
+    if heads.latent:  # Its kernel gives all of an item's tokens the same keys.
+        spans = replace(spans, width=1)
+    singles, has_wide, has_drafts = spans.leading_singles, False, spans.width > 1
     decoding = prefilling = progress = None
     if singles:
         words = _work_words(singles, max_length)
@@ -91,7 +94,7 @@ def plan_attention(
         lists = decode_plan.work_list(spans.rows(slice(singles)), heads, card.processors, room)
         has_wide = bool(lists[0][1])
         attend = partial(
-            latent.decode if heads.latent else decode.attend,
+            latent.decode if heads.latent else partial(decode.attend, has_drafts=has_drafts),
             tokens=singles,
             states=states,
             heads=heads,
@@ -108,4 +111,5 @@ def plan_attention(
         prefilling = partial(kernel, blocks=blocks, heads=heads, card=card), sent
     # A program has only one head of a token.
     has_whole_blocks = heads.dim in (128, 256) and not heads.latent
-    return _Attention(decoding, prefilling, int(has_wide), progress, feeds_fp8 and has_whole_blocks)
+    variant = has_wide * _HAS_WIDE | has_drafts * _HAS_DRAFTS
+    return _Attention(decoding, prefilling, variant, progress, feeds_fp8 and has_whole_blocks)
