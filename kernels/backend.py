@@ -219,10 +219,18 @@ class Backend(Protocol):
         `top_k == 0`, `top_p == 1` and `log_min_p == -inf`.
         """
 
-    def draw(self, logits: Tensor, scale: Tensor, cutoff: Tensor | None, keys: Tensor) -> Tensor:
+    def draw(
+        self,
+        logits: Tensor,
+        scale: Tensor,
+        cutoff: Tensor | None,
+        keys: Tensor,
+        listed: Tensor | None = None,
+    ) -> Tensor:
         """One id per row from softmax(logits * scale) over the logits >= cutoff; -1 if all -inf.
 
         Scale 0 is greedy, and ties go to the lowest id. `keys`, int64 [rows, 2], decide the noise.
+        The logits may be of the `listed` ids alone. Each of those keeps its own noise.
         """
 
     def kept_ids(

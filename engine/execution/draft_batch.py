@@ -141,8 +141,7 @@ class DraftBatch:
         return Launch(partial(self._guess, size, filters), ("guess", size, filters))
 
     def _guess(self, size: int, filters: bool) -> None:
-        """Draws as the sampler would from the head's logits. The noise goes by id, so those are
-        spread over the whole vocabulary."""
+        """Draws as the sampler would from the head's logits, and with its noise."""
         backend, scratch, buffers = self._head.backend, self._scratch, self._sampler.buffers
         settings, draws, _ = named(scratch.guess_columns, size, buffers.edits)
         rows, latest, state = scratch.entries[:size], scratch.cursors[1], scratch.chain[-1]
@@ -150,8 +149,8 @@ class DraftBatch:
         if filters:
             limits = settings["scale"], settings["top_k"], settings["top_p"], settings["log_min_p"]
             cutoff = backend.cutoffs(logits, *limits)
-        spread = buffers.logits[:size].fill_(-torch.inf).index_copy_(1, scratch.ids, logits)
-        tokens = backend.draw(spread, settings["draw_scale"], cutoff, state[rows][:, :2])
+        keys = state[rows][:, :2]
+        tokens = backend.draw(logits, settings["draw_scale"], cutoff, keys, scratch.ids)
         draws.positions.copy_(scratch.places[latest.add_(1)[rows], 0])
         backend.advance(state, draws, tokens, None)
 

@@ -16,7 +16,12 @@ def gumbel(bits: Tensor) -> Tensor:
     return uniform.neg_().log1p_().neg_().log_().neg_()
 
 
-def draw(logits: Tensor, scale: Tensor, cutoff: Tensor | None, keys: Tensor) -> Tensor:
+def draw(
+    logits: Tensor, scale: Tensor, cutoff: Tensor | None, keys: Tensor, listed: Tensor | None = None
+) -> Tensor:
+    if listed is not None:
+        spread = logits.new_full((len(logits), int(listed.max()) + 1), -torch.inf)
+        logits = spread.index_copy_(1, listed, logits)
     at_once = max(1, _LOGITS_AT_ONCE // logits.shape[1])
     parts = [slice(first, first + at_once) for first in range(0, len(logits), at_once)]
     return torch.cat(

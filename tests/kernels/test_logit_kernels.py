@@ -104,6 +104,19 @@ def test_a_draw_depends_on_its_key_alone(logits_target):
     assert target.ops.draw(logits[:1], scale[:1], None, keys[3:4]).item() == tokens[3]
 
 
+def test_a_draw_among_listed_ids_has_the_noise_of_those_ids(logits_target):
+    target, rows = logits_target, 12
+    listed = target.tensor(np.sort(np.random.default_rng(0).permutation(9000)[:2100]), torch.int64)
+    logits, scale = target.randn(rows, len(listed)), target.tensor([0, *[0.7] * (rows - 1)])
+    logits[1] = -torch.inf
+    spread = logits.new_full((rows, 9000), -torch.inf).index_copy_(1, listed, logits)
+    for cutoff in (None, target.tensor([1.0] * rows)):
+        arguments = scale, cutoff, keys_for(target, rows)
+        tokens = target.ops.draw(logits, *arguments, listed)
+        assert torch.equal(tokens, target.ops.draw(spread, *arguments))
+        assert tokens[1] == -1
+
+
 @pytest.mark.parametrize("settings", [(1, 0, 1, 0), (0.7, 40, 0.95, 0), (1.5, 0, 1, 0.01)])
 def test_draws_fit_the_distribution(logits_target, settings):
     """A third of the mass lies in a tail of tokens that are each too rare to count alone."""

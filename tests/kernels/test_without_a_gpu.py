@@ -164,6 +164,7 @@ def launch_everything(card, dtype, has_fp8=True):
     state = empty(3, 3, dtype=torch.int64)
     cutoff = ops.cutoffs(logits, floats, ints, floats, floats)
     tokens, table = ops.draw(logits, floats, cutoff, state[:, :2]), logits.view(torch.int32)
+    ops.draw(logits, floats, cutoff, state[:, :2], empty(vocab, dtype=torch.int64))
     ops.advance(state, Draws(*[ints] * 5), tokens, table)
     ops.next_inputs(empty(6, 3, dtype=torch.int32), state)
     ops.process_logits(

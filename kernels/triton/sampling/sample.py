@@ -19,14 +19,26 @@ def gumbel(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _noise_bits(key: tl.tensor, tile: tl.tensor) -> tl.tensor:
+def _noise_words(key: tl.tensor, quad: tl.tensor) -> tl.tuple:
     """Token `i` gets word `i % 4` of Philox(stream; counter = (i // 4, 0, history))."""
     stream, past = tl.load(key), tl.load(key + 1)
-    quad = (tile * (_TILE // 4) + tl.arange(0, _TILE // 4)).to(tl.uint32)
+    quad = quad.to(tl.uint32)
     zero = quad * 0
     low, high = zero + past.to(tl.uint32), zero + (past >> 32).to(tl.uint32)
-    first, second, third, fourth = tl.philox(stream, quad, zero, low, high)
+    return tl.philox(stream, quad, zero, low, high)
+
+
+@triton.jit
+def _noise_of_tile(key: tl.tensor, tile: tl.tensor) -> tl.tensor:
+    first, second, third, fourth = _noise_words(key, tile * (_TILE // 4) + tl.arange(0, _TILE // 4))
     return tl.interleave(tl.interleave(first, third), tl.interleave(second, fourth))
+
+
+@triton.jit
+def _noise_of_ids(key: tl.tensor, ids: tl.tensor) -> tl.tensor:
+    first, second, third, fourth = _noise_words(key, ids // 4)
+    is_even = ids % 2 == 0
+    return tl.where(ids % 4 < 2, tl.where(is_even, first, second), tl.where(is_even, third, fourth))
 
 
 @triton.jit
@@ -38,7 +50,7 @@ def _best(scores: tl.tensor, ids: tl.tensor, VOCAB: tl.constexpr) -> tuple[tl.te
 @triton.jit(do_not_specialize=["key_stride"], do_not_specialize_on_alignment=["scale", "cutoff"])
 def _tile_winners(
     logits: tl.tensor, scale: tl.tensor, cutoff: tl.tensor, keys: tl.tensor, key_stride: tl.tensor,
-    scores: tl.tensor, winners: tl.tensor, VOCAB: tl.constexpr,
+    listed: tl.tensor, scores: tl.tensor, winners: tl.tensor, VOCAB: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs()
     row, tile = tl.program_id(0).to(tl.int64), tl.program_id(1)
@@ -48,7 +60,12 @@ def _tile_winners(
         noisy = tl.where(noisy < tl.load(cutoff + row), float("-inf"), noisy)
     row_scale = tl.load(scale + row)
     if row_scale != 0:
-        noisy = noisy * row_scale + gumbel(_noise_bits(keys + row * key_stride, tile))
+        key = keys + row * key_stride
+        if listed is None:
+            noisy = noisy * row_scale + gumbel(_noise_of_tile(key, tile))
+        else:
+            own_ids = tl.load(listed + ids, ids < VOCAB, 0).to(tl.int32)
+            noisy = noisy * row_scale + gumbel(_noise_of_ids(key, own_ids))
     best, winner = _best(noisy, ids, VOCAB)
     tl.store(scores + row * tl.num_programs(1) + tile, best)
     tl.store(winners + row * tl.num_programs(1) + tile, winner)
@@ -56,22 +73,28 @@ def _tile_winners(
 
 @triton.jit
 def _row_winner(
-    scores: tl.tensor, winners: tl.tensor, out: tl.tensor, VOCAB: tl.constexpr, TILES: tl.constexpr
-) -> None:
+    listed: tl.tensor, scores: tl.tensor, winners: tl.tensor, out: tl.tensor,
+    VOCAB: tl.constexpr, TILES: tl.constexpr,
+) -> None:  # fmt: skip
     await_inputs()
     row, tile = tl.program_id(0), tl.arange(0, triton.next_power_of_2(TILES))
     tile_scores = tl.load(scores + row * TILES + tile, tile < TILES, float("-inf"))
     best, winner = _best(tile_scores, tl.load(winners + row * TILES + tile, tile < TILES, 0), VOCAB)
-    tl.store(out + row, tl.where((best > float("-inf")) & (winner < VOCAB), winner, -1))
+    is_found = (best > float("-inf")) & (winner < VOCAB)
+    if listed is not None:
+        winner = tl.load(listed + winner, is_found).to(tl.int32)
+    tl.store(out + row, tl.where(is_found, winner, -1))
 
 
-def draw(logits: Tensor, scale: Tensor, cutoff: Tensor | None, keys: Tensor) -> Tensor:
+def draw(
+    logits: Tensor, scale: Tensor, cutoff: Tensor | None, keys: Tensor, listed: Tensor | None = None
+) -> Tensor:
     rows, vocab = logits.shape
     tiles = triton.cdiv(vocab, _TILE.value)
     scores = logits.new_empty(rows, tiles)
     winners = torch.empty_like(scores, dtype=torch.int32)
     out = winners.new_empty(rows)
-    arguments = (logits, scale, cutoff, keys, keys.stride(0), scores, winners, vocab)
+    arguments = (logits, scale, cutoff, keys, keys.stride(0), listed, scores, winners, vocab)
     launch(_tile_winners, (rows, tiles), *arguments, num_warps=4)
-    launch(_row_winner, (rows,), scores, winners, out, vocab, tiles, num_warps=1)
+    launch(_row_winner, (rows,), listed, scores, winners, out, vocab, tiles, num_warps=1)
     return out
