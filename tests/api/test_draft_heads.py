@@ -1,5 +1,6 @@
 """Draft heads compute what their definitions say, and none changes a bit."""
 
+import copy
 import json
 from dataclasses import replace
 
@@ -117,6 +118,20 @@ def test_no_head_changes_a_bit(policy, device, plain, monkeypatch):
             found = [each for request in requests for each in request.result()]
         assert found == [replace(each, prompt_index=0) for each in plain[2:6]]
         assert engine.version == 0
+
+
+@pytest.mark.gate
+def test_a_guess_that_the_policy_turns_into_nan_harms_no_token_before_it(policy, device):
+    """The bias keeps the policy from drawing these ids, and a head does not know of it."""
+    model, banned = copy.deepcopy(policy), range(100, VOCAB)
+    model.get_input_embeddings().weight.data[banned] = torch.nan
+    params = SamplingParams(n=3, seed=0, max_tokens=80, logit_bias=dict.fromkeys(banned, -100))
+    with open_engine(model, device) as engine:
+        expected = engine.generate([[1]], params)
+    assert {each.finish_reason for each in expected} == {"length"}
+    with open_engine(model, device, speculation=good_head(model)) as engine, widths(4):
+        assert engine.generate([[1]], params) == expected
+        assert engine.stats()["accepted_tokens"] > 0
 
 
 def test_a_head_that_has_the_policys_logits_is_never_wrong(device):

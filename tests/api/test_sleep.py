@@ -183,13 +183,13 @@ def test_every_piece_comes_back_after_a_wake_that_ran_out_part_way(tmp_path, mon
 @pytest.mark.gpu
 @pytest.mark.whole_gpu
 @pytest.mark.parametrize("level", [1, 2])
-def test_the_driver_gets_memory_back_and_a_wake_without_room_is_refused(w0, tmp_path, level):
+def test_the_driver_gets_memory_back_and_a_wake_without_room_is_refused(tmp_path, level):
     def free_gib():
         return torch.cuda.mem_get_info()[0] / 2**30
 
-    with open_engine(w0, "cuda") as first:  # What it loads into the CUDA context stays there.
-        probe(first)
-    tiny_config(vocab_size=2**22).save_pretrained(tmp_path)  # 1 GiB of weights.
+    # 1 GiB of weights. Millions of ids would make the top-k kernel spill its registers, and the
+    # driver never gives back the memory that it sets aside for that.
+    tiny_config(vocab_size=2**18, hidden_size=1024).save_pretrained(tmp_path)
     torch.cuda.empty_cache()
     before = free_gib()
     with open_engine(tmp_path, "cuda", load="random", kv_tokens=2**24) as engine:  # 4 GiB.
