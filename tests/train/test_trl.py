@@ -156,24 +156,24 @@ def test_with_a_mixture_of_experts(runs, tmp_path):
     assert logs[0]["kl"] == 0 < logs[-1]["kl"]
 
 
+def check_no_gap_with_and_without_lora(runs, folder, **settings):
+    for method in ("train", "train_with_lora"):
+        logs, _, _ = runs.call(method, folder, {"beta": 0.1} | settings)
+        assert [each[GAP] for each in logs] == [0] * 3
+        assert logs[0]["kl"] == 0 < logs[-1]["kl"]
+
+
 @pytest.mark.parametrize("has_tower", [slow(False), True])
 def test_with_qwen3_5(runs, tmp_path, has_tower):
     model = multimodal("qwen3_5") if has_tower else variant_model("qwen3.5")
-    folder = saved(tmp_path, model, tiny_tokenizer())
-    for method in ("train", "train_with_lora"):
-        logs, _, _ = runs.call(method, folder, {"beta": 0.1})
-        assert [each[GAP] for each in logs] == [0] * 3
-        assert logs[0]["kl"] == 0 < logs[-1]["kl"]
+    check_no_gap_with_and_without_lora(runs, saved(tmp_path, model, tiny_tokenizer()))
 
 
 @pytest.mark.gpu
 def test_with_qwen3_5_on_a_gpu(tmp_path):
     folder = saved(tmp_path, multimodal("qwen3_5"), tiny_tokenizer())
     with Child(Runs) as runs:
-        for method in ("train", "train_with_lora"):
-            logs, _, _ = runs.call(method, folder, {"beta": 0.1, "use_cpu": False, "bf16": True})
-            assert [each[GAP] for each in logs] == [0] * 3
-            assert logs[0]["kl"] == 0 < logs[-1]["kl"]
+        check_no_gap_with_and_without_lora(runs, folder, use_cpu=False, bf16=True)
 
 
 def test_with_lora(runs, folder):
