@@ -6,6 +6,7 @@ come, so it looks up each token's position and slot in a table staged for the wh
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -113,7 +114,8 @@ class DraftBatch:
             each.zero_()
         self._head.refresh_vocabulary()
         next(self._sampler.warmups(inputs.tokens))
-        return self._stage(np.empty(0, np.int64), 1, inputs, inputs)
+        by_row = replace(inputs, spans=replace(inputs.spans, width=1))
+        return self._stage(np.empty(0, np.int64), 1, by_row, inputs)
 
     def _stage(
         self, rows: NDArray[np.int64], width: int, by_row: Inputs, inputs: Inputs

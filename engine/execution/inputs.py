@@ -89,12 +89,12 @@ class Inputs:
             return np.concatenate((array, np.full(shape, value, array.dtype)), axis)
 
         spans = self.spans
-        spans = Spans(
-            extended(spans.starts, 0, 0),
-            extended(spans.counts, 0, 1),
-            extended(spans.block_tables, 1, SPARE_PAGE),
-            spans.horizon if len(spans.horizon) == 1 else extended(spans.horizon, 0, 1),
-            spans.width,
+        spans = replace(
+            spans,
+            starts=extended(spans.starts, 0, 0),
+            counts=extended(spans.counts, 0, 1),
+            block_tables=extended(spans.block_tables, 1, SPARE_PAGE),
+            horizon=spans.horizon if len(spans.horizon) == 1 else extended(spans.horizon, 0, 1),
         )
         columns = extended(self.columns, 1, 0)
         columns[LORA_COLUMN, self.tokens :] = NO_LORA

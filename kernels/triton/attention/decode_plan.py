@@ -134,8 +134,14 @@ def _items(
     token, chunk, end, key = token[order], chunk[order], end[order], key[order]
 
     starts = np.flatnonzero(np.append(True, (key[1:] != key[:-1]) | (chunk[1:] != chunk[:-1])))
-    by_run = (each[starts] for each in (end - chunk * CHUNK, key >= 0, chunk < folded[token]))
-    firsts, is_wide = _split(heads, len(token), starts, *by_run)
+    firsts, is_wide = _split(
+        heads,
+        len(token),
+        starts,
+        keys=end[starts] - chunk[starts] * CHUNK,
+        may_be_wide=key[starts] >= 0,
+        must_be_wide=chunk[starts] < folded[token[starts]],
+    )
     members, merged = np.diff(firsts, append=len(token)), np.zeros_like(positions)
     items = firsts, members, chunk[firsts], end[firsts], is_wide
     if is_wide.any():
