@@ -1,8 +1,11 @@
 """KV and recurrent states that leave the pool come back from the host, with the same bits."""
 
 import pytest
+import torch
 
 from rollout import ModelError, SamplingParams
+from rollout.engine.execution.host_pool import HostPool
+from rollout.engine.execution.model_runner import ModelRunner
 from rollout.engine.execution.step_output import StepOutput
 from tests.tiny import open_engine, random_ids, steps_to_a_turn
 from tests.variants import variant_model
@@ -12,8 +15,9 @@ HOST = {"host_kv": 16 << 20}
 
 
 def episodes(engine, count=12, **settings):
-    """One turn at a time, so each episode's KV has left a tight pool before its next."""
-    contexts, turns = [random_ids(100, seed) for seed in range(count)], []
+    """One turn at a time, so each episode's KV has left a tight pool before its next. Their
+    lengths differ, so that between them they use every part of a recurrent state's rings."""
+    contexts, turns = [random_ids(100 + nth) for nth in range(count)], []
     params = SamplingParams(seed=0, max_tokens=5, ignore_eos=True, **settings)
     for nth in range(2):
         for context in contexts:
@@ -54,6 +58,37 @@ def test_a_preempted_sample_is_not_computed_again(device, variant, monkeypatch):
     assert results[0] == results[1]
     assert stats[0]["recomputed_tokens"] >= stats[1]["restored_tokens"] > 0
     assert stats[1]["recomputed_tokens"] == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.gate
+@pytest.mark.parametrize("variant", ["qwen3", "qwen3.5"])
+@pytest.mark.parametrize("late", ["copies", "steps"])
+def test_neither_stream_overtakes_the_other(variant, late, monkeypatch):
+    """A tiny model's steps and copies end before the host launches more, which would hide a
+    missing wait between them. So one of the two streams is held up."""
+    owner, method, gpu_cycles = {
+        "copies": (HostPool, "_copy", 100_000_000),
+        "steps": (ModelRunner, "_run_model", 10_000_000),
+    }[late]
+    model, launch = variant_model(variant), getattr(owner, method)
+
+    def held_up(*arguments):
+        torch.cuda._sleep(gpu_cycles)
+        return launch(*arguments)
+
+    def two_turns(engine):
+        params = SamplingParams(seed=0, max_tokens=20, ignore_eos=True)
+        first = engine.generate([random_ids(120, seed) for seed in range(8)], params)
+        contexts = [each.prompt_ids + each.token_ids + random_ids(40) for each in first]
+        return first + engine.generate(contexts, params)
+
+    with open_engine(model, "cuda", **ROOMY) as engine:
+        expected = two_turns(engine)
+    with open_engine(model, "cuda", **TIGHT, **HOST) as engine:
+        monkeypatch.setattr(owner, method, held_up)
+        assert two_turns(engine) == expected
+        assert engine.stats()["restored_tokens"] >= 8 * 64
 
 
 def test_a_preempted_sample_waits_until_it_has_room_to_grow(w0, monkeypatch):
