@@ -43,6 +43,15 @@ def test_a_draw_extends_the_history_and_the_counts_and_a_stop_id_lasts(logits_ta
     assert counts[1].sum() == 4
 
 
+def test_each_listed_stop_id_ends_a_row(logits_target):
+    target, rows = logits_target, np.arange(1 + LISTED_STOP_IDS)
+    state, zeros = target.tensor(np.zeros((len(rows), 3)), torch.int64), 0 * rows
+    stop_ids = np.tile(rows[1:, None], len(rows))
+    draws = Draws(*(ints(target, x) for x in (rows, zeros, zeros, zeros, stop_ids)))
+    target.ops.advance(state, draws, ints(target, rows), None)
+    assert state[:, 2].tolist() == [0] + [DONE] * LISTED_STOP_IDS
+
+
 def test_records_wrap_around_the_ring_and_padding_leaves_none(logits_target):
     target = logits_target
     ring = torch.zeros(4, 1500, dtype=torch.int32, pin_memory=target.device == "cuda")
