@@ -6,13 +6,14 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any, get_type_hints
+from typing import Any, Literal, get_type_hints
 
 import torch
 from torch import nn
 
 from rollout.api import Engine
 from rollout.chat.messages import plain_data
+from rollout.engine.core import Core
 from rollout.engine.execution import worker_loop
 from rollout.engine.options import resolve_device
 from rollout.engine.parallel.group import TPGroup
@@ -27,6 +28,7 @@ from rollout.weights.sources import read_source
 from rollout.weights.update import Update, UpdateOptions
 
 _FACTS = ("version", "fingerprint", "adapters", "max_model_len", "vocab_size")
+_Order = Literal["gather", "confirm"]  # What rank 0 may ask of the others before it answers.
 
 
 def _shared(method: Callable[..., Any]) -> Any:
@@ -56,7 +58,11 @@ def _fact(name: str) -> Any:
 
 class GroupEngine(Engine):
     """Rank 0 is an `Engine`. Each other rank serves it from a thread, and waits for its answers on
-    the host: a wait inside a collective of the trainer's could hold up the GPU that has to work."""
+    the host: a wait inside a collective of the trainer's could hold up the GPU that has to work.
+
+    GPUs can hang if one rank launches a collective of the engine's and one of the trainer's in
+    another order than the rest. So no rank starts on either kind until all have launched the other.
+    """
 
     _runs_on_a_process_group = True
 
@@ -97,7 +103,14 @@ class GroupEngine(Engine):
         self, prompts: Any, params: Any = None, *, progress: bool | None = None, **chat: Any
     ) -> Any:
         prompts = as_batch(prompts, "prompts")
-        act = functools.partial(super().generate, prompts, params, progress=progress, **chat)
+
+        def act() -> Any:
+            try:
+                return Engine.generate(self, prompts, params, progress=progress, **chat)
+            finally:
+                with suppress(EngineStateError):  # A closed engine has nothing in flight.
+                    self._loop.call(Core.collect)  # Steps may have been launched past a stop.
+
         return self._call(Engine.generate, (plain_data(prompts), params, _tool_names(chat)), act)
 
     def logprob(self, prompts: Any, completions: Any, **options: Any) -> Any:
@@ -171,8 +184,11 @@ class GroupEngine(Engine):
                 answer_type: Any = tuple[returns | None, Failure | None, dict[str, Any]]
                 with calls.guarded():
                     calls.send(call)
-                    while (answer := calls.receive(answer_type | None)[0]) is None:
-                        gather()
+                    while isinstance(answer := calls.receive(answer_type | _Order)[0], str):
+                        if answer == "gather":
+                            gather()
+                        else:
+                            calls.send(None)
                 result, failure, self._facts = answer
                 if failure is not None:
                     raise failure.to_error(EngineStateError, "on rank 0: ")
@@ -192,13 +208,17 @@ class GroupEngine(Engine):
         return {name: getattr(self, name) for name in _FACTS if hasattr(self, "_inputs")}
 
     def _in_turn(self, entries: Iterator[Entry]) -> Iterator[Entry]:
-        """No rank starts the trainer's next gather while one of ours is unfinished."""
+        """The trainer's gather of each weight and the engine's broadcast of it take turns."""
         while True:
             self._lifecycle.store.wait_for_copies()
-            self._calls.send(None)
-            if (entry := next(entries, None)) is None:
+            self._calls.send("gather")
+            entry = next(entries, None)
+            gathered = None if entry is None else tensor_entry(entry.name, entry.load())
+            self._calls.send("confirm")
+            self._calls.receive(type(None))
+            if gathered is None:
                 return
-            yield tensor_entry(entry.name, entry.load())
+            yield gathered
 
 
 def _tool_names(options: dict[str, Any]) -> object:

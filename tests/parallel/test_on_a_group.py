@@ -36,6 +36,8 @@ def test_every_rank_makes_the_calls_and_gets_one_devices_answers(w0, w1, device,
             assert both("update", seed, seed == 0) == [(version, version)] * 2
             alone.update_weights(model)
             assert both("answers", {}) == [answers(alone)] * 2
+        # GPUs can hang if ranks launch the engine's collectives and the trainer's out of order.
+        assert (both("broadcasts_amid_gathers"), both("steps_after_generate")) == ([0, 0], [0, 0])
         assert both("diagnose", 0) == [[]] * 2
         with open_engine(classifier("Token"), device) as critic:
             assert both("values", [1, 2], [3]) == [critic.value([1, 2], [3])] * 2
